@@ -1,0 +1,1 @@
+"""The linter: reads code, and imports neither torch nor the code that it reads."""

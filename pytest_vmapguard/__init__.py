@@ -1,0 +1,41 @@
+"""Find the code that `torch.vmap` runs as a slow loop, or cannot run at all."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_vmapguard.audit import check_inplacing, check_op, check_vmap
+    from pytest_vmapguard.decorators import allow_fallback, no_fallback
+    from pytest_vmapguard.guarding import FallbackError, Guard, guard
+    from pytest_vmapguard.records import Fallback
+
+__all__ = [
+    "Fallback",
+    "FallbackError",
+    "Guard",
+    "allow_fallback",
+    "check_inplacing",
+    "check_op",
+    "check_vmap",
+    "guard",
+    "no_fallback",
+]
+
+# Loaded on first use: pytest imports this package in every run, and the linter must not load torch.
+_HOMES = {
+    "Fallback": "records",
+    "FallbackError": "guarding",
+    "Guard": "guarding",
+    "allow_fallback": "decorators",
+    "check_inplacing": "audit",
+    "check_op": "audit",
+    "check_vmap": "audit",
+    "guard": "guarding",
+    "no_fallback": "decorators",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,5 @@
+import sys
+
+from pytest_vmapguard.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""File formats that the plugin and the linter share."""
