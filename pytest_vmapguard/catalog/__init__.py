@@ -1,1 +1,24 @@
 """What vmap does with each op, and the remedy."""
+
+from pytest_vmapguard.catalog.calls import Argument, Call
+from pytest_vmapguard.catalog.lookup import Catalog, load, op_names
+from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Result, Stack
+from pytest_vmapguard.catalog.remedies import remedy
+from pytest_vmapguard.catalog.spellings import Effect, Spelling
+from pytest_vmapguard.catalog.versions import choose_version
+
+__all__ = [
+    "Argument",
+    "Call",
+    "Catalog",
+    "Cause",
+    "Effect",
+    "Outcome",
+    "Result",
+    "Spelling",
+    "Stack",
+    "choose_version",
+    "load",
+    "op_names",
+    "remedy",
+]

@@ -1,0 +1,54 @@
+"""Which version of torch to speak of."""
+
+import re
+from typing import TYPE_CHECKING
+
+from pytest_vmapguard.catalog import table
+from pytest_vmapguard.errors import InputError
+
+if TYPE_CHECKING:
+    from pytest_vmapguard.config import Table
+
+_VERSION = re.compile(r"(\d{1,4})\.(\d{1,4})(?!\d)[\w.+-]*", re.ASCII)
+
+
+def catalogued() -> tuple[str, ...]:
+    """The versions that have data, oldest first."""
+    return table.read("ops.tsv").versions
+
+
+def nearest(version: str) -> str:
+    """The catalogued version closest to one such as `2.13` or `2.13.0+cpu`; of two as close, the newer."""
+    wanted = _position(version)
+    return min(reversed(catalogued()), key=lambda known: abs(_position(known) - wanted))
+
+
+def choose_version(flag: str | None, settings: "Table") -> str:
+    """The catalogued version for `--torch-version`, the config, the installed or the required torch."""
+    if flag is not None:
+        try:
+            return nearest(flag)
+        except InputError as error:
+            raise InputError(f"--torch-version: {error}") from None
+    if (configured := settings.text("torch-version")) is not None:
+        try:
+            return nearest(configured)
+        except InputError as error:
+            raise settings.error("torch-version", str(error)) from None
+    return nearest(installed() or catalogued()[-1])
+
+
+def installed() -> str | None:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("torch")
+    except PackageNotFoundError:
+        return None
+
+
+def _position(version: str) -> int:
+    match = _VERSION.fullmatch(version)
+    if match is None:
+        raise InputError(f"{version!r} is not a version of torch; write one such as {catalogued()[-1]}")
+    return int(match[1]) * 10_000 + int(match[2])

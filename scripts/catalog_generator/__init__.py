@@ -1,0 +1,1 @@
+"""Generates the catalog's data from the installed torch."""
