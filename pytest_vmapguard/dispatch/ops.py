@@ -1,0 +1,70 @@
+"""The dispatcher's ops, by the names that torch gives them: `aten::histc`, `aten::lerp_.Scalar`."""
+
+import torch
+from torch._C import FunctionSchema
+from torch._ops import OpOverload, OpOverloadPacket
+
+__all__ = [
+    "FunctionSchema",
+    "OpOverload",
+    "OpOverloadPacket",
+    "all_names",
+    "find",
+    "has_batching_rule",
+    "has_kernel",
+    "probed",
+    "schema",
+    "split_name",
+]
+
+RULE_KEY = "FuncTorchBatched"
+DECOMPOSITION_KEY = "FuncTorchBatchedDecomposition"
+LEGACY_KEY = "Batched"
+
+probed: dict[str, set[str]] = {DECOMPOSITION_KEY: set(), LEGACY_KEY: set()}
+"""For each dispatch key, the ops whose kernel there is only a probe of the guard."""
+
+
+def all_names() -> list[str]:
+    return list(torch._C._dispatch_get_all_op_names())
+
+
+def split_name(name: str) -> tuple[str, str, str]:
+    """Namespace, op and overload. The default overload is the empty string."""
+    namespace, _, rest = name.partition("::")
+    op, _, overload = rest.partition(".")
+    return namespace, op, overload
+
+
+def schema(name: str) -> FunctionSchema | None:
+    namespace, op, overload = split_name(name)
+    try:
+        return torch._C._dispatch_find_schema_or_throw(f"{namespace}::{op}", overload).schema()
+    except RuntimeError:
+        return None
+
+
+def find(name: str) -> OpOverload | None:
+    if schema(name) is None:
+        return None
+    namespace, op, overload = split_name(name)
+    found: OpOverload = getattr(getattr(getattr(torch.ops, namespace), op), overload or "default")
+    return found
+
+
+def has_kernel(name: str, key: str) -> bool:
+    """Whether torch or the user has registered a kernel at exactly this dispatch key."""
+    return name not in probed.get(key, ()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, torch._C._dispatch_key_parse(key)
+    )
+
+
+def has_batching_rule(name: str) -> bool:
+    """Whether `torch.vmap` has a rule or a decomposition for the op."""
+    load_python_rules()
+    return has_kernel(name, RULE_KEY) or has_kernel(name, DECOMPOSITION_KEY)
+
+
+def load_python_rules() -> None:
+    """Register the few rules that torch otherwise adds at its first vmap call."""
+    torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]

@@ -1,0 +1,67 @@
+"""What the guard has seen, as immutable plain values that cross processes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """All the times that one op ran as a loop at one line."""
+
+    op: str
+    """As torch names it: `aten::histc`, `aten::lerp_.Scalar`, `mylib::squash`."""
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    device: str | None = None
+    """The type of the tensors' device: `cpu`, `cuda`. None if only torch's warning was seen."""
+    batch_size: int | None = None
+    """The most turns that the loop took, over all the levels of vmap that it spans."""
+    calls: int = 1
+    seconds: float = 0.0
+    backward: bool = False
+    node: str | None = None
+    """The autograd node whose backward pass ran the op."""
+    forward_located: bool = False
+    """Whether a backward fallback's line is the forward line that caused it."""
+    legacy: bool = False
+    vmap_call: Location | None = None
+    inside: Location | None = None
+    """The line of library code that called the op, if the user's line did not call it directly."""
+    allowed: bool = False
+    allowed_by: str | None = None
+    """`marker`, `config`, `guard` or `baseline`."""
+    test: str | None = None
+    """pytest's node id. None outside a test."""
+    phase: str | None = None
+    """`collect`, `setup`, `call` or `teardown`."""
+    fixture: str | None = None
+    """The fixture that was being set up, if several tests share it."""
+    arguments: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The first call's arguments by their names in the op's schema, without those left at their default.
+
+    A tensor is `{"shape": [3, 4], "dtype": "float32", "device": "cpu", "batched": true}`, with the shape
+    of one sample. Numbers, strings, None and lists of them stand as they are. Anything else is
+    `{"repr": "torch.float32"}`, and so are complex numbers, infinities and NaN.
+    """
+
+    def to_plain(self) -> dict[str, Any]:
+        plain = {item.name: getattr(self, item.name) for item in fields(self)}
+        return {
+            name: value._asdict() if isinstance(value, Location) else value for name, value in plain.items()
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Fallback":
+        known = {item.name: plain[item.name] for item in fields(cls) if item.name in plain}
+        for name in ("vmap_call", "inside"):
+            if known.get(name) is not None:
+                known[name] = Location(**known[name])
+        return cls(**known)
