@@ -1,0 +1,130 @@
+"""The rule for pointwise ops: line up the ranks, and call the op once."""
+
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.library import Library
+
+from pytest_vmapguard.batching.call import Call, kernel_for, map_outputs, require
+from pytest_vmapguard.dispatch import batch_rules
+from pytest_vmapguard.dispatch.ops import has_batching_rule
+from pytest_vmapguard.errors import InputError
+
+Op = TypeVar("Op")
+
+# torch drops a library's kernels when the library is collected.
+_lasting_libraries: list[Library] = []
+
+
+def register_pointwise(op: Op, *, lib: Library | None = None) -> Op:
+    """Give a pointwise custom op a batching rule, and return `op`, so that this also decorates.
+
+    `op` is a `torch.library.custom_op`, a `torch.ops.namespace.name` or a "namespace::name". Each element
+    of its outputs must depend only on the matching elements of its tensor arguments, which it broadcasts
+    as torch's own ops do. The rule lasts as long as `lib`, if that is given, and otherwise as the op.
+    """
+    overloads = batch_rules.overloads_of(op)
+    if len(overloads) > 1:
+        names = ", ".join(overload.name() for overload in overloads)
+        raise InputError(f"{op} has several overloads ({names}). Pass one of them, such as `.default`.")
+    (overload,) = overloads
+    if has_batching_rule(overload.name()):
+        raise InputError(f"{overload.name()} has a batching rule already, and it will not be replaced.")
+    lib = lib or batch_rules.library_of(op)
+    if lib is None:
+        lib = Library(overload.namespace, "IMPL")
+        _lasting_libraries.append(lib)
+    batch_rules.register_rule(lib, overload, kernel_for(overload, _custom_pointwise))
+    return op
+
+
+def pointwise(call: Call, leave: str | None = None) -> Any:
+    """The rule for a built-in op, whose kernel broadcasts. `leave` names a tensor that acts as a number."""
+    tensors = _aligned(call)
+    if leave:
+        del tensors[leave]
+    return _with_dtypes_checked(call, call.run(**tensors))
+
+
+def _custom_pointwise(call: Call) -> Any:
+    """A custom kernel may assume equal shapes or dense memory, so keep what each sample had of those."""
+    shape = torch.broadcast_shapes(*map(call.shape, call.tensors()))
+    full = (call.size, *shape)
+    tensors = _aligned(call)
+    for name, tensor in tensors.items():
+        if not _is_mutated(call, name):
+            tensors[name] = (tensor.expand(full) if call.shape(name) == shape else tensor).contiguous()
+    result = call.run(**tensors)
+    shapes: list[torch.Size] = []
+    map_outputs(lambda output: shapes.append(output.shape), result)
+    if full not in shapes and shapes:
+        raise RuntimeError(
+            f"{call.op.name()} is not pointwise: arguments that broadcast to {list(full)} gave an output of "
+            f"shape {list(shapes[0])}. Use torch.library.register_vmap in place of register_pointwise."
+        )
+    if any(each != full for each in shapes):
+        require(call.size and not call.signature.mutated)
+        result = map_outputs(partial(_shape_like_samples, call.size), result, call.run_first_sample())
+    return _with_dtypes_checked(call, result)
+
+
+def _shape_like_samples(size: int, output: Tensor, sample: Tensor) -> Tensor:
+    """An output that depends on only some of the arguments may have spare dims, or lack the batch."""
+    if output.shape == sample.shape:
+        return output.expand(size, *sample.shape)
+    require(output.numel() == size * sample.numel())
+    return output.reshape(size, *sample.shape)
+
+
+def _is_mutated(call: Call, name: str) -> bool:
+    return name.partition("[")[0] in call.signature.mutated
+
+
+def _aligned(call: Call) -> dict[str, Tensor]:
+    """The tensors, such that they broadcast and promote as those of a single sample do."""
+    tensors = call.tensors()
+    ranks = {name: call.rank(name) for name in tensors}
+    rank = max(ranks.values())
+    if rank == 0:
+        # Unless all of them gain a dim, those that do would decide the dtype.
+        device = call[min(call.batched)].device
+        return {name: tensor.to(device).expand(call.size) for name, tensor in tensors.items()}
+    for name in call.batched:
+        if ranks[name] < rank:
+            require(not _is_mutated(call, name))
+            tensors[name] = tensors[name][(slice(None), *[None] * (rank - ranks[name]))]
+    if _promotion_may_differ(call):
+        _demote_scalars(call, tensors)
+    return tensors
+
+
+def _promotion_may_differ(call: Call) -> bool:
+    """A 0-dim tensor yields to the dtype of the others, but a batch of them has a dim, and does not."""
+    return (
+        any(call[name].dim() == 1 for name in call.batched)
+        and len({tensor.dtype for tensor in call.tensors().values()}) > 1
+        and any(map(call.rank, call.tensors()))
+    )
+
+
+def _demote_scalars(call: Call, tensors: dict[str, Tensor]) -> None:
+    scalars = {name: tensor.dtype for name, tensor in tensors.items() if call.rank(name) == 0}
+    of_scalars = reduce(torch.promote_types, scalars.values())
+    of_others = reduce(
+        torch.promote_types, (each.dtype for name, each in tensors.items() if name not in scalars)
+    )
+    common = torch.result_type(torch.empty(0, dtype=of_others), torch.empty((), dtype=of_scalars))
+    for name in call.batched & scalars.keys():
+        if torch.promote_types(of_others, scalars[name]) != of_others:
+            tensors[name] = tensors[name].to(common)
+
+
+def _with_dtypes_checked(call: Call, result: Any) -> Any:
+    """Where 0-dim tensors mix dtypes, an op may promote in a way of its own, so ask it."""
+    if call.size and not call.signature.mutated and _promotion_may_differ(call):
+        map_outputs(
+            lambda output, sample: require(output.dtype == sample.dtype), result, call.run_first_sample()
+        )
+    return result

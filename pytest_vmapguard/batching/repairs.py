@@ -1,0 +1,96 @@
+"""Turning the repairs on and off."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.library import Library
+
+from pytest_vmapguard.batching.call import Call, Rule, Unsupported, kernel_for, require
+from pytest_vmapguard.batching.pointwise import pointwise
+from pytest_vmapguard.batching.table import REPAIRS
+from pytest_vmapguard.dispatch import batch_rules
+from pytest_vmapguard.dispatch.ops import find, has_batching_rule
+from pytest_vmapguard.errors import InputError, did_you_mean
+
+_lock = threading.Lock()
+_libraries: dict[str, Library] = {}
+# Blocks may nest or overlap, so a rule goes only when the last that asked for it ends.
+_holders: Counter[str] = Counter()
+
+
+def repair(*ops: object) -> None:
+    """Give built-in ops that fall back a batching rule, for the rest of the process.
+
+    Without arguments, that is every op with a known repair. Otherwise name the ops: "aten::lerp_.Scalar",
+    "aten::lerp_" for all its overloads, or their objects in `torch.ops.aten`. A rule that torch or you
+    have registered is never replaced.
+    """
+    _hold(_select(ops))
+
+
+@contextmanager
+def repaired(*ops: object) -> Iterator[None]:
+    """Like `repair`, until the block ends. The rules apply to all threads."""
+    names = _select(ops)
+    _hold(names)
+    try:
+        yield
+    finally:
+        _release(names)
+
+
+def _select(ops: Iterable[object]) -> set[str]:
+    names = {name for op in ops for name in _repairs_of(op)} if ops else set(REPAIRS)
+    return names.union(*(REPAIRS[name].needs for name in names))
+
+
+def _repairs_of(op: object) -> list[str]:
+    try:
+        names = [overload.name() for overload in batch_rules.overloads_of(op)]
+    except InputError as error:
+        if op in REPAIRS.keys() if isinstance(op, str) else False:
+            return []
+        hint = did_you_mean(f"aten::{op.removeprefix('aten::')}", REPAIRS) if isinstance(op, str) else ""
+        raise InputError(f"{error}{hint}") from None
+    known = [name for name in names if name in REPAIRS]
+    # An op that a newer torch has learnt to batch must not break the call that asks for its repair.
+    if not known and not any(map(has_batching_rule, names)):
+        raise InputError(
+            f"There is no repair for {names[0]}. Give a pointwise op a rule with register_pointwise, "
+            "and any other with torch.library.register_vmap."
+        )
+    return known
+
+
+def _hold(names: set[str]) -> None:
+    with _lock:
+        _holders.update(names)
+        for name in names - _libraries.keys():
+            op = find(name)
+            if op is not None and not has_batching_rule(name):
+                _libraries[name] = Library("aten", "IMPL")
+                batch_rules.register_rule(_libraries[name], op, kernel_for(op, _or_loop(REPAIRS[name].rule)))
+
+
+def _release(names: set[str]) -> None:
+    with _lock:
+        _holders.subtract(names)
+        for name in names & _libraries.keys():
+            if not _holders[name]:
+                batch_rules.unregister(_libraries.pop(name))
+
+
+def _or_loop(rule: Rule) -> Rule:
+    """Leave to the loop whatever makes the rule fail. It copes, or raises in terms of the user's shapes."""
+
+    def careful_rule(call: Call) -> Any:
+        require(call.size > 0 or rule is pointwise)
+        try:
+            return rule(call)
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            raise Unsupported from error
+
+    return careful_rule

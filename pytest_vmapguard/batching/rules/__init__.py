@@ -1,0 +1,1 @@
+"""Rules for single ops and families of ops, where no general strategy is enough."""

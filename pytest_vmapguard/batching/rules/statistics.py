@@ -1,0 +1,56 @@
+"""Ops that reduce or scan a dim, or all of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.strategies import composite
+from pytest_vmapguard.dispatch.batch_rules import all_true
+
+
+def scan_(call: Call) -> Any:
+    """The rule for `cumsum_` and `cumprod_`."""
+    if call.rank("self") == 0:
+        call = call.with_batched(self=call["self"][:, None])
+    return call.run(dim=call.dim("self", call["dim"]))
+
+
+def quantile(call: Call) -> Any:
+    if "q" in call.batched:
+        # torch's definition skips this check for batched tensors.
+        require(all_true((call["q"] >= 0) & (call["q"] <= 1)))
+        return composite(call)
+    several = isinstance(call["q"], Tensor) and call.rank("q") > 0
+    if call["dim"] is None or call.rank("self") == 0:
+        require(call["dim"] in (None, 0, -1))
+        result = call.run(self=call.flat("self"), dim=1, keepdim=False)
+        result = result.view(*result.shape, *[1] * call.rank("self") * call["keepdim"])
+    else:
+        result = call.run(dim=call.dim("self", call["dim"]))
+    return result.movedim(1, 0) if several else result
+
+
+def reduce_dims(call: Call) -> Any:
+    """For an op that reduces the list of dims `dim`, or all of them if that is empty."""
+    dims = [call.dim("self", dim) for dim in call["dim"] or range(call.rank("self"))]
+    if dims:
+        return call.run(dim=dims)
+    return call.run(self=call["self"][:, None], dim=[1], keepdim=False)
+
+
+def histc(call: Call) -> Tensor:
+    """Bins by the very arithmetic of the CPU kernel, so that a value on an edge falls on the same side."""
+    values, bins = call.flat("self").detach(), call["bins"]
+    require(values.is_cpu and values.dtype in (torch.float32, torch.float64))
+    if call["min"] == call["max"]:
+        low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+        constant = low == high
+        low, high = low - constant.to(low.dtype), high + constant.to(low.dtype)
+    else:
+        low, high = values.new_tensor([call["min"], call["max"]])
+    require(all_true(((high - low) * bins).isfinite() & (low < high)))
+    places = ((values - low) * bins / (high - low)).nan_to_num().clamp(0, bins - 1).long()
+    inside = (values.clamp(low, high) == values).to(values.dtype)
+    return values.new_zeros(call.size, bins).scatter_add(1, places, inside)

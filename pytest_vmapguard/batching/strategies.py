@@ -1,0 +1,131 @@
+"""General ways to batch an op. Each makes a rule, or wraps one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.batching.call import Call, Rule, Unsupported, map_outputs, require
+from pytest_vmapguard.dispatch import batch_rules, ops
+
+# Temporaries of this many elements stay in a core's cache, and are not fetched anew from the system.
+_CHUNK_ELEMENTS_PER_THREAD = 1 << 16
+
+
+def fold(*names: str, sizes: str | None = None) -> Rule:
+    """For an op with a batch dim of its own: merge vmap's batch into dim 0 of the named tensors.
+
+    Other tensors are shared by the op's whole batch. `sizes` names a list that repeats dim 0.
+    """
+
+    def rule(call: Call) -> Any:
+        require(call.batched.issubset(names))
+        changes: dict[str, Any] = {name: call.folded(name) for name in names if call[name] is not None}
+        if sizes:
+            changes[sizes] = [call.size * call[sizes][0], *call[sizes][1:]]
+        return map_outputs(call.unfold, call.run(**changes))
+
+    return rule
+
+
+def leading(*names: str, rank: int = 1, dim: str | None = None) -> Rule:
+    """For an op that takes any number of leading dims: make the batch one more of the named tensors.
+
+    The first of them needs `rank` dims in a sample. `dim` names the argument that points at one of those.
+    """
+
+    def rule(call: Call) -> Any:
+        require(call.batched.issubset(names) and call.rank(names[0]) >= rank)
+        changes: dict[str, Any] = {name: call.stacked(name) for name in names if call[name] is not None}
+        if dim:
+            changes[dim] = call.dim(names[0], call[dim])
+        return call.run(**changes)
+
+    return rule
+
+
+def decomposed(function: Callable[..., Any]) -> Rule:
+    """Express the op in ops that have rules. `function` takes the op's arguments, and sees one sample."""
+    return lambda call: _on_samples(call, function)
+
+
+def _on_samples(call: Call, function: Callable[..., Any]) -> Any:
+    # Autocast acts below vmap, so it would treat the parts as it does not treat the whole.
+    require(not batch_rules.is_autocast(call.op, call[min(call.batched)].device))
+
+    def stacked(output: Tensor) -> Tensor:
+        tensor, dim = batch_rules.unwrap(output, call.level)
+        return tensor.expand(call.size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+    wrapped = {name: batch_rules.wrap(call[name], 0, call.level) for name in call.batched}
+    return map_outputs(stacked, function(**call.keywords(**wrapped)))
+
+
+def composite(call: Call) -> Any:
+    """Let torch's own definition of the op in other ops run on the batch."""
+    return _on_samples(call, lambda **arguments: batch_rules.call_composite(call.op, **arguments))
+
+
+def as_plain(rule: Rule) -> Rule:
+    """For an in-place op: compute its plain form with `rule`, and copy that."""
+
+    def in_place(call: Call) -> None:
+        name, dot, overload = call.op.name().partition(".")
+        plain = ops.find(name.removesuffix("_") + dot + overload)
+        assert plain is not None
+        # The backward pass may need the values that the copy overwrites.
+        target = call["self"].clone() if batch_rules.is_differentiated(call.tensors()) else call["self"]
+        result = rule(replace(call.with_batched(self=target), op=plain))
+        require(result.shape == target.shape and result.dtype == target.dtype)
+        call["self"].copy_(result)
+
+    return in_place
+
+
+def checked(rule: Rule) -> Rule:
+    """For a rule that does not call the op: run the op on one sample too, to keep its argument checks."""
+
+    def checked_rule(call: Call) -> Any:
+        require(not batch_rules.is_autocast(call.op, call[min(call.batched)].device))
+        expected = call.run_first_sample()
+        result = rule(call)
+        map_outputs(_require_alike, result, expected)
+        return result
+
+    return checked_rule
+
+
+def _require_alike(output: Tensor, sample: Tensor) -> None:
+    require(output.dtype == sample.dtype and output.shape[1:] == sample.shape)
+
+
+def chunked(rule: Rule) -> Rule:
+    """For a rule that makes temporaries: on the CPU, take a large batch in pieces that fit the cache."""
+
+    def chunked_rule(call: Call) -> Any:
+        largest = max(
+            tensor.numel() * (1 if name in call.batched else call.size)
+            for name, tensor in call.tensors().items()
+        )
+        budget = _CHUNK_ELEMENTS_PER_THREAD * torch.get_num_threads()
+        if not isinstance(largest, int) or largest <= 2 * budget or not call[min(call.batched)].is_cpu:
+            return rule(call)
+        # With fewer samples a piece, the rule's own overhead would be as large as the loop's.
+        step = max(8, budget * call.size // largest)
+        pieces = zip(*(call[name].split(step) for name in call.batched), strict=True)
+        results = [rule(call.with_batched(**dict(zip(call.batched, each, strict=True)))) for each in pieces]
+        return map_outputs(lambda *outputs: torch.cat(outputs), *results)
+
+    return chunked_rule
+
+
+def first_of(preferred: Rule, otherwise: Rule) -> Rule:
+    def rule(call: Call) -> Any:
+        try:
+            return preferred(call)
+        except Unsupported:
+            return otherwise(call)
+
+    return rule

@@ -1,0 +1,135 @@
+"""What a batching rule written in Python needs of torch: batched tensors, schemas and registration."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, _functorch
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.library import Library
+
+from pytest_vmapguard.errors import InputError
+
+_BATCHED = torch._C.DispatchKeySet(DispatchKey.FuncTorchBatched)
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
+
+current_level: Callable[[], int] = _functorch.current_level
+unwrap: Callable[[Tensor, int], tuple[Tensor, int | None]] = _functorch._unwrap_batched
+wrap: Callable[[Tensor, int, int], Tensor] = _functorch._add_batch_dim
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The parts of an op's schema that a rule needs."""
+
+    names: tuple[str, ...]
+    defaults: dict[str, Any]
+    tensor_lists: tuple[str, ...]
+    mutated: frozenset[str]
+    in_place: bool
+    """Whether the op writes to its first argument and returns it."""
+
+    @classmethod
+    def of(cls, op: OpOverload) -> "Signature":
+        arguments, returns = op._schema.arguments, op._schema.returns
+        mutated = frozenset(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+        return cls(
+            names=tuple(each.name for each in arguments),
+            defaults={each.name: each.default_value for each in arguments if each.has_default_value()},
+            tensor_lists=tuple(
+                each.name for each in arguments if "List[" in str(each.type) and "Tensor" in str(each.type)
+            ),
+            mutated=mutated,
+            in_place=len(returns) == 1 and returns[0].alias_info is not None and arguments[0].name in mutated,
+        )
+
+
+def overloads_of(op: object) -> list[OpOverload]:
+    """The overloads meant by an op, a packet of them, a `custom_op`, or a name such as "aten::isin"."""
+    if isinstance(op, str):
+        op = _look_up(op)
+    if isinstance(op, CustomOpDef):
+        return [op._opoverload]
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, overload) for overload in op.overloads()]
+    if isinstance(op, OpOverload):
+        return [op]
+    raise InputError(
+        f"Expected an operator (torch.ops.namespace.name, a custom_op, or 'namespace::name'), got {op!r}."
+    )
+
+
+def _look_up(name: str) -> object:
+    namespace, _, rest = name.rpartition("::")
+    packet, _, overload = rest.partition(".")
+    try:
+        found = getattr(getattr(torch.ops, namespace or "aten"), packet)
+        return getattr(found, overload) if overload else found
+    except AttributeError:
+        raise InputError(f"torch {torch.__version__} has no operator named {name!r}.") from None
+
+
+def library_of(op: object) -> Library | None:
+    """The library that defines a `custom_op`, and goes when the op is defined anew."""
+    return op._lib if isinstance(op, CustomOpDef) else None
+
+
+def register_rule(library: Library, op: OpOverload, kernel: Callable[..., Any]) -> None:
+    """Make `kernel` the op's batching rule, in such a way that a later rule is accepted and wins."""
+    before = set(library._op_impls)
+    library.impl(op, kernel, "FuncTorchBatched")
+    # Older versions refuse a second Python kernel for each key that is listed here.
+    ours = library._op_impls - before
+    library._op_impls -= ours
+    torch.library._impls.difference_update(ours)
+
+
+def unregister(library: Library) -> None:
+    library._destroy()
+
+
+def call_below_vmap(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Pass on a call in which nothing is batched at the current level."""
+    with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+        return op(*args, **kwargs)
+
+
+def call_composite(op: OpOverload, /, **arguments: Any) -> Any:
+    """Run the C++ kernel that expresses `op` in other ops. `decompose` would prefer a Python one."""
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, **arguments)
+
+
+def is_autocast(op: OpOverload, device: torch.device) -> bool:
+    """Whether autocast would now change the dtypes that `op` is given on this device."""
+    key = _AUTOCAST_KEYS.get(device.type)
+    return (
+        key is not None
+        and torch.is_autocast_enabled(device.type)
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    )
+
+
+def is_fallback_enabled() -> bool:
+    return bool(_functorch._is_vmap_fallback_enabled())  # type: ignore[attr-defined]
+
+
+def all_true(condition: Tensor) -> bool:
+    """Whether every element is true, also in every sample of the enclosing vmaps."""
+    while _functorch.is_functorch_wrapped_tensor(condition):
+        condition = _functorch.get_unwrapped(condition)
+    with torch._C._DisableFuncTorch():
+        # Fake tensors have no values, and asking for one would leave a symbol in the traced graph.
+        return type(condition) is Tensor and not condition.is_meta and bool(condition.all())
+
+
+def is_differentiated(tensors: dict[str, Tensor]) -> bool:
+    """Whether autograd records what is done to any of these. A batched tensor hides its `requires_grad`."""
+    for tensor in tensors.values():
+        while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = _functorch.get_unwrapped(tensor)
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
