@@ -7,30 +7,41 @@ from pytest_vmapguard.catalog.ops import Op
 from pytest_vmapguard.catalog.spellings import Spelling
 from pytest_vmapguard.catalog.versions import nearest
 
-OPS = "ops.tsv"
-
 
 class Catalog:
     def __init__(self, version: str) -> None:
         self.version = version
+        self._spellings: dict[str, Spelling | None] = {}
 
     def op(self, name: str) -> Op | None:
         """The overload of this name, such as `aten::histc` or `aten::lerp_.Scalar`."""
         name = name.removesuffix(".default")
-        row = table.read(OPS).get(name, self.version)
+        row = table.read(table.OPS).get(name, self.version)
         return None if row is None else Op.decode(name, row)
 
+    def overloads(self, name: str) -> list[Op]:
+        """Every overload of an op such as `aten::lerp_`."""
+        rows = table.read(table.OPS).rows(self.version, prefix=name)
+        return [Op.decode(key, row) for key, row in rows.items() if key.partition(".")[0] == name]
+
     def spelling(self, name: str) -> Spelling | None:
-        return None
+        """The spelling of this name, such as `torch.histc`, `torch.Tensor.clamp_` or `torch.nn.GRU`."""
+        if name not in self._spellings:
+            rows = {} if " " in name else table.read(table.SPELLINGS).rows(self.version, prefix=name)
+            self._spellings[name] = Spelling.decode(name, rows.get)
+        return self._spellings[name]
 
-
-@cache
-def op_names() -> frozenset[str]:
-    """The name of every aten overload in any catalogued version of torch."""
-    return table.read(OPS).all_keys()
+    def spelling_names(self) -> list[str]:
+        return [key for key in table.read(table.SPELLINGS).rows(self.version) if " " not in key]
 
 
 @cache
 def load(version: str) -> Catalog:
     """The catalog for a version of torch, or for the nearest one that has data."""
     return Catalog(nearest(version))
+
+
+@cache
+def op_names() -> frozenset[str]:
+    """The name of every aten overload in any catalogued version of torch."""
+    return table.read(table.OPS).all_keys()

@@ -1,51 +1,47 @@
 """The format of the data files: one table holds every torch version, as changes from the one before.
 
 The first line lists the versions. Each other line is `key<TAB>version<TAB>value`, and holds from that
-version until the key's next line. The value `-` says that the key is gone.
+version until the key's next line. The value `-` says that the key is gone. The keys are sorted.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 DATA = Path(__file__).with_name("data")
+OPS = "ops.tsv"
+SPELLINGS = "spellings.tsv"
 _GONE = "-"
 
 
 class Table:
-    """Reads a row by searching the text for it, so that loading costs no more than reading the file."""
+    """Decodes only the lines that are asked for, so loading costs little more than reading the file."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
-        self.versions = tuple(text[: text.find("\n")].split()[1:])
+        header, *self._lines = text.splitlines()
+        self.versions = tuple(header.split()[1:])
 
     def get(self, key: str, version: str) -> str | None:
-        reached = self._up_to(version)
-        prefix = f"\n{key}\t"
-        value = _GONE
-        start = self._text.find(prefix)
-        while start >= 0 and self._text.startswith(prefix, start):
-            end = self._text.index("\n", start + 1)
-            since, _, changed = self._text[start + len(prefix) : end].partition("\t")
-            if since in reached:
-                value = changed
-            start = end
-        return None if value == _GONE else value
+        return self.rows(version, prefix=f"{key}\t").get(key)
 
-    def rows(self, version: str) -> dict[str, str]:
-        reached = self._up_to(version)
-        latest = {key: value for key, since, value in self._lines() if since in reached}
+    def rows(self, version: str, prefix: str = "") -> dict[str, str]:
+        """The rows of this version whose keys start with `prefix`."""
+        reached = self.versions[: self.versions.index(version) + 1]
+        lines = (line.split("\t") for line in self._starting_with(prefix))
+        latest = {key: value for key, since, value in lines if since in reached}
         return {key: value for key, value in latest.items() if value != _GONE}
 
     def all_keys(self) -> frozenset[str]:
         """The keys of every version."""
-        return frozenset(key for key, _, _ in self._lines())
+        return frozenset(line.partition("\t")[0] for line in self._lines)
 
-    def _up_to(self, version: str) -> tuple[str, ...]:
-        return self.versions[: self.versions.index(version) + 1]
+    def _starting_with(self, prefix: str) -> list[str]:
+        def head(line: str) -> str:
+            return line[: len(prefix)]
 
-    def _lines(self) -> list[list[str]]:
-        return [line.split("\t", 2) for line in self._text.splitlines()[1:]]
+        start = bisect_left(self._lines, prefix, key=head)
+        return self._lines[start : bisect_right(self._lines, prefix, key=head)]
 
 
 @cache

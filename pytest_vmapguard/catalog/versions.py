@@ -14,7 +14,7 @@ _VERSION = re.compile(r"(\d{1,4})\.(\d{1,4})(?!\d)[\w.+-]*", re.ASCII)
 
 def catalogued() -> tuple[str, ...]:
     """The versions that have data, oldest first."""
-    return table.read("ops.tsv").versions
+    return table.read(table.OPS).versions
 
 
 def nearest(version: str) -> str:
