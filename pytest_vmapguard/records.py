@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 
 class Location(NamedTuple):
@@ -65,3 +65,36 @@ class Fallback:
             if known.get(name) is not None:
                 known[name] = Location(**known[name])
         return cls(**known)
+
+
+class Kernel(NamedTuple):
+    """One kernel that ran under vmap, or the whole loop of a fallback."""
+
+    op: str
+    shapes: tuple[tuple[int, ...], ...]
+    """With the batch dimension for a kernel, and of one sample for a loop."""
+    device: str | None
+    backward: bool
+    start: float
+    seconds: float
+    thread: int
+    loop: int | None = None
+    """The number of turns, if this is a fallback."""
+
+
+@dataclass
+class Trace:
+    """The kernels that ran under vmap, in order, up to a limit."""
+
+    kernels: list[Kernel] = field(default_factory=list)
+    dropped: int = 0
+
+    KERNEL_LIMIT: ClassVar[int] = 10_000
+    LOOP_RESERVE: ClassVar[int] = 1_000
+
+    def add(self, kernel: Kernel) -> None:
+        # Loops are what the reader looks for, so they have room left when other kernels have filled the trace.
+        if len(self.kernels) < self.KERNEL_LIMIT + (self.LOOP_RESERVE if kernel.loop else 0):
+            self.kernels.append(kernel)
+        else:
+            self.dropped += 1

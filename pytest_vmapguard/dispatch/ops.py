@@ -12,6 +12,7 @@ __all__ = [
     "find",
     "has_batching_rule",
     "has_kernel",
+    "name_of",
     "probed",
     "schema",
     "split_name",
@@ -50,6 +51,15 @@ def find(name: str) -> OpOverload | None:
     namespace, op, overload = split_name(name)
     found: OpOverload = getattr(getattr(getattr(torch.ops, namespace), op), overload or "default")
     return found
+
+
+def name_of(op: object) -> str | None:
+    """The name of an overload, a packet or a `custom_op`. None for anything else."""
+    if isinstance(op, OpOverload):
+        return op.name()
+    if isinstance(op, OpOverloadPacket):
+        return op._qualified_op_name
+    return op._qualname if isinstance(op, torch.library.CustomOpDef) else None
 
 
 def has_kernel(name: str, key: str) -> bool:

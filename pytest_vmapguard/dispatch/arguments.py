@@ -1,0 +1,122 @@
+"""Reading an op's arguments inside a kernel, without adding a guard to a compiled graph."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch._C import _functorch
+
+from pytest_vmapguard.dispatch.ops import FunctionSchema
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS = (int, float, complex)
+
+
+def tensors_in(args: Iterable[object], kwargs: Mapping[str, object]) -> list[torch.Tensor]:
+    values = [*args, *kwargs.values()]
+    values += [item for value in values if isinstance(value, list | tuple) for item in value]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def is_batched_here(tensor: torch.Tensor) -> bool:
+    """Whether the innermost vmap maps over the tensor."""
+    return _functorch.is_batchedtensor(tensor) and (
+        _functorch.maybe_get_level(tensor) == _functorch.maybe_current_level()
+    )
+
+
+def loop_length(tensors: Iterable[torch.Tensor]) -> int:
+    """The product of the batch sizes of all the vmaps that map over any of the tensors."""
+    sizes = {}
+    for tensor in tensors:
+        while _functorch.is_functorch_wrapped_tensor(tensor):
+            inner = _functorch.get_unwrapped(tensor)
+            if _functorch.is_batchedtensor(tensor):
+                sizes[_functorch.maybe_get_level(tensor)] = shape_of(inner)[_functorch.maybe_get_bdim(tensor)]
+            tensor = inner
+    return math.prod(sizes.values())
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(map(_concrete, tensor.shape))
+
+
+def device_of(tensors: Sequence[torch.Tensor]) -> str | None:
+    """Where the op runs: a GPU's ops take 0-dim CPU tensors too."""
+    types = [tensor.device.type for tensor in tensors]
+    return next((name for name in types if name != "cpu"), "cpu" if types else None)
+
+
+def describe(schema: FunctionSchema, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+    """The form that `Fallback.arguments` documents."""
+    named = {parameter.name: value for parameter, value in zip(schema.arguments, args, strict=False)}
+    with torch._C.DisableTorchFunction():
+        return {name: _plain(value) for name, value in {**named, **kwargs}.items()}
+
+
+def tensor_positions(schema: FunctionSchema) -> list[int]:
+    return [
+        i
+        for i, parameter in enumerate(schema.arguments)
+        if str(parameter.type) in ("Tensor", "Optional[Tensor]")
+    ]
+
+
+def with_numbers_wrapped(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    """Undo a conversion of torch's: the 2 of `x //= 2` is a tensor in C++, and reaches Python as a number."""
+    restored = list(args)
+    for position in positions:
+        if position < len(args) and isinstance(args[position], (*_NUMBERS, *_SYMBOLIC)):
+            number = _specialized(args[position])
+            restored[position] = _wrapped_number(repr(number), number)
+    return restored
+
+
+@lru_cache(maxsize=256)
+def _wrapped_number(_spelling: str, number: complex) -> torch.Tensor:
+    """A tensor that promotes types as a Python number does. The spelling keeps 0.0 and -0.0 apart."""
+
+    def saved_by_autograd() -> Any:
+        product: Any = torch.zeros((), device="cpu", requires_grad=True) * number
+        return product.grad_fn._saved_other
+
+    # Nothing else hands such a tensor to Python. A new thread has autograd on, and no transform or mode.
+    with ThreadPoolExecutor(1) as pool:
+        wrapped: torch.Tensor = pool.submit(saved_by_autograd).result()
+    return wrapped
+
+
+def _specialized(number: Any) -> Any:
+    return number.node.pytype(number) if isinstance(number, _SYMBOLIC) else number
+
+
+def _concrete(number: Any) -> Any:
+    """`int()` on a symbolic size would make the compiler specialize on it."""
+    return (number.node.hint or 0) if isinstance(number, _SYMBOLIC) else number
+
+
+def _plain(value: Any) -> Any:
+    value = _concrete(value)
+    if isinstance(value, torch.Tensor):
+        return {
+            "shape": list(shape_of(value)),
+            "dtype": str(value.dtype).removeprefix("torch."),
+            "device": value.device.type,
+            "batched": _is_batched(value),
+        }
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, int | str | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    # Another object's repr may hold an address, which would differ between two runs.
+    stable = isinstance(value, (*_NUMBERS, torch.dtype, torch.layout, torch.device, torch.memory_format))
+    return {"repr": repr(value) if stable else type(value).__name__}
+
+
+def _is_batched(tensor: torch.Tensor) -> bool:
+    while _functorch.is_functorch_wrapped_tensor(tensor) and not _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return _functorch.is_batchedtensor(tensor) or _functorch.is_legacy_batchedtensor(tensor)

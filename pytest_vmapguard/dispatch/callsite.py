@@ -1,0 +1,144 @@
+"""The user's line behind a fallback: from the Python stack, the compiler's or autograd's."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch._guards
+import torch.fx.traceback
+
+from pytest_vmapguard.ownership import users_file
+from pytest_vmapguard.records import Location
+
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_LEGACY_VMAP = f"{_TORCH}_vmap_internals.py"
+_VMAPS = (f"{_TORCH}_functorch{os.sep}vmap.py", _LEGACY_VMAP)
+_GRADCHECK = f"{_TORCH}autograd{os.sep}gradcheck.py"
+_OPS = f"{_TORCH}_ops.py"
+# Frames that only pass a call on, and so tell the reader nothing.
+_PLUMBING = (
+    _OURS,
+    "<",
+    f"{_TORCH}_",
+    f"{_TORCH}autograd{os.sep}",
+    f"{_TORCH}utils{os.sep}",
+    f"{_TORCH}fx{os.sep}",
+)
+_ENGINE = "_engine_run_backward"
+_PRINTED_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+
+
+class Site(NamedTuple):
+    user: Location | None = None
+    inside: Location | None = None
+    vmap_call: Location | None = None
+    under_engine: bool = False
+    """Whether the user's line only started a backward pass, and autograd called the op."""
+    forward_located: bool = False
+
+
+def caller(node: object = None) -> FrameType:
+    """The innermost frame outside this package, on the thread that started the work."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    # On a GPU, autograd runs the backward pass on its own threads, while the user's thread waits for it.
+    if node is not None and not any(outer.f_code.co_name == _ENGINE for outer in _outward(frame)):
+        waiting = (top for top in sys._current_frames().values() if top.f_code.co_name == _ENGINE)
+        if not any(_as_users(location) for location in _locations(frame)):
+            return next(waiting, frame)
+    return frame
+
+
+def locate(frame: FrameType, node: Any) -> Site:
+    site = _read_stack(chain(_compiler_stack(), _locations(frame)))
+    if site.under_engine and (forward := _read_stack(_forward_stack(node))).user:
+        return site._replace(user=forward.user, inside=forward.inside, forward_located=True)
+    return site
+
+
+def is_through_torch_ops(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == _OPS
+
+
+def is_gradchecks_vmap(frame: FrameType) -> bool:
+    """Whether the innermost legacy vmap is the one that `gradcheck` runs for its own checks."""
+    vmap = next(_legacy_vmaps(frame), None)
+    return vmap is not None and vmap.f_back is not None and vmap.f_back.f_code.co_filename == _GRADCHECK
+
+
+def legacy_batch_sizes(frame: FrameType) -> list[int]:
+    """The legacy vmap's tensors do not tell their batch size, but its frames do."""
+    return [vmap.f_locals.get("batch_size", 1) for vmap in _legacy_vmaps(frame)]
+
+
+def _legacy_vmaps(frame: FrameType) -> Iterator[FrameType]:
+    return (outer for outer in _outward(frame) if outer.f_code.co_filename == _LEGACY_VMAP)
+
+
+def _read_stack(innermost_first: Iterable[Location]) -> Site:
+    user = inside = None
+    under_engine = under_vmap = False
+    for location in innermost_first:
+        if users := _as_users(location):
+            user = user or users
+            if under_vmap:
+                return Site(user, inside, users, under_engine)
+        elif location.file in _VMAPS:
+            under_vmap = True
+        elif user is None:
+            under_engine = under_engine or location.function == _ENGINE
+            if inside is None and not (under_vmap or under_engine or location.file.startswith(_PLUMBING)):
+                inside = location
+    # Tests that are installed, and run with --pyargs, have no frame in the project.
+    return Site(user, inside, None, under_engine) if user else Site(inside, None, None, under_engine)
+
+
+def _as_users(location: Location) -> Location | None:
+    file = None if location.file.startswith(_TORCH) else users_file(location.file)
+    return None if file is None else Location(file, location.line, location.function)
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _locations(frame: FrameType) -> Iterator[Location]:
+    for outer in _outward(frame):
+        yield Location(outer.f_code.co_filename, outer.f_lineno, outer.f_code.co_name)
+
+
+def _compiler_stack() -> Iterable[Location]:
+    """Under `torch.compile` the user's code is being traced, so its frames are not on the stack."""
+    if torch._guards.TracingContext.try_get() is None:
+        return ()
+    # Dynamo keeps the frames itself; the passes after it find them on the graph's node.
+    if printed := torch.fx.traceback.get_current_meta().get("stack_trace"):
+        return _parse_stack([printed])
+    traced = torch._guards.TracingContext.extract_stack()
+    return [Location(entry.filename, entry.lineno or 0, entry.name) for entry in reversed(traced)]
+
+
+def _forward_stack(node: Any) -> Iterable[Location]:
+    """Where the forward pass made the autograd node, which anomaly mode notes."""
+    if node is None:
+        return ()
+    # A node of a second derivative was made by the backward pass of its parent.
+    while (parent := node.metadata.get("parent_")) is not None:
+        node = parent
+    return _parse_stack(node.metadata.get("traceback_") or [])
+
+
+def _parse_stack(printed: list[str]) -> Iterator[Location]:
+    for chunk in reversed(printed):
+        for file, line, function in reversed(_PRINTED_FRAME.findall(chunk)):
+            yield Location(file, int(line), function)

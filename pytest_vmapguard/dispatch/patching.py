@@ -1,0 +1,61 @@
+"""Putting Python code in torch's way, so that `torch.compile` does not notice and it can be undone."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_eval_frame: Any = torch._C._dynamo.eval_frame
+
+
+def patch(undo: ExitStack, owner: object, name: str, replacement: object) -> None:
+    """Set an attribute until `undo` closes. If someone has patched it since, theirs stays."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    undo.callback(lambda: getattr(owner, name) is replacement and setattr(owner, name, original))
+
+
+def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep Dynamo from compiling this function's own frame when compiled code calls it eagerly.
+
+    `torch.compiler.disable` would import all of Dynamo, which takes seconds.
+    """
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        actions = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        _eval_frame.skip_code(function.__code__)
+    return function
+
+
+def hidden_from_compile(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep Dynamo from compiling this function and all that it calls."""
+
+    @functools.wraps(function)
+    @never_compiled
+    def hidden(*args: P.args, **kwargs: P.kwargs) -> R:
+        callback = _eval_frame.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _eval_frame.set_eval_frame(callback)
+
+    return hidden
+
+
+def nesting_function(step: str) -> tuple[object, str]:
+    """Where to patch the call by which every vmap is entered (`increment`) or left (`decrement`).
+
+    Libraries import `vmap` by name, so it cannot be patched itself. Neither place is one that Dynamo
+    puts into a graph.
+    """
+    predispatch = getattr(torch._functorch, "predispatch", None)
+    if hasattr(predispatch, f"_vmap_{step}_nesting_impl"):
+        return predispatch, f"_vmap_{step}_nesting_impl"
+    return torch._functorch.vmap, f"_vmap_{step}_nesting"

@@ -1,0 +1,111 @@
+"""The probe: a kernel that runs vmap's own fallback for one op, and reports that it did."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch._C import _functorch
+
+from pytest_vmapguard import scopes
+from pytest_vmapguard.dispatch import arguments, callsite, muting, ops, sightings
+from pytest_vmapguard.dispatch.patching import hidden_from_compile
+
+HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
+
+# Through `torch.ops`, torch warns on the C++ stderr at every call, and pytest holds all of it in memory.
+_STDERR_LINES_PER_OP = 100
+
+
+class _Running(threading.local):
+    loop: str | None = None
+    """The op whose fallback this thread is in."""
+
+
+running = _Running()
+
+
+class Probe:
+    """Make it before registering it: it takes the kernel that the dispatcher would run now."""
+
+    def __init__(self, name: str, schema: ops.FunctionSchema, legacy: bool) -> None:
+        self._name = name
+        self._schema = schema
+        self._legacy = legacy
+        self._fallback = _fallback_kernel(name, ops.LEGACY_KEY if legacy else ops.RULE_KEY)
+        self._tensor_positions: list[int] | None = None
+        self._stderr_lines = 0
+
+    @hidden_from_compile
+    def __call__(self, keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        if self._tensor_positions is None:
+            self._tensor_positions = arguments.tensor_positions(self._schema)
+        # Else a rule that is registered later would lose to this probe under `torch.compile`.
+        forget_python_dispatch(self._name)
+        restored = arguments.with_numbers_wrapped(args, self._tensor_positions)
+        if not self._starts_loop(args, kwargs):
+            return self._fallback(keyset, *restored, **kwargs)
+        outer, running.loop = running.loop, self._name
+        try:
+            with muting.muted() if self._should_mute() else nullcontext():
+                started = time.perf_counter()
+                result = self._fallback(keyset, *restored, **kwargs)
+        finally:
+            running.loop = outer
+        sightings.report_loop(self._name, self._schema, args, kwargs, started, self._legacy)
+        return result
+
+    def _starts_loop(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        # Under nested vmaps, each turn of the inner loop falls back again: that is one event.
+        if not scopes.any_open() or running.loop == self._name:
+            return False
+        is_batched = _functorch.is_legacy_batchedtensor if self._legacy else arguments.is_batched_here
+        return any(map(is_batched, arguments.tensors_in(args, kwargs)))
+
+    def _should_mute(self) -> bool:
+        if any(scope.private for scope in scopes.visible()):
+            return True
+        if not callsite.is_through_torch_ops(callsite.caller()):
+            return False
+        self._stderr_lines += 1
+        return self._stderr_lines > _STDERR_LINES_PER_OP
+
+
+@hidden_from_compile
+def record_loop(
+    op: ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], started: float | None = None
+) -> None:
+    """Report a loop that a batching rule runs itself. `started` is from `time.perf_counter()`."""
+    if scopes.any_open():
+        sightings.report_loop(
+            op.name(), op._schema, args, kwargs, started or time.perf_counter(), legacy=False
+        )
+
+
+def forget_python_dispatch(name: str) -> None:
+    """Clear the Python dispatcher's memory of which key serves the op, without creating its objects."""
+    namespace, packet, overload = ops.split_name(name)
+    found: Any = torch.ops
+    for attribute in (namespace, packet, overload or "default"):
+        found = vars(found).get(attribute)
+        if found is None:
+            return
+    for key in (ops.RULE_KEY, ops.LEGACY_KEY):
+        found._dispatch_cache.pop(torch._C._dispatch_key_parse(key), None)
+
+
+def _fallback_kernel(name: str, key: str) -> Callable[..., Any]:
+    parsed = torch._C._dispatch_key_parse(key)
+    if HAS_GET_KERNEL:
+        kernel: Callable[..., Any] = torch.library.get_kernel(name, parsed).call_boxed
+        return kernel
+
+    def call_at_key(_keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        # Asked for one key, the dispatcher ignores the alias at which the probe sits, and runs the fallback.
+        op: Any = ops.find(name)
+        with torch._C.DisableTorchFunction():
+            return op._op_dk(parsed, *args, **kwargs)
+
+    return call_at_key

@@ -1,0 +1,109 @@
+"""The dispatcher trace: a mode that lists the kernels below vmap."""
+
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch._guards
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from pytest_vmapguard import scopes
+from pytest_vmapguard.dispatch import arguments, probes
+from pytest_vmapguard.dispatch.patching import hidden_from_compile, nesting_function, patch
+from pytest_vmapguard.records import Kernel
+
+
+class _KernelLog(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's own way to hide the method imports Dynamo.
+
+    @hidden_from_compile
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # The probe adds one row for the whole loop.
+        if probes.running.loop is not None:
+            return func(*args, **kwargs)
+        tensors = arguments.tensors_in(args, kwargs)
+        with torch._C.DisableTorchFunction():
+            shapes, device = tuple(map(arguments.shape_of, tensors)), arguments.device_of(tensors)
+        started = time.perf_counter()
+        result = func(*args, **kwargs)
+        seconds = time.perf_counter() - started
+        if device is None and isinstance(result, torch.Tensor):
+            device = result.device.type
+        backward = torch._C._current_autograd_node() is not None
+        kernel = Kernel(func.name(), shapes, device, backward, started, seconds, threading.get_ident())
+        for scope in scopes.visible():
+            if scope.trace is not None:
+                scope.trace.add(kernel)
+        return result
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Feed the open traces, and let backward fallbacks find their forward lines."""
+    with ExitStack() as undo:
+        _log_kernels_between(undo, nesting_function("increment"), nesting_function("decrement"))
+        legacy_enter, legacy_leave = "_vmapmode_increment_nesting", "_vmapmode_decrement_nesting"
+        _log_kernels_between(undo, (torch._C, legacy_enter), (torch._C, legacy_leave))
+        undo.enter_context(forward_stacks())
+        yield
+
+
+@contextmanager
+def forward_stacks() -> Iterator[None]:
+    """Anomaly mode notes each autograd node's forward stack. Its check for NaN would change results."""
+    if torch.is_anomaly_enabled():
+        yield
+        return
+    # It also warns of every error in a backward pass, which `-W error` would turn into another error.
+    warnings.filterwarnings(
+        "ignore", r"Error detected in \w+|\s*Previous calculation was induced by", UserWarning
+    )
+    own_filter = warnings.filters[0]
+    try:
+        with torch.autograd.set_detect_anomaly(True, check_nan=False):
+            yield
+    finally:
+        if own_filter in warnings.filters:
+            warnings.filters.remove(own_filter)  # type: ignore[attr-defined]
+
+
+def _log_kernels_between(undo: ExitStack, entry: tuple[object, str], exit_: tuple[object, str]) -> None:
+    """Keep the mode on only while a vmap runs, since any mode stops `torch.compile` from compiling."""
+    enter: Callable[..., Any] = getattr(*entry)
+    leave: Callable[..., Any] = getattr(*exit_)
+    local = threading.local()
+
+    @hidden_from_compile
+    def entering(*args: Any) -> Any:
+        level = ExitStack()
+        vars(local).setdefault("levels", []).append(level)
+        is_logging = any(isinstance(mode, _KernelLog) for mode in _get_current_dispatch_mode_stack())
+        if not is_logging and torch._guards.TracingContext.try_get() is None:
+            level.enter_context(_KernelLog())
+        return enter(*args)
+
+    @hidden_from_compile
+    def leaving() -> Any:
+        try:
+            return leave()
+        finally:
+            if levels := getattr(local, "levels", None):
+                levels.pop().close()
+
+    patch(undo, *entry, entering)
+    patch(undo, *exit_, leaving)

@@ -1,0 +1,100 @@
+"""`guard()`: fails a block of code in which vmap ran an op as a loop."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import TracebackType
+
+from pytest_vmapguard import allowances, arming, scopes
+from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.interception import intercepting
+from pytest_vmapguard.records import Fallback, Trace
+
+
+class FallbackError(AssertionError):
+    """vmap ran ops as a loop, and nothing allowed it. `fallbacks` lists them."""
+
+    def __init__(self, message: str, fallbacks: Sequence[Fallback] = ()) -> None:
+        super().__init__(message)
+        self.fallbacks = list(fallbacks)
+
+
+class Guard:
+    """What `with guard()` and the fixture `vmap_guard` give."""
+
+    def __init__(self, recorder: scopes.Recorder) -> None:
+        self._recorder = recorder
+        self._exit = ExitStack()
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """Every fallback so far, allowed or not: one record for each op and line."""
+        return self._recorder.seen.records()
+
+    def allow(
+        self, *ops: object, device: object = None, reason: str | None = None
+    ) -> AbstractContextManager[None]:
+        """Allow the named ops, or all, inside a `with` block."""
+        return scopes.opened(
+            scopes.Scope(allowances.parse(ops, {"device": device, "reason": reason}, "guard"))
+        )
+
+    @contextmanager
+    def trace(self) -> Iterator[Trace]:
+        """Trace the kernels that run under vmap inside a `with` block. A failure shows them too."""
+        from pytest_vmapguard.dispatch.trace import tracing
+
+        trace = Trace()
+        self._recorder.last_trace = trace
+        with tracing(), scopes.opened(scopes.Scope(trace=trace)):
+            yield trace
+
+    def __enter__(self) -> "Guard":
+        arming.arm()
+        self._recorder.take_unanswered()
+        self._exit.enter_context(intercepting(share=not self._recorder.private))
+        self._exit.enter_context(scopes.opened(self._recorder))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        __tracebackhide__ = True
+        self._exit.close()
+        unanswered = self._recorder.take_unanswered()
+        if not unanswered or self._recorder.private:
+            return
+        from pytest_vmapguard.report import text
+
+        message = text.failure(unanswered, self._recorder.allowances, self._recorder.last_trace)
+        if error is None:
+            paste = (
+                text.decorator_hint(unanswered) if self._recorder.inherits else text.guard_hint(unanswered)
+            )
+            raise FallbackError(f"{message}\n\n{paste}", unanswered)
+        # The block's own error goes first.
+        scopes.hand_on(unanswered)
+        if hasattr(error, "add_note"):
+            error.add_note(f"\nBefore this error, {message}")
+
+
+def guard(allow: Iterable[object] | str = ()) -> Guard:
+    """A context manager that raises `FallbackError` on exit if vmap fell back in an op not in `allow`.
+
+    Guards nest: the innermost one decides, by its own allowances alone, and the outer ones only list.
+    """
+    ops = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+    recorder = scopes.Recorder(allowances.parse(ops, {}, "guard") if ops else ())
+    recorder.inherits = False
+    return Guard(recorder)
+
+
+def lenient_guard(allowed: Iterable[Allowance]) -> Guard:
+    """A guard that also accepts what the scopes around it allow."""
+    return Guard(scopes.Recorder(allowed))
+
+
+def capture() -> Guard:
+    """A guard that only lists: it never raises, and no guard around it hears of its fallbacks."""
+    recorder = scopes.Recorder()
+    recorder.private = True
+    return Guard(recorder)

@@ -1,0 +1,73 @@
+"""The second channel: torch's own warning, for the fallbacks that no probe can see."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pytest_vmapguard import scopes
+
+_OPENING = "There is a performance drop because we have not yet implemented"
+_WARNING = re.compile(rf"{_OPENING} the (?P<nested>nested )?batching rule for (?P<op>[\w:.]+)\. ")
+_serials = itertools.cycle(range(64))
+
+
+class _Interceptor:
+    """Stands in for `warnings.showwarning`. `pytest.warns` puts the original back, so it still sees all."""
+
+    def __init__(self, share: bool) -> None:
+        self.next = warnings.showwarning
+        self.open = True
+        self._share = share and not isinstance(self.next, _Interceptor)
+        self._shared: set[str] = set()
+
+    def __call__(self, message: Warning | str, *details: Any, **named: Any) -> None:
+        found = _WARNING.match(str(message)) if self.open else None
+        if found:
+            _record(found)
+            if not self._share or found["op"] in self._shared:
+                return
+            self._shared.add(found["op"])
+        self.next(message, *details, **named)
+
+
+@contextmanager
+def intercepting(*, share: bool = False) -> Iterator[None]:
+    """Record torch's fallback warning instead of showing or raising it.
+
+    With `share`, a `pytest.warns` or `recwarn` around the block gets it too, once an op.
+    """
+    interceptor = _Interceptor(share and _someone_listens())
+    # Not `catch_warnings`, which would also undo the filters that the code under test sets.
+    # The serial keeps nested blocks' filters apart: an equal one would be moved, not added.
+    warnings.filterwarnings("always", f"{_OPENING}(?#{next(_serials)})", UserWarning)
+    own_filter = warnings.filters[0]
+    warnings.showwarning = interceptor
+    try:
+        yield
+    finally:
+        interceptor.open = False
+        if warnings.showwarning is interceptor:
+            warnings.showwarning = interceptor.next
+        with suppress(ValueError):
+            warnings.filters.remove(own_filter)  # type: ignore[attr-defined]
+
+
+def is_fallback_warning(message: Warning | str) -> bool:
+    return str(message).startswith(_OPENING)
+
+
+def _someone_listens() -> bool:
+    return any(
+        entry[:3] in (("always", None, Warning), ("default", None, Warning)) for entry in warnings.filters[:1]
+    )
+
+
+def _record(warning: re.Match[str]) -> None:
+    from pytest_vmapguard.dispatch import sightings
+
+    legacy = "legacy vmap" in warning.string
+    if fallback := sightings.from_warning(warning["op"], legacy=legacy, nested=bool(warning["nested"])):
+        scopes.deliver(fallback)

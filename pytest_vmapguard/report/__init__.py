@@ -1,0 +1,1 @@
+"""Records as text, JSON, annotations and trace files."""

@@ -1,0 +1,155 @@
+"""The text of a failure: each fallback with its line, its cause and its remedy."""
+
+import itertools
+import linecache
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from pytest_vmapguard import catalog
+from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.ownership import shown
+from pytest_vmapguard.records import Fallback, Kernel, Location, Trace
+
+_TRACE_ROWS = 40
+_ROWS_AROUND_A_LOOP = 3
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """One line of text, in which a path or a name cannot pass for a terminal's or a CI runner's command."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def place(file: str | None, line: int | None) -> str:
+    return "no line of the project" if file is None else printable(f"{shown(file)}:{line}")
+
+
+def direction(fallback: Fallback) -> str:
+    return ("backward" if fallback.backward else "forward") + (", legacy vmap" if fallback.legacy else "")
+
+
+def remedy(fallback: Fallback) -> str:
+    return catalog.remedy(fallback.op, legacy=fallback.legacy)
+
+
+def headline(fallback: Fallback) -> str:
+    facts = [
+        direction(fallback),
+        fallback.device,
+        fallback.batch_size and f"batch size {fallback.batch_size}",
+        count(fallback.calls, "call"),
+        fallback.allowed_by and f"allowed by the {fallback.allowed_by}",
+    ]
+    return f"{fallback.op} ({', '.join(str(fact) for fact in facts if fact)})"
+
+
+def wrapped(label: str, text: str, indent: str = "  ") -> str:
+    first, rest = f"{indent}{label}: ", f"{indent}  "
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def describe(fallbacks: Iterable[Fallback]) -> str:
+    return "\n\n".join("\n".join(_lines(fallback)) for fallback in fallbacks)
+
+
+def failure(
+    fallbacks: Sequence[Fallback], allowances: Iterable[Allowance] = (), trace: Trace | None = None
+) -> str:
+    ops = _op_names(fallbacks)
+    listed = ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")
+    parts = [
+        f"vmap has no batching rule for {listed}, and ran a loop over the batch instead.",
+        describe(fallbacks),
+    ]
+    for allowance in allowances:
+        if hint := allowance.spelling_hint(ops):
+            parts.append(f"The allowance {allowance.op!r} names no known op.{hint}")
+    if trace is not None and trace.kernels:
+        parts.append(trace_table(trace))
+    return "\n\n".join(parts)
+
+
+def marker_hint(fallbacks: Sequence[Fallback]) -> str:
+    return (
+        f'To accept the loop in this test:\n  @pytest.mark.allow_fallback({_quoted(fallbacks)}, reason="...")'
+    )
+
+
+def decorator_hint(fallbacks: Sequence[Fallback]) -> str:
+    return f'To accept the loop here:\n  @pytest_vmapguard.allow_fallback({_quoted(fallbacks)}, reason="...")'
+
+
+def guard_hint(fallbacks: Sequence[Fallback]) -> str:
+    return f"To accept the loop here:\n  with guard(allow=[{_quoted(fallbacks)}]):"
+
+
+def trace_table(trace: Trace) -> str:
+    """The kernels in order. A long trace keeps the loops and the rows next to them."""
+    runs = [(row, len(list(group))) for row, group in itertools.groupby(trace.kernels, _trace_row)]
+    kept = set(range(len(runs)))
+    if len(runs) > _TRACE_ROWS:
+        first_loops = {
+            row: index for index, (row, _) in reversed(list(enumerate(runs))) if "<- fallback" in row
+        }
+        nearby = range(-_ROWS_AROUND_A_LOOP, _ROWS_AROUND_A_LOOP + 1)
+        kept = {index + offset for index in first_loops.values() or [0] for offset in nearby}
+    lines = ["Kernels under vmap:"]
+    for is_kept, group in itertools.groupby(enumerate(runs), lambda entry: entry[0] in kept):
+        rows = [run for _, run in group]
+        if is_kept:
+            lines += [f"  {row}" + (f"  ({times} times)" if times > 1 else "") for row, times in rows]
+        else:
+            lines.append(f"  ... {count(sum(times for _, times in rows), 'kernel')}")
+    if trace.dropped:
+        lines.append(f"  ... {count(trace.dropped, 'kernel')} past the trace's limit")
+    return "\n".join(lines)
+
+
+def _trace_row(kernel: Kernel) -> str:
+    shapes = " ".join(str(list(shape)) for shape in kernel.shapes)
+    loop = f"  <- fallback: a loop of {kernel.loop}" if kernel.loop else ""
+    return f"{'bwd' if kernel.backward else 'fwd'}  {kernel.device or '-':<4}  {kernel.op:<32}  {shapes}{loop}".rstrip()
+
+
+def _lines(fallback: Fallback) -> Iterator[str]:
+    yield headline(fallback)
+    user = Location(fallback.file, fallback.line or 0, fallback.function or "?") if fallback.file else None
+    yield from _source("at", user) if user else [f"  at {place(None, None)}"]
+    if fallback.inside:
+        yield f"  inside {_location(fallback.inside)}"
+    if fallback.node:
+        hint = "" if fallback.forward_located else " (--vmapguard-trace finds its forward line)"
+        yield f"  in the backward pass, at {fallback.node}{hint}"
+    if fallback.vmap_call == user and user:
+        yield "  vmap call: the same line"
+    elif fallback.vmap_call:
+        yield from _source("vmap call:", fallback.vmap_call)
+    yield wrapped("remedy", remedy(fallback))
+
+
+def _location(location: Location) -> str:
+    return f"{place(location.file, location.line)} in {printable(location.function)}"
+
+
+def _source(label: str, location: Location) -> Iterator[str]:
+    yield f"  {label} {_location(location)}"
+    if code := linecache.getline(location.file, location.line).strip():
+        yield f"    | {printable(code)}"
+
+
+def _op_names(fallbacks: Iterable[Fallback]) -> list[str]:
+    return list(dict.fromkeys(fallback.op for fallback in fallbacks))
+
+
+def _quoted(fallbacks: Iterable[Fallback]) -> str:
+    return ", ".join(f'"{op}"' for op in _op_names(fallbacks))

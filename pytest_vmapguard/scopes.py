@@ -1,0 +1,121 @@
+"""The open guards and allowances, and which of them a fallback belongs to."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.records import Fallback, Trace
+from pytest_vmapguard.tally import DescribeArguments, Tally
+
+
+class Scope:
+    """A stretch of code in which some fallbacks are allowed, or kernels are traced."""
+
+    inherits = True
+    """Whether the allowances of the scopes around it count inside it."""
+    private = False
+    """Whether the scopes around it are told nothing."""
+
+    def __init__(self, allowances: Iterable[Allowance] = (), trace: Trace | None = None) -> None:
+        self.allowances = tuple(allowances)
+        self.used: set[Allowance] = set()
+        self.trace = trace
+        self.thread = threading.current_thread()
+
+    def excuse(self, fallback: Fallback) -> str | None:
+        """What allows the fallback, if anything here does."""
+        covering = [allowance for allowance in self.allowances if allowance.covers(fallback)]
+        self.used.update(covering)
+        return covering[0].source if covering else None
+
+
+class Recorder(Scope):
+    """A scope that lists its fallbacks, and answers for those that no recorder inside it answers for."""
+
+    replaces_decorators = False
+    """Whether it does the work of `no_fallback` for the running test."""
+
+    def __init__(self, allowances: Iterable[Allowance] = ()) -> None:
+        super().__init__(allowances)
+        self.seen = Tally()
+        self.unanswered = Tally()
+        self.last_trace: Trace | None = None
+
+    def take_unanswered(self) -> list[Fallback]:
+        taken, self.unanswered = self.unanswered, Tally()
+        return taken.records()
+
+    def label(self, fallback: Fallback) -> Fallback:
+        """The fallback with what only this recorder knows of it."""
+        return fallback
+
+
+# Replaced, never changed, so that probes on other threads read it without a lock.
+_open: tuple[Scope, ...] = ()
+_lock = threading.Lock()
+
+
+@contextmanager
+def opened(scope: Scope) -> Iterator[None]:
+    global _open
+    scope.thread = threading.current_thread()
+    with _lock:
+        _open = (scope, *_open)
+    try:
+        yield
+    finally:
+        with _lock:
+            _open = tuple(other for other in _open if other is not scope)
+
+
+def any_open() -> bool:
+    return bool(_open)
+
+
+def visible() -> list[Scope]:
+    """The scopes that the calling thread is in, innermost first.
+
+    A thread without a recorder of its own, such as one of autograd's, works for whoever has one.
+    """
+    scopes, thread, main = _open, threading.current_thread(), threading.main_thread()
+    found = [scope for scope in scopes if scope.thread is thread]
+    if thread is not main:
+        independent = any(isinstance(scope, Recorder) for scope in found)
+        found += [s for s in scopes if s.thread is main or not (independent or s.thread is thread)]
+    for depth, scope in enumerate(found, 1):
+        if scope.private:
+            return found[:depth]
+    return found
+
+
+def deliver(fallback: Fallback, arguments: DescribeArguments = dict) -> None:
+    scopes = visible()
+    if excuse := _excuse(fallback, scopes):
+        fallback = replace(fallback, allowed=True, allowed_by=excuse)
+    recorders = [scope for scope in scopes if isinstance(scope, Recorder)]
+    for recorder in recorders:
+        recorder.seen.add(recorder.label(fallback), arguments)
+    if recorders and not excuse:
+        recorders[0].unanswered.add(recorders[0].label(fallback), arguments)
+
+
+def hand_on(fallbacks: Iterable[Fallback]) -> None:
+    """Leave the fallbacks of a closed recorder, which could not raise for them, to the next one."""
+    scopes = visible()
+    heir = next((scope for scope in scopes if isinstance(scope, Recorder)), None)
+    for fallback in fallbacks:
+        if heir is not None and not _excuse(fallback, scopes):
+            heir.unanswered.add(heir.label(fallback), dict)
+
+
+def _excuse(fallback: Fallback, scopes: list[Scope]) -> str | None:
+    found = None
+    # Every scope is asked, so that an allowance does not seem unused because another one came first.
+    for scope in scopes:
+        excuse = scope.excuse(fallback)
+        found = found or excuse
+        if not scope.inherits:
+            break
+    return found
