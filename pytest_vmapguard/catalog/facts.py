@@ -49,15 +49,18 @@ def facts_of(call: Call, signature: Signature, constructor: Signature) -> Facts:
     arguments = signature.bind(call)
     if call.constructor is not None:
         arguments |= {CONSTRUCTOR + name: value for name, value in constructor.bind(call.constructor).items()}
-    arguments |= {"parameters": call.parameters, "buffers": call.buffers}
     return {key: value for key, value in _facts(call, arguments) if value is not None}
 
 
 def _facts(call: Call, arguments: Mapping[str, Argument]) -> Iterator[tuple[str, str | None]]:
     yield "randomness", call.randomness
     yield "training", _yes_no(call.training)
-    yield "batched", _yes_no(any(argument.batched for argument in arguments.values()))
-    yield "differentiated", _yes_no(any(argument.differentiated for argument in arguments.values()))
+    state = {"parameters": call.parameters, "buffers": call.buffers}
+    for aspect in ("batched", "differentiated"):
+        flags = [getattr(argument, aspect) for argument in (*arguments.values(), *state.values())]
+        yield aspect, YES if any(flags) else None if None in flags else NO
+        for name, argument in state.items():
+            yield f"{name}.{aspect}", _ASPECTS[aspect](argument)
     for name, argument in arguments.items():
         for aspect, read in _ASPECTS.items():
             yield f"{name}.{aspect}", read(argument)
@@ -94,6 +97,7 @@ _ASPECTS: dict[str, Callable[[Argument], str | None]] = {
     "differentiated": lambda argument: _yes_no(argument.differentiated),
     "given": lambda argument: _yes_no(_is_given(argument)),
     "tensor": lambda argument: _yes_no(_is_tensor(argument)),
+    "list": lambda argument: argument.kind and _yes_no(argument.kind in ("tensors", "sequence")),
     "boolean": lambda argument: _yes_no(argument.boolean),
     "value": _value,
     "rank": lambda argument: None if argument.rank is None else str(argument.rank),

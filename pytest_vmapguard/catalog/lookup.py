@@ -31,6 +31,9 @@ class Catalog:
             self._spellings[name] = Spelling.decode(name, rows.get)
         return self._spellings[name]
 
+    def op_names(self) -> list[str]:
+        return list(table.read(table.OPS).rows(self.version))
+
     def spelling_names(self) -> list[str]:
         return [key for key in table.read(table.SPELLINGS).rows(self.version) if " " not in key]
 

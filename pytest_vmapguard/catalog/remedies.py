@@ -1,12 +1,114 @@
 """What to write in place of an op that vmap cannot batch."""
 
+import json
+import re
+from functools import cache
+
+from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog.lookup import load, op_names
+from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
+from pytest_vmapguard.catalog.replacements import replacement_for
+from pytest_vmapguard.catalog.versions import catalogued
+
+LEGACY = (
+    "This is the legacy vmap, which has few batching rules. Use torch.func.vmap, jacrev, jacfwd or hessian "
+    "in place of torch._vmap_internals.vmap, vectorize=True or is_grads_batched=True."
+)
+BY_CAUSE = {
+    Cause.OUT_ARGUMENT: "Leave out `out=` and use the result.",
+    Cause.DYNAMIC_SHAPE: "Keep the shape the same for every sample: mask with torch.where, or state the size.",
+    Cause.ITEM: "Keep the value a tensor, or pass it unbatched with `in_dims=None`.",
+    Cause.CONTROL_FLOW: "Choose between results with torch.where or torch.cond, and check values outside vmap.",
+    Cause.RANDOMNESS: "Pass a `randomness=` that the op allows, or draw the numbers outside vmap and map over them.",
+    Cause.UNBATCHED_WRITE: "Use the out-of-place form, or make the target from a batched tensor with `new_zeros`.",
+    Cause.RUNNING_STATS: "Switch the module to eval mode, or make it with `track_running_stats=False`.",
+    Cause.AUTOGRAD: "Take derivatives with torch.func.grad or vjp, and give an autograd.Function `setup_context`.",
+}
+_OTHERWISE = "Write it with ops that have a batching rule, or call it outside vmap on the whole batch."
+_BY_PATTERN = {
+    r"scaled_dot_product|_(flash|efficient|cudnn)_attention": (
+        "Run attention inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`, "
+        "which vmap batches in both directions."
+    ),
+    r"_native_multi_head_attention|_transformer_encoder_layer_fwd": (
+        "Switch the fused path off with `torch.backends.mha.set_fastpath_enabled(False)`, "
+        "and run the module inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`."
+    ),
+    r"::(gru|lstm|rnn_tanh|rnn_relu)\b|_rnn(_layer)?(_backward)?\b|(gru|lstm)_cell": (
+        "Write the step with F.linear and loop over time, or give the module the whole batch outside vmap."
+    ),
+    r"::(argwhere|nonzero_numpy)\b": BY_CAUSE[Cause.DYNAMIC_SHAPE],
+    r"::embedding_renorm_": "Leave out `max_norm=`, and renormalise the weight outside vmap.",
+}
+
 
 def remedy(op: str, *, legacy: bool = False) -> str:
-    """One or two sentences on how to avoid the fallback of `op`, a name such as `aten::lerp_.Scalar`."""
+    """One or two sentences on what to write instead of `op`.
+
+    That is a name as torch gives it, such as `aten::lerp_.Scalar` or `mylib::squash`, or a public spelling.
+    """
     if legacy:
-        return (
-            "Use torch.func (vmap, jacrev, hessian), which has far more batching rules than the legacy vmap."
-        )
+        return LEGACY
+    if "::" not in op:
+        return _for_spelling(op)
     if not op.startswith("aten::"):
-        return f'Give it a batching rule with torch.library.register_vmap("{op}", rule).'
-    return "Rewrite it with ops that have a batching rule, or call it outside vmap on the whole batch."
+        return (
+            f'Give it a batching rule with `torch.library.register_vmap("{op}", rule)`, or, '
+            f'if it is pointwise, with `pytest_vmapguard.batching.register_pointwise("{op}")`.'
+        )
+    op = op.removesuffix(".default")
+    rewrite = _rewrite(op)
+    if not _has_repair(op):
+        return rewrite or _OTHERWISE
+    repair = f'`pytest_vmapguard.batching.repair("{op}")`'
+    return (
+        f"{rewrite} Or keep the code and call {repair}."
+        if rewrite
+        else f"Give it a batching rule with {repair}."
+    )
+
+
+def _for_spelling(name: str) -> str:
+    spelling = load(catalogued()[-1]).spelling(name)
+    cases = spelling.effects.get(Stack.VMAP, ()) if spelling else ()
+    return next((remedy(case.effect.op) for case in cases if case.effect.op), _OTHERWISE)
+
+
+def _rewrite(op: str) -> str | None:
+    packet, dot, overload = op.partition(".")
+    short = packet.removeprefix("aten::")
+    plain = packet.removesuffix("_") + dot + overload
+    if packet.endswith("_") and _is_batched(plain):
+        return f"Use `{short[:-1]}`, which vmap can batch, in place of the in-place `{short}`."
+    if packet.endswith("_copy") and _is_batched(packet.removesuffix("_copy") + dot + overload):
+        return f"Use the view `{short.removesuffix('_copy')}` and then `clone()`."
+    if found := replacement_for(op) or replacement_for(plain):
+        proviso = f", {found.proviso}" if found.proviso else ""
+        return f"Replace `{found.slow}` with `{found.fast}`{proviso}."
+    for pattern, advice in _BY_PATTERN.items():
+        if re.search(pattern, op):
+            return advice
+    known = load(catalogued()[-1]).op(op)
+    return BY_CAUSE.get(known.vmap.cause) if known and known.vmap.cause else None
+
+
+def _is_batched(op: str) -> bool:
+    """Whether every catalogued torch batches the op, or for a bare name its overloads that return a result."""
+    catalogs = map(load, catalogued())
+    if op in op_names():
+        known = [catalog.op(op) for catalog in catalogs]
+    else:
+        known = [overload for catalog in catalogs for overload in catalog.overloads(op)]
+    outcomes = {op.vmap.outcome for op in known if op and op.vmap.cause is not Cause.OUT_ARGUMENT}
+    return bool(outcomes) and outcomes <= {Outcome.RULE, Outcome.DECOMPOSES}
+
+
+def _has_repair(op: str) -> bool:
+    if op in op_names():
+        return op in _repaired()
+    return any(name.partition(".")[0] == op for name in _repaired())
+
+
+@cache
+def _repaired() -> frozenset[str]:
+    return frozenset(json.loads((table.DATA / "repairs.json").read_text(encoding="utf-8")))

@@ -1,7 +1,7 @@
 """What a public spelling such as `torch.nn.functional.one_hot` does under each stack of transforms."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass
 
 from pytest_vmapguard.catalog.calls import Call
@@ -28,6 +28,13 @@ class Effect:
     """The op that falls back or lacks a rule. None if there is none, or the arguments decide which."""
     backward: bool = False
     """Whether it happens in computing a derivative, and not in the call itself."""
+
+    def is_refined_in(self, effects: Iterable["Effect"]) -> bool:
+        """Whether one of them names the op, or the overload, that this effect leaves open."""
+        prefix = "" if self.op is None else f"{self.op}."
+        return any(
+            other.op and other.op.startswith(prefix) for other in effects if other.backward == self.backward
+        )
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ class Spelling:
         facts = facts_of(call, self.signature, self.constructor)
         effects = list(dict.fromkeys(case.effect for case in cases if case.holds(facts)))
         errors = [effect for effect in effects if effect.cause is not None]
-        return errors[:1] or [effect for effect in effects if not _is_refined(effect, effects)]
+        return errors[:1] or [effect for effect in effects if not effect.is_refined_in(effects)]
 
     def encode(self) -> dict[str, str]:
         """The rows of the table: one for the spelling, and one for each stack under which it is not fine."""
@@ -119,10 +126,3 @@ class Spelling:
         }
         flags = {trait: trait in traits for trait in _TRAITS}
         return cls(name, Result(result), effects, Signature(*signature), Signature(*constructor), **flags)
-
-
-def _is_refined(effect: Effect, effects: list[Effect]) -> bool:
-    """Whether another effect names the op, or the overload, that this one leaves open."""
-    prefix = "" if effect.op is None else f"{effect.op}."
-    named = (other.op for other in effects if other.backward == effect.backward and other.op)
-    return any(op.startswith(prefix) for op in named)

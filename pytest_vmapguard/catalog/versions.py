@@ -1,6 +1,7 @@
 """Which version of torch to speak of."""
 
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_vmapguard.catalog import table
@@ -24,7 +25,7 @@ def nearest(version: str) -> str:
 
 
 def choose_version(flag: str | None, settings: "Table") -> str:
-    """The catalogued version for `--torch-version`, the config, the installed or the required torch."""
+    """The catalogued version for the flag, else the config, the installed torch, the required, the newest."""
     if flag is not None:
         try:
             return nearest(flag)
@@ -35,16 +36,24 @@ def choose_version(flag: str | None, settings: "Table") -> str:
             return nearest(configured)
         except InputError as error:
             raise settings.error("torch-version", str(error)) from None
-    return nearest(installed() or catalogued()[-1])
+    found = _installed() or _required(settings.root)
+    return nearest(found) if found and _VERSION.fullmatch(found) else catalogued()[-1]
 
 
-def installed() -> str | None:
+# These two import what they need only when asked: it costs several times what the catalog does.
+def _installed() -> str | None:
     from importlib.metadata import PackageNotFoundError, version
 
     try:
         return version("torch")
     except PackageNotFoundError:
         return None
+
+
+def _required(root: Path) -> str | None:
+    from pytest_vmapguard.catalog.required import required_version
+
+    return required_version(root, catalogued())
 
 
 def _position(version: str) -> int:

@@ -10,7 +10,7 @@ from torch import distributions
 from torch.distributions import constraints
 
 from catalog_generator.samples import Arguments, Sample, function_sample, method_sample
-from catalog_generator.torch_samples import Source
+from catalog_generator.samples import Source
 
 SIZE = 3
 DRAWS = ("sample", "rsample")
@@ -46,7 +46,7 @@ def _calls(cls: type, method: str) -> Iterator[Sample]:
 
 def _constructor_arguments(cls: type) -> Iterator[Arguments]:
     """Nothing for a distribution that is made from other distributions."""
-    names = [name for name in inspect.signature(cls).parameters if name != "validate_args"]
+    names = [name for name in inspect.signature(cls).parameters if name not in ("validate_args", "lims")]
     choices = next((sorted(group & set(names)) for group in ALTERNATIVES if group <= set(names)), [None])
     for choice in choices:
         values = {name: _value(cls, name) for name in names if name == choice or name not in choices}

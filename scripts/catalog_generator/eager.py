@@ -19,6 +19,7 @@ class Baseline:
     result: Result
     pointwise: bool
     view: bool
+    dynamic_shape: bool
     differentiable: tuple[Slot, ...]
 
 
@@ -41,7 +42,8 @@ def baseline_of(sample: Sample) -> Baseline:
     outputs, first = tensors_in(result), tensors_in(args[:1])
     view = bool(outputs and first) and all(torch._C._is_alias_of(output, first[0]) for output in outputs)
     slots = tuple(slot for slot in sample.tensor_slots() if slot != BUFFERS and _has_gradient(sample, slot))
-    return Baseline(_kind_of(result), pointwise, view, slots)
+    dynamic_shape = any(torch.Tag.dynamic_output_shape in op.tags for op in tracer.ops[:1])
+    return Baseline(_kind_of(result), pointwise, view, dynamic_shape, slots)
 
 
 class _Tracer(TorchDispatchMode):

@@ -65,6 +65,8 @@ def _under_legacy_vmap(schema: torch.FunctionSchema, kernels: dict[str, str]) ->
 
 def _dynamic_cause(schema: torch.FunctionSchema) -> Cause:
     returned = str(schema.returns[0].type)
+    if returned == "bool" and len(schema.arguments) > 1:
+        return Cause.NO_RULE  # A comparison such as allclose, and no test for truth.
     return {"bool": Cause.CONTROL_FLOW, "number": Cause.ITEM}.get(returned, Cause.DYNAMIC_SHAPE)
 
 

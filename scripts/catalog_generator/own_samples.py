@@ -1,13 +1,15 @@
 """Samples for the spellings and the arguments that torch's own tables lack."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import nn
 
 from catalog_generator.samples import Arguments as A
 from catalog_generator.samples import Sample, function_sample, module_sample, resolve
-from catalog_generator.torch_samples import Source, is_public
+from catalog_generator.samples import Source, is_public
 
 SHAPES = [(4,), (3, 4), (2, 3, 4)]
 
@@ -56,9 +58,10 @@ def _attention() -> list[A]:
 
 
 def _dropout(*shapes: tuple[int, ...]) -> list[A]:
-    options = [{}, {"p": 0.2}, {"p": 0.0}, {"p": 0.2, "training": True}, {"p": 0.0, "training": True}]
-    options += [{"p": 0.2, "training": False}, {"p": 0.2, "training": True, "inplace": True}]
-    return [A(real(*shape), **extra) for shape in shapes for extra in options]
+    options = itertools.product(shapes, (0.0, 0.2), (True, False), (True, False))
+    return [
+        A(real(*shape), p=p, training=training, inplace=inplace) for shape, p, training, inplace in options
+    ]
 
 
 def _cell(gates: int, hidden: object) -> list[A]:
@@ -92,6 +95,7 @@ FUNCTIONS: dict[str, Callable[[], list[A]]] = {
         A(real()),
         A(real(1)),
     ],
+    "Tensor.backward": lambda: [A(real())],
     "Tensor.__index__": lambda: [A(index())],
     "Tensor.__contains__": lambda: [A(real(4), real()), A(real(4), 0.5)],
     "Tensor.__len__ Tensor.__iter__ Tensor.__reversed__ Tensor.__array__": _unary,
@@ -127,6 +131,12 @@ FUNCTIONS: dict[str, Callable[[], list[A]]] = {
     "fft.fftfreq fft.rfftfreq": lambda: [A(4)],
     "normal": lambda: [*_binary(), A(0.0, 1.0, (3,)), A(0.0, 1.0, size=(2, 3))],
     "binomial": lambda: each_shape(lambda *s: A(real(*s).mul(9).round(), real(*s))),
+    "pca_lowrank svd_lowrank": lambda: [A(real(4, 3), q=2)],
+    "nn.functional.embedding": lambda: [
+        A(index(*shape), real(3, 4), **extra)
+        for shape in SHAPES
+        for extra in ({}, {"padding_idx": 0}, {"max_norm": 1.0})
+    ],
     "vander": lambda: [A(real(4)), A(real(4), N=3)],
     "slogdet Tensor.slogdet": lambda: [A(real(3, 3)), A(real(2, 3, 3))],
     "dropout alpha_dropout feature_dropout dropout_": lambda: [
@@ -170,6 +180,13 @@ def _recurrent() -> list[tuple[A, A]]:
     return [(A(3, 4, *layers), A(real(*shape))) for layers in ((), (2,)) for shape in ((2, 3), (2, 2, 3))]
 
 
+def _transformer(inputs: int, constructor: Callable[[float], A]) -> list[tuple[A, A]]:
+    shapes = ((3, 4), (3, 2, 4))
+    return [
+        (constructor(p), A(*(real(*shape) for _ in range(inputs)))) for p in (0.0, 0.1) for shape in shapes
+    ]
+
+
 MODULES: dict[str, Callable[[], list[tuple[A, A]]]] = {
     "Dropout AlphaDropout": lambda: _dropout_module((4,), (3, 4)),
     "Dropout1d": lambda: _dropout_module((3, 4), (2, 3, 4)),
@@ -192,6 +209,18 @@ MODULES: dict[str, Callable[[], list[tuple[A, A]]]] = {
     "MaxUnpool3d": lambda: _unpool(3),
     "AdaptiveLogSoftmaxWithLoss": lambda: [(A(4, 3, [1], div_value=2.0), A(real(3, 4), index(3)))],
     "RNN GRU LSTM": _recurrent,
+    "FractionalMaxPool2d": lambda: [(A(2, output_size=2), arguments) for arguments in _pooled(2)],
+    "FractionalMaxPool3d": lambda: [(A(2, output_size=2), arguments) for arguments in _pooled(3)],
+    "Embedding": lambda: [(A(3, 4, max_norm=1.0), A(index(*shape))) for shape in SHAPES],
+    "MultiheadAttention": lambda: [
+        (A(4, 2, dropout=p), A(real(*shape), real(*shape), real(*shape), need_weights=weights))
+        for p, weights, shape in itertools.product((0.0, 0.1), (True, False), ((3, 4), (3, 2, 4)))
+    ],
+    "TransformerEncoderLayer": lambda: _transformer(1, lambda p: A(4, 2, 8, p)),
+    "TransformerDecoderLayer": lambda: _transformer(2, lambda p: A(4, 2, 8, p)),
+    "Transformer": lambda: _transformer(2, lambda p: A(4, 2, 1, 1, 8, p)),
+    "TransformerEncoder": lambda: _transformer(1, lambda p: A(nn.TransformerEncoderLayer(4, 2, 8, p), 1)),
+    "TransformerDecoder": lambda: _transformer(2, lambda p: A(nn.TransformerDecoderLayer(4, 2, 8, p), 1)),
 }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -55,6 +55,9 @@ class Sample:
         )
 
 
+Source = Callable[[], Iterable[Sample]]
+
+
 class Arguments:
     """The arguments of one call, written as the call would be."""
 
@@ -80,6 +83,14 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def resolve(name: str) -> Any:
     """The object that a spelling names, or None if this torch lacks it."""
     return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split(".")[1:], torch)
+
+
+def is_public(spelling: str) -> bool:
+    last = spelling.rpartition(".")[2]
+    target = resolve(spelling)
+    is_operator = last.startswith("__") and spelling.startswith("torch.Tensor.")
+    usable = callable(target) or hasattr(target, "__get__")
+    return usable and (is_operator or not last.startswith("_"))
 
 
 def function_sample(name: str, arguments: Arguments) -> Sample:
@@ -112,24 +123,6 @@ def method_sample(cls: type, constructor: Arguments, method: str, arguments: Arg
         return getattr(cls(*args, **kwargs), method)
 
     return Sample(arguments.operands(CALL) | constructor.operands(CONSTRUCTOR), prepare)
-
-
-def with_tensors_for_numbers(sample: Sample) -> Iterator[tuple[Slot, Sample]]:
-    """The sample with a tensor in place of one number, or of the first number of a list."""
-    for slot, operand in sample.operands.items():
-        if slot.part != CALL:
-            continue
-        if type(operand) in (int, float):
-            yield slot, sample.with_operand(slot, torch.tensor(operand))
-        elif isinstance(operand, (list, tuple)) and operand and type(operand[0]) is int:
-            yield slot, sample.with_operand(slot, [torch.tensor(operand[0]), *operand[1:]])
-
-
-def with_numbers_for_tensors(sample: Sample) -> Iterator[Sample]:
-    """The sample with a number in place of one tensor, which may pick another overload."""
-    for slot, operand in sample.operands.items():
-        if slot.part == CALL and isinstance(operand, torch.Tensor) and len(sample.tensor_slots()) > 1:
-            yield sample.with_operand(slot, 2.0 if operand.is_floating_point() else 2)
 
 
 def _describe(operand: Any, batched: bool, differentiated: bool) -> Argument:

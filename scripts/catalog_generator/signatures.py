@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +31,13 @@ def signatures_of(name: str) -> tuple[Signature, Signature]:
     if not overloads and owner is torch.Tensor:
         return Signature(("self", "other", "value")), Signature()
     return _merge(overloads), Signature()
+
+
+def with_keywords(signature: Signature, keys: Iterable[int | str]) -> Signature:
+    """Adds the keywords that samples pass and that the signature hides in `**kwargs`."""
+    positional = {name for names in signature.positional for name in names.split("|")}
+    keywords = {key for key in keys if isinstance(key, str) and key not in positional}
+    return replace(signature, keywords=tuple(sorted(keywords.union(signature.keywords))))
 
 
 def _constructor(cls: type) -> list[Parameter]:

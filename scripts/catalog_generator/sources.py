@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from catalog_generator import distributions, own_samples, torch_samples
-from catalog_generator.torch_samples import Source
+from catalog_generator.samples import Source
 
 
 def sources_by_spelling() -> dict[str, list[Source]]:

@@ -3,18 +3,25 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 
-from catalog_generator.samples import Arguments, Sample, function_sample, module_sample, resolve
+from catalog_generator.samples import (
+    Arguments,
+    Sample,
+    Source,
+    function_sample,
+    is_public,
+    module_sample,
+    resolve,
+)
 
-Source = Callable[[], Iterable[Sample]]
-
-MOST_PER_ENTRY = 400
+MOST_PER_ENTRY = 300
+DTYPES = (torch.float32, torch.int64, torch.complex64)  # The first that an op supports is used.
 OPERATORS = {
     "add": "add", "sub": "sub", "mul": "mul", "true_divide": "truediv", "floor_divide": "floordiv",
     "remainder": "mod", "pow": "pow", "matmul": "matmul", "neg": "neg", "positive": "pos", "abs": "abs",
@@ -24,26 +31,38 @@ OPERATORS = {
 }  # fmt: skip
 # These entries reorder the arguments in a wrapper, or sample a case that has no use outside torch's tests.
 SKIPPED = {"where", "einsum", "polygamma", "special.polygamma", "__getitem__", "resize_", "resize_as_"}
+# These entries take minutes, and never switch dropout on.
+SKIPPED_MODULES = "torch.nn.Transformer"
+SKIPPED |= {"nn.functional.embedding", "pca_lowrank", "svd_lowrank"}
 
 
 def sources() -> Iterator[tuple[str, Source]]:
-    entries = defaultdict(list)
-    for info in op_db:
-        if info.name not in SKIPPED:
-            for name in (info.name, *(alias.name for alias in info.aliases)):
-                entries[name].append(info)
-    for name, infos in entries.items():
-        for spelling in _spellings(name, entries):
-            for info in infos:
-                yield spelling, functools.partial(_function_samples, spelling, info)
+    for spelling, info in _entries():
+        yield spelling, functools.partial(_function_samples, spelling, info, info.sample_inputs)
     for info in module_db:
         name = f"torch.nn.{info.module_cls.__name__}"
-        if resolve(name) is info.module_cls:
+        if resolve(name) is info.module_cls and not name.startswith(SKIPPED_MODULES):
             for training in (True, False):
                 yield name, functools.partial(_module_samples, info, training)
 
 
-def _spellings(name: str, tested: Iterable[str]) -> Iterator[str]:
+def reference_sources() -> Iterator[tuple[str, Source]]:
+    """Further samples, which the data are not made from."""
+    for spelling, info in _entries():
+        yield spelling, functools.partial(_function_samples, spelling, info, info.reference_inputs)
+
+
+def _entries() -> Iterator[tuple[str, Any]]:
+    by_name = defaultdict(list)
+    for info in op_db:
+        if info.name not in SKIPPED:
+            for name in (info.name, *(alias.name for alias in info.aliases)):
+                by_name[name].append(info)
+    for name, infos in by_name.items():
+        yield from itertools.product(_spellings(name, by_name), infos)
+
+
+def _spellings(name: str, tested: Container[str]) -> Iterator[str]:
     """The public names that may take the samples of an entry. Samples that do not fit are dropped later."""
     last = name.rpartition(".")[2]
     names = [f"torch.{name}"]
@@ -58,25 +77,12 @@ def _spellings(name: str, tested: Iterable[str]) -> Iterator[str]:
     return (spelling for spelling in dict.fromkeys(names) if is_public(spelling))
 
 
-def is_public(spelling: str) -> bool:
-    last = spelling.rpartition(".")[2]
-    target = resolve(spelling)
-    is_operator = last.startswith("__") and spelling.startswith("torch.Tensor.")
-    usable = callable(target) or hasattr(target, "__get__")
-    return usable and (is_operator or not last.startswith("_"))
-
-
-def _function_samples(spelling: str, info: Any) -> list[Sample]:
-    return [function_sample(spelling, arguments) for arguments in _arguments(info)]
-
-
-def _arguments(info: Any) -> Iterator[Arguments]:
-    supported = info.supported_dtypes("cpu")
-    for dtype in (torch.float32, torch.int64, torch.complex64):
-        if dtype in supported:
-            for sample in itertools.islice(info.sample_inputs("cpu", dtype), MOST_PER_ENTRY):
-                yield Arguments(sample.input, *sample.args, **sample.kwargs)
-            return
+def _function_samples(
+    spelling: str, info: Any, make_inputs: Callable[..., Iterable[Any]]
+) -> Iterator[Sample]:
+    dtypes = [dtype for dtype in DTYPES if dtype in info.supported_dtypes("cpu")]
+    for entry in itertools.islice(make_inputs("cpu", dtypes[0]) if dtypes else (), MOST_PER_ENTRY):
+        yield function_sample(spelling, Arguments(entry.input, *entry.args, **entry.kwargs))
 
 
 def _module_samples(info: Any, training: bool) -> Iterator[Sample]:

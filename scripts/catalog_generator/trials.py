@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from catalog_generator import messages
 from catalog_generator.samples import BUFFERS, CALL, Operands, Sample, Slot, tensors_in, unpack
+from pytest_vmapguard.catalog.calls import Call
 from pytest_vmapguard.catalog.outcomes import Cause, Stack
 from pytest_vmapguard.catalog.spellings import Effect
 
@@ -26,17 +27,25 @@ class Trial:
     differentiated: tuple[Slot, ...] = ()
     randomness: str = "error"
 
+    def call(self) -> Call:
+        return replace(self.sample.describe(self.batched, self.differentiated), randomness=self.randomness)
 
-class OddSample(Exception):
-    """The trial failed for a reason that says nothing about batching."""
+
+@dataclass(frozen=True)
+class Record:
+    effects: frozenset[Effect]
+    """One error, or any number of fallbacks."""
+    finished: bool = True
+    """False if the call went through and its derivative then failed, as where torch has none."""
 
 
-def effects_of(trial: Trial) -> frozenset[Effect]:
+def run(trial: Trial) -> Record | None:
+    """None if the call failed for a reason that says nothing about batching."""
     torch._C._debug_only_display_vmap_fallback_warnings(True)
     try:
         with warnings.catch_warnings(record=True) as log:
             warnings.simplefilter("always")
-            return _Run(trial, log).effects()
+            return _Run(trial, log).record()
     finally:
         torch._C._debug_only_display_vmap_fallback_warnings(False)
 
@@ -56,14 +65,13 @@ class _Run:
         self.backward = False
         self.slots = trial.sample.tensor_slots()
 
-    def effects(self) -> frozenset[Effect]:
+    def record(self) -> Record | None:
         try:
             getattr(self, self.trial.stack.name.lower())()
         except Exception as error:
-            self._read_warnings()
-            self.found.add(self._effect_of(error))
+            return self._record_error(str(error)) if self.prepared else None
         self._read_warnings()
-        return frozenset(self.found)
+        return Record(frozenset(self.found))
 
     def vmap(self) -> None:
         self._map(vmap, self._call, randomness=self.trial.randomness)
@@ -152,12 +160,12 @@ class _Run:
         self.found.update(Effect(None, match[1], backward) for match in matches if match)
         self.log.clear()
 
-    def _effect_of(self, error: Exception) -> Effect:
-        cause = messages.cause_of(str(error))
-        if cause is None or not self.prepared:
-            raise OddSample(str(error)) from None
-        named = messages.OP.search(str(error)) if cause is Cause.NO_RULE else None
-        return Effect(cause, named[0] if named else None, self.backward)
+    def _record_error(self, message: str) -> Record | None:
+        cause = messages.cause_of(message)
+        if cause is None:
+            return Record(frozenset(self.found), finished=False) if self.backward else None
+        named = messages.OP.search(message) if cause is Cause.NO_RULE else None
+        return Record(frozenset({Effect(cause, named[0] if named else None, self.backward)}))
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,77 @@
+"""Generates the catalog's data for the installed torch, and keeps the data of other versions.
+
+Needs torch, numpy and expecttest. Run it on a CPU, in a process of its own: torch's test tables change
+global settings.
+"""
+
+import argparse
+import difflib
+import re
+import sys
+import warnings
+
+import torch
+from packaging.version import Version
+
+from catalog_generator import overloads
+from catalog_generator.sources import sources_by_spelling
+from catalog_generator.survey import survey
+from pytest_vmapguard.catalog import table
+from pytest_vmapguard.formats.files import write_text
+
+VERSION = ".".join(torch.__version__.split(".")[:2])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--match", type=re.compile, default="", help="survey only the spellings that match this regex"
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="write nothing; exit 1 with a diff if the data differ"
+    )
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+
+    ops = {op.name: op.encode() for op in overloads.classify_all()}
+    sources = {name: source for name, source in sources_by_spelling().items() if options.match.search(name)}
+    if not sources:
+        parser.error(f"no spelling matches {options.match.pattern!r}")
+    spellings = {}
+    for name, source in sources.items():
+        if spelling := survey(name, source):
+            spellings |= spelling.encode()
+    kept = {
+        key: row for key, row in stored(table.SPELLINGS).items() if not options.match.search(key.split()[0])
+    }
+    generated = {table.OPS: ops, table.SPELLINGS: kept | spellings}
+
+    print(f"torch {VERSION}: {len(ops)} overloads, {sum(' ' not in key for key in spellings)} spellings")
+    if options.check:
+        differences = [line for name, rows in generated.items() for line in diff(name, rows)]
+        sys.stdout.writelines(differences)
+        return int(bool(differences))
+    for name, rows in generated.items():
+        store(name, rows)
+    return 0
+
+
+def stored(name: str) -> dict[str, str]:
+    known = table.read(name)
+    return known.rows(VERSION) if VERSION in known.versions else {}
+
+
+def diff(name: str, rows: dict[str, str]) -> list[str]:
+    old, new = ([f"{key}\t{row}\n" for key, row in sorted(side.items())] for side in (stored(name), rows))
+    return list(difflib.unified_diff(old, new, name, f"torch {torch.__version__}", n=0))
+
+
+def store(name: str, rows: dict[str, str]) -> None:
+    known = table.read(name)
+    by_version = {version: known.rows(version) for version in known.versions} | {VERSION: rows}
+    write_text(table.DATA / name, table.render({v: by_version[v] for v in sorted(by_version, key=Version)}))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
