@@ -1,30 +1,73 @@
 """`vmapguard lint`."""
 
-import argparse
-import json
-from collections.abc import Sequence
-from pathlib import Path
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
 
-from vmapguard_lint.engine import check
-from vmapguard_lint.project import Project
+from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.formats.files import write_text
+from vmapguard_lint.arguments import parse_arguments
+from vmapguard_lint.findings import UNREADABLE
+from vmapguard_lint.jobs import plan
+from vmapguard_lint.output import FOR_PEOPLE, FORMATS, summary, text
+from vmapguard_lint.project.parsing import with_room_for_trees
+from vmapguard_lint.registry import Registry, load_registry
+from vmapguard_lint.run import Results, run_job
 
 
 def main(argv: Sequence[str]) -> int:
-    from pytest_vmapguard import catalog
+    args = parse_arguments(argv)
+    registry = load_registry()
+    results = with_room_for_trees(lambda: _lint(args, registry))
+    if not results.file_count and not args.force_exclude:
+        print("warning: no Python files or notebooks were found", file=sys.stderr)
+    has_failed = _show_diff(args, results) if args.diff else _fix_and_report(args, results, registry)
+    return int(has_failed and not args.exit_zero)
 
-    parser = argparse.ArgumentParser()
-    parser.add_argument("path", type=Path)
-    parser.add_argument("--torch-version", default="2.13")
-    args, _ = parser.parse_known_args(argv)
-    found = sorted(set(check(Project(args.path.resolve()), catalog.load(args.torch_version))))
-    rows = [
-        {
-            "code": f.code,
-            "message": f.message,
-            "filename": str(f.span.path),
-            "location": {"row": f.span.row, "column": f.span.column},
-        }
-        for f in found
-    ]
-    print(json.dumps(rows, indent=2))
-    return int(bool(rows))
+
+def _lint(args: Namespace, registry: Registry) -> Results:
+    jobs = list(plan(args, registry.rules))
+    if args.baseline and len(jobs) > 1:
+        roots = " and ".join(str(job.settings.root) for job in jobs)
+        raise InputError(f"--baseline names one file, but the paths lie in several projects: {roots}")
+    results = Results()
+    for job in jobs:
+        run_job(job, registry, results, fix=args.fix or args.diff, update_baseline=args.update_baseline)
+    return results
+
+
+def _show_diff(args: Namespace, results: Results) -> bool:
+    _write(args, text.diff(results.rewrites))
+    skipped = [finding for finding in results.findings if finding.code == UNREADABLE]
+    notes = [*(text.one_line(finding, results) for finding in skipped), *summary.of_diff(results)]
+    sys.stderr.write(_joined(notes))
+    return bool(results.rewrites or skipped)
+
+
+def _fix_and_report(args: Namespace, results: Results, registry: Registry) -> bool:
+    refusals = []
+    for rewrite in results.rewrites:
+        try:
+            rewrite.save()
+        except InputError as error:
+            refusals.append(str(error))
+    if refusals:
+        raise InputError("\n".join(refusals))
+    _write(args, _joined(FORMATS[args.output_format](results, registry.rules)))
+    notes = [*(summary.coverage(results) if args.show_coverage else ()), *summary.of_baseline(results)]
+    if args.output_format in FOR_PEOPLE:
+        sys.stdout.write(_joined([*notes, *summary.of_findings(results)]))
+    else:
+        sys.stderr.write(_joined(notes))
+    return bool(results.findings)
+
+
+def _write(args: Namespace, output: str) -> None:
+    if args.output_file:
+        write_text(args.output_file, output)
+    else:
+        sys.stdout.write(output)
+
+
+def _joined(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)

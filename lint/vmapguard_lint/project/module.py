@@ -2,48 +2,105 @@
 
 from __future__ import annotations
 
+import hashlib
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vmapguard_lint.project.source import Source, Unreadable, decode
+from vmapguard_lint.project import lexing, parsing
+from vmapguard_lint.project.notebook import MAX_NOTEBOOK_BYTES, decode_notebook
+from vmapguard_lint.project.source import MAX_CODE_BYTES, Source, Unreadable, decode, read_bytes
 
 if TYPE_CHECKING:
     import libcst as cst
 
+    from vmapguard_lint.project.positions import Positions
+    from vmapguard_lint.project.scopes import Scope
+
 
 class Module:
-    """There is one for each path of a project, so modules compare and hash by identity."""
+    """There is one for each path of a project, so modules compare and hash by identity.
 
-    def __init__(self, path: Path, name: str, is_package: bool) -> None:
+    A namespace package is an empty module. So is a file that cannot be used, and `problem` then says why.
+    """
+
+    def __init__(
+        self, path: Path, name: str, *, is_namespace: bool = False, data: bytes | None = None
+    ) -> None:
+        """`data` stands in for the file's bytes."""
         self.path = path
         self.name = name
-        self.is_package = is_package
+        self.is_namespace = is_namespace
+        self.is_package = is_namespace or path.name == "__init__.py"
         self.problem: Unreadable | None = None
+        self.digest = ""
+        self.source = Source() if is_namespace else self._read(data)
 
     def __repr__(self) -> str:
         return f"<module {self.name}>"
 
-    @cached_property
-    def source(self) -> Source:
+    def _read(self, data: bytes | None) -> Source:
+        is_notebook = self.path.suffix == ".ipynb"
         try:
-            return Source("") if self.path.is_dir() else decode(self.path.read_bytes())
+            if data is None:
+                data = read_bytes(self.path, MAX_NOTEBOOK_BYTES if is_notebook else MAX_CODE_BYTES)
+            self.digest = _digest(data)
+            return decode_notebook(data) if is_notebook else decode(data)
+        except Unreadable as problem:
+            self.problem, self.digest = problem, self.digest or problem.reason
+            return Source()
+
+    def has_bytes(self, data: bytes) -> bool:
+        return _digest(data) == self.digest
+
+    def check_syntax(self) -> None:
+        """Set `problem` if the file would not parse, at much less than the cost of `tree`."""
+        try:
+            parsing.check_syntax(self.source.text)
         except Unreadable as problem:
             self.problem = problem
-            return Source("")
+
+    @cached_property
+    def code_words(self) -> set[bytes]:
+        return lexing.words(lexing.code_only(self.source.text))
+
+    def mentions(self, *words: str) -> bool:
+        """Whether the code has one of these whole words. Comments and prose do not count."""
+        return any(word in self.source.text and word.encode() in self.code_words for word in words)
 
     @cached_property
     def tree(self) -> cst.Module:
-        """Empty for a namespace package, and for a file that cannot be used: `problem` then says why."""
-        import libcst as cst
-
         try:
-            return cst.parse_module(self.source.text)
-        except cst.ParserSyntaxError as error:
-            self.problem = Unreadable(error.message, error.editor_line, error.editor_column)
-            return cst.Module([])
+            return parsing.parse(self.source.text)
+        except Unreadable as problem:
+            self.problem = problem
+            return parsing.parse("")
+
+    @cached_property
+    def positions(self) -> Positions:
+        from vmapguard_lint.project.positions import Positions
+
+        return Positions(self)
+
+    @cached_property
+    def scope(self) -> Scope:
+        from vmapguard_lint.project.scopes import Scope
+
+        return Scope(self, self.tree)
+
+    @property
+    def is_parsed(self) -> bool:
+        return "tree" in vars(self)
+
+    def drop_tree(self) -> None:
+        for name in ("tree", "positions", "scope"):
+            vars(self).pop(name, None)
 
     def code(self, node: cst.CSTNode, limit: int = 60) -> str:
         """The node's source on one line, shortened for a message."""
         text = " ".join(self.tree.code_for_node(node).split())
         return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]

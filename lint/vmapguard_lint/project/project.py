@@ -1,53 +1,160 @@
 """The modules of a project, and how they import one another."""
 
-import re
-from collections.abc import Iterable
+import gc
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from vmapguard_lint.project import lexing
+from vmapguard_lint.project.discovery import Discovery
 from vmapguard_lint.project.module import Module
+
+# A tree takes about 50 times the memory of its text.
+_MAX_PARSED_CHARACTERS = 5_000_000
+
+
+@dataclass
+class Reads:
+    """What a piece of work asked of the project, and so what its result depends on."""
+
+    modules: set[Module] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)
 
 
 class Project:
-    def __init__(self, root: Path, files: Iterable[Path] | None = None) -> None:
-        """`files` are absolute; the default is every source file under `root`."""
+    def __init__(
+        self,
+        root: Path,
+        files: Iterable[Path] | None = None,
+        src: Iterable[Path] = (),
+        unsaved: Mapping[Path, bytes] | None = None,
+    ) -> None:
+        """`files` are absolute, by default all under `root`. `src` are more folders that imports start in."""
         self.root = root
-        self._files = sorted(root.rglob("*.py") if files is None else files)
+        self._unsaved = dict(unsaved or {})
+        self._src = [*src, root, root / "src"]
+        self._files = set(Discovery(root).walk(root) if files is None else files)
+        self._folders = {
+            folder for parent in {p.parent for p in self._files} for folder in (parent, *parent.parents)
+        }
+        self._packages = {path.parent for path in self._files if path.name == "__init__.py"}
         self._modules: dict[Path, Module] = {}
+        self._resolved: dict[tuple[Path, str, int], Module | None] = {}
+        self._reads = Reads()
+        self._recently_parsed: dict[Module, int] = {}
 
-    @property
+    @cached_property
     def modules(self) -> list[Module]:
-        return [self.module(path) for path in self._files]
+        return [self.module(path) for path in sorted(self._files)]
 
     def module(self, path: Path) -> Module:
         if path not in self._modules:
-            is_package = path.name == "__init__.py" or path.is_dir()
-            parts = [] if path.name == "__init__.py" else [path.stem]
-            for folder in path.parents:
-                if not (folder / "__init__.py").exists():
-                    break
-                parts.insert(0, folder.name)
-            self._modules[path] = Module(path, ".".join(parts), is_package)
+            stem = path.parent if path.name == "__init__.py" else path.with_name(path.stem)
+            name = ".".join(stem.relative_to(self._import_root(stem.parent)).parts)
+            self._modules[path] = Module(
+                path, name, is_namespace=path in self._folders, data=self._unsaved.get(path)
+            )
         return self._modules[path]
 
     def load(self, name: str, importer: Module, level: int = 0) -> Module | None:
         """The project's module that `importer` means by `level` dots and then `name`, which may be empty."""
-        if level:
-            bases = list(importer.path.parents)[level - 1 : level]
-        else:
-            bases = [folder for folder in importer.path.parents if not (folder / "__init__.py").exists()][:1]
-            bases += [self.root, self.root / "src"]
-        return next(filter(None, (self._at(base.joinpath(*name.split("."))) for base in bases)), None)
+        key = (importer.path.parent, name, level)
+        if key not in self._resolved:
+            self._resolved[key] = self._resolve(*key)
+        return self._read(self._resolved[key])
 
     def submodule(self, package: Module, name: str) -> Module | None:
         """The module `package.name`, if there is such a file or folder."""
-        folder = package.path if package.path.is_dir() else package.path.parent
-        return self._at(folder / name) if package.is_package else None
+        if not package.is_package:
+            return None
+        return self._read(self._find([package.path if package.is_namespace else package.path.parent], name))
 
     def mentioning(self, *words: str) -> list[Module]:
         """The modules whose code has one of these whole words. Comments and prose do not count."""
-        pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, words))})\b")
-        return [module for module in self.modules if pattern.search(module.source.text)]
+        self._reads.words.update(words)
+        found = {module for word in words for module in self.holding(word) if module.mentions(word)}
+        self._reads.modules.update(found)
+        return sorted(found, key=lambda module: module.path)
 
-    def _at(self, stem: Path) -> Module | None:
-        paths = (stem / "__init__.py", stem.with_name(f"{stem.name}.py"), stem)
-        return next((self.module(path) for path in paths if path.exists()), None)
+    def holding(self, word: str) -> list[Module]:
+        """The modules with this whole word anywhere in their text."""
+        return self._by_word.get(word.encode("utf-8", "replace"), [])
+
+    @contextmanager
+    def reading(self, start: Module) -> Iterator[Reads]:
+        """Record what the block reads. No node may outlive it: afterwards, trees may be dropped."""
+        self._reads = reads = Reads({start})
+        try:
+            yield reads
+        finally:
+            self._reads = Reads()
+            self._drop_oldest_trees(reads.modules)
+
+    @cached_property
+    def _by_word(self) -> dict[bytes, list[Module]]:
+        index = defaultdict(list)
+        for module in self.modules:
+            for word in lexing.words(module.source.text):
+                index[word].append(module)
+        return index
+
+    def _read(self, module: Module | None) -> Module | None:
+        if module is not None and not module.is_namespace:
+            self._reads.modules.add(module)
+        return module
+
+    def _resolve(self, folder: Path, name: str, level: int) -> Module | None:
+        above = [folder, *folder.parents]
+        if level:
+            return self._find(above[level - 1 : level], name)
+        if name.partition(".")[0] in sys.stdlib_module_names:
+            return None
+        within = [base for base in above if base.is_relative_to(self.root)]
+        bases = [
+            self._import_root(folder),
+            *self._src,
+            *(base for base in within if base not in self._packages),
+        ]
+        if found := self._find(bases, name):
+            return found
+        # A package elsewhere in the repository, which is taken to be installed.
+        homes = self._homes.get(name.partition(".")[0], [])
+        return self._find(homes if len(homes) == 1 else [], name)
+
+    def _find(self, bases: list[Path], name: str) -> Module | None:
+        """As in Python, a package comes before a module, and a namespace package after all others."""
+        stems = [base.joinpath(*name.split(".")) for base in bases]
+        for stem in stems:
+            if stem in self._packages:
+                return self.module(stem / "__init__.py")
+            if name and (file := stem.with_name(f"{stem.name}.py")) in self._files:
+                return self.module(file)
+        return next((self.module(stem) for stem in stems if stem in self._folders and stem.name), None)
+
+    def _import_root(self, folder: Path) -> Path:
+        """The folder that is on `sys.path` for code in `folder`: above its packages, or a script's own."""
+        return next((base for base in (folder, *folder.parents) if base not in self._packages), folder)
+
+    @cached_property
+    def _homes(self) -> dict[str, list[Path]]:
+        homes = defaultdict(list)
+        for package in self._packages:
+            if package.parent not in self._packages:
+                homes[package.name].append(package.parent)
+        return homes
+
+    def _drop_oldest_trees(self, used: Iterable[Module]) -> None:
+        recent = self._recently_parsed
+        for module in used:
+            if module.is_parsed:
+                recent[module] = recent.pop(module, len(module.source.text))
+        if sum(recent.values()) > _MAX_PARSED_CHARACTERS:
+            while sum(recent.values()) > _MAX_PARSED_CHARACTERS // 2:
+                oldest = next(iter(recent))
+                oldest.drop_tree()
+                del recent[oldest]
+            gc.collect()

@@ -1,0 +1,59 @@
+"""The linter's baseline: findings that a project knows of, and that do not fail a run."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from pytest_vmapguard.formats.baseline import Baseline, Entry
+from vmapguard_lint.findings import UNREADABLE, Finding
+from vmapguard_lint.jobs import Job
+from vmapguard_lint.project import Project, lexing
+
+KIND = "lint findings"
+FIELDS = ("file", "function", "code", "source")
+
+
+class KnownFindings:
+    """An entry names the code, not its line, so it lasts until that code is changed."""
+
+    def __init__(self, path: Path, job: Job) -> None:
+        self.path = path
+        self._job = job
+        self._version = job.settings.torch_version
+        self._baseline = Baseline.load(path, KIND, FIELDS)
+
+    def new(self, findings: Iterable[Finding], project: Project) -> list[Finding]:
+        known = self._baseline.known(self._version)
+        return [f for f in findings if f.code == UNREADABLE or self._entry(f, project) not in known]
+
+    def gone(self, findings: Iterable[Finding], project: Project) -> list[Entry]:
+        """The entries that the run looked for and did not find."""
+        findings = list(findings)
+        # A file that was not read may hold the vmap call behind any entry.
+        if any(f.code == UNREADABLE for f in findings) or any(module.problem for module in project.modules):
+            return []
+        return sorted(self._baseline.gone(self._version, self._entries(findings, project), self._was_checked))
+
+    def update(self, findings: list[Finding], project: Project) -> tuple[int, int]:
+        """Save the findings, and return how many entries were added and how many dropped."""
+        before, gone = self._baseline.known(self._version), set(self.gone(findings, project))
+        self._baseline = self._baseline.updated(
+            self._version, self._entries(findings, project), gone.__contains__
+        )
+        self._baseline.save(self.path)
+        return len(self._baseline.known(self._version) - before), len(gone)
+
+    def _entries(self, findings: Iterable[Finding], project: Project) -> set[Entry]:
+        return {self._entry(finding, project) for finding in findings if finding.code != UNREADABLE}
+
+    def _entry(self, finding: Finding, project: Project) -> Entry:
+        span = finding.span
+        file = Path(os.path.relpath(span.path, self._job.settings.root)).as_posix()
+        text = project.module(span.path).source.between(span.row, span.column, span.end_row, span.end_column)
+        return file, finding.function, finding.code, lexing.on_one_line(text)
+
+    def _was_checked(self, entry: Entry) -> bool:
+        file, _, code, _ = entry
+        path = self._job.settings.root / file
+        is_deleted = not os.path.lexists(path) and any(map(path.is_relative_to, self._job.paths))
+        return is_deleted or (path in self._job.targets and self._job.settings.is_enabled(code, path))

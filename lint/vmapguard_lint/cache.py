@@ -1,0 +1,106 @@
+"""Outcomes of earlier runs. One holds for as long as every file that its analysis read is unchanged."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import astuple
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pytest_vmapguard import catalog
+from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.formats.files import write_text
+from vmapguard_lint.findings import Edit, Finding, Fix, Note, Outcome, Site, Span
+from vmapguard_lint.project import Module, Project
+from vmapguard_lint.settings import Settings
+
+_DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
+
+
+class Cache:
+    """It never fails a run: what cannot be read or written is computed again."""
+
+    def __init__(self, project: Project, settings: Settings, rule_files: Iterable[str]) -> None:
+        self._project = project
+        self._digests = {str(module.path): module.digest for module in project.modules}
+        self._entries: dict[str, Any] = {}
+        self._is_changed = False
+        self._path = None
+        if settings.cache_dir is not None:
+            variant = _digest(settings.root, settings.torch_version, settings.coverage, sys.version_info[:2])
+            self._path = settings.cache_dir / f"{variant}.json"
+            # A new file can change what an import means.
+            self._key = _digest(
+                _code_stamps(rule_files), list(self._digests), settings.wrappers, settings.src
+            )
+            with suppress(*_DAMAGE):
+                self._entries = dict(json.loads(self._path.read_bytes())[self._key])
+
+    def outcome(self, name: str, start: Module, work: Callable[[], Outcome]) -> Outcome:
+        with suppress(*_DAMAGE):
+            if self._holds(entry := self._entries[name]):
+                return _outcome(*entry["outcome"])
+        with self._project.reading(start) as reads:
+            outcome = work()
+        files = {str(module.path): module.digest for module in reads.modules}
+        self._entries[name] = {"files": files, "words": sorted(reads.words), "outcome": astuple(outcome)}
+        self._is_changed = True
+        return outcome
+
+    def save(self) -> None:
+        if self._path is None or not self._is_changed:
+            return
+        with suppress(InputError, OSError):
+            if not self._path.parent.exists():
+                write_text(self._path.parent / ".gitignore", "*\n")
+            write_text(self._path, json.dumps({self._key: self._entries}, default=str))
+
+    def _holds(self, entry: Any) -> bool:
+        files = entry["files"]
+        return all(self._digests[path] == digest for path, digest in files.items()) and all(
+            str(module.path) in files for module in self._project.mentioning(*entry["words"])
+        )
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def _code_stamps(rule_files: Iterable[str]) -> list[tuple[str, int, int]]:
+    """Of the linter, its catalog, parser and rules. A version number would miss an editable install."""
+    parser = find_spec("libcst")
+    files = [Path(name) for name in (*rule_files, parser and parser.origin) if name]
+    for folder in (Path(__file__).parent, Path(catalog.__file__).parent):
+        files += (path for path in folder.rglob("*.*") if path.suffix != ".pyc")
+    stamps = []
+    for path in files:
+        with suppress(OSError):
+            status = path.stat()
+            stamps.append((str(path), status.st_size, status.st_mtime_ns))
+    return sorted(stamps)
+
+
+def _outcome(findings: list[Any], sites: list[Any]) -> Outcome:
+    return Outcome(
+        tuple(_finding(*finding) for finding in findings),
+        tuple(Site(_span(*span), *rest) for span, *rest in sites),
+    )
+
+
+def _finding(
+    span: Any, code: str, message: str, help: str, function: str, chain: Any, origin: Any, fix: Any
+) -> Finding:
+    notes = tuple(_note(*note) for note in chain)
+    fix = fix and Fix(fix[0], tuple(Edit(*edit) for edit in fix[1]), fix[2])
+    return Finding(_span(*span), code, message, help, function, notes, origin and _note(*origin), fix)
+
+
+def _note(span: Any, text: str) -> Note:
+    return Note(_span(*span), text)
+
+
+def _span(path: str, *numbers: int) -> Span:
+    return Span(Path(path), *numbers)

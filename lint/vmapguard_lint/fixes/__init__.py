@@ -1,0 +1,1 @@
+"""Fixes: what to change for a finding, and changing it without touching any other byte."""

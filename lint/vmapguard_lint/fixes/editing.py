@@ -1,0 +1,86 @@
+"""What several fixes need. They find their places in the tree and edit the text, which keeps other bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import libcst as cst
+
+from pytest_vmapguard.catalog import Catalog
+from vmapguard_lint.findings import Edit
+from vmapguard_lint.flow.events import Event
+from vmapguard_lint.flow.syntax import statements_of
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.names import Names
+from vmapguard_lint.project.scopes import Scope
+
+_TIGHT = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.BaseNumber)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    catalog: Catalog
+    events: Sequence[Event]
+    """All that the analysis saw."""
+
+
+def torch_name(scope: Scope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ...]] | None:
+    """How `user` can say `torch`, and the import to add for that, if any. None if the name is taken."""
+    module = scope.module
+    statements = statements_of(module.tree.body)
+    earlier = [
+        s for s in statements if module.positions.start(_with_decorators(s)) <= module.positions.start(user)
+    ]
+    for alias in (alias for s in earlier if isinstance(s, cst.Import) for alias in s.names):
+        name = alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
+        if Names().dotted(scope, cst.Name(name)) == "torch":
+            return name, ()
+    if scope.home_of("torch") and Names().dotted(scope, cst.Name("torch")) != "torch":
+        return None
+    body = [statement for statement in earlier if not _must_come_first(statement)]
+    imports = [statement for statement in body if isinstance(statement, cst.Import | cst.ImportFrom)]
+    of_torch = [statement for statement in imports if "torch" in module.positions.text(statement)]
+    first = next(iter([*of_torch, *imports, *body]), None)
+    if first is None:
+        return None
+    return "torch", (put_before(module, _with_decorators(first), "import torch"),)
+
+
+def _with_decorators(statement: cst.CSTNode) -> cst.CSTNode:
+    return next(iter(getattr(statement, "decorators", ())), statement)
+
+
+def _must_come_first(statement: cst.CSTNode) -> bool:
+    match statement:
+        case cst.Expr(cst.BaseString()) | cst.ImportFrom(cst.Name("__future__")):
+            return True
+    return False
+
+
+def operand(module: Module, node: cst.BaseExpression) -> str:
+    """The node's text, in parentheses unless it binds tighter than any operator."""
+    text = module.positions.text(node)
+    return text if isinstance(node, _TIGHT) and "\n" not in text else f"({text})"
+
+
+def indent_of(module: Module, node: cst.CSTNode) -> str | None:
+    """None if something stands before the node on its line."""
+    row, column = module.positions.start(node)
+    before = module.source.lines[row - 1][: column - 1]
+    return None if before.strip() else before
+
+
+def put_before(module: Module, statement: cst.CSTNode, text: str) -> Edit:
+    row, column = module.positions.start(statement)
+    indent = indent_of(module, statement)
+    return Edit(row, column, row, column, f"{text}; " if indent is None else f"{text}\n{indent}")
+
+
+def add_argument(module: Module, call: cst.Call, text: str) -> Edit:
+    """As the last one, and on a line of its own if the last one has that."""
+    last = call.args[-1]
+    end = module.positions.insert_after([last.value, *last.value.rpar][-1], f", {text}")
+    line, indent = module.source.lines[end.row - 1], indent_of(module, last)
+    rest = line[end.column - 1 :].partition("#")[0].strip()
+    if indent is None or rest != ",":
+        return end
+    return Edit(end.row, len(line) + 1, end.row, len(line) + 1, f"\n{indent}{text},")

@@ -1,0 +1,36 @@
+"""The words by which files that concern custom ops are found without parsing them."""
+
+import re
+
+from vmapguard_lint.project import Module, Project, lexing, prefilter
+
+DECORATORS = ("custom_op", "triton_op")
+KERNEL_WORDS = ("impl", "register_kernel", "py_impl")
+VMAP_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Vmap")
+VMAP_REGISTRARS = ("register_vmap", "register_pointwise")
+
+_COMPILE = re.compile(r"(?<!\bre\.)\bcompile\b")
+
+
+def declaring(project: Project) -> list[Module]:
+    return [module for module in project.mentioning(*DECORATORS, "define") if may_declare(module)]
+
+
+def may_declare(module: Module) -> bool:
+    return module.mentions(*DECORATORS, "define")
+
+
+def compiling(project: Project) -> list[Module]:
+    """The modules that may compile a function which calls a mutating op of the project."""
+    if not any(map(_may_mutate, declaring(project))):
+        return []
+    reaching = prefilter.reaching(project, [*DECORATORS, "ops"])
+    return [
+        m
+        for m in project.mentioning("compile")
+        if m in reaching and _COMPILE.search(lexing.code_only(m.source.text))
+    ]
+
+
+def _may_mutate(module: Module) -> bool:
+    return bool(re.search(r"mutates_args(?!\s*=\s*(?:\(\)|\[\]|\{\}))|Tensor\(?\w*!", module.source.text))

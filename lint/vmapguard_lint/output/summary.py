@@ -1,0 +1,54 @@
+"""What follows the findings: coverage, the baseline's state and the counts."""
+
+from collections.abc import Iterator
+
+from vmapguard_lint.output.places import place, printable, relative
+from vmapguard_lint.run import Results
+
+
+def coverage(results: Results) -> Iterator[str]:
+    for site in results.sites:
+        state = "analysed" if site.analysed else "not analysed"
+        reason = f": {site.reason}" if site.reason else ""
+        yield printable(f"{place(site.span, results)}: {site.entry} {state}{reason}")
+    analysed, total = sum(site.analysed for site in results.sites), len(results.sites)
+    yield f"Analysed {analysed} of {_count(total, 'site')}" + (
+        f" ({analysed / total:.0%})." if total else "."
+    )
+
+
+def of_baseline(results: Results) -> Iterator[str]:
+    for path, added, dropped in results.updates:
+        yield printable(f"Updated {relative(path)}: {added} added, {dropped} dropped.")
+    if results.gone:
+        yield f"{_count(len(results.gone), 'finding')} of the baseline gone; --update-baseline drops:"
+    for file, function, code, source in results.gone:
+        yield printable(f"  {file}: {code} in {function}: {source}")
+
+
+def of_findings(results: Results) -> Iterator[str]:
+    fixed = sum(rewrite.count for rewrite in results.rewrites)
+    if fixed:
+        yield f"Fixed {_count(fixed, 'problem')}."
+    known = f" ({results.known} more in the baseline)" if results.known else ""
+    if results.findings:
+        yield f"Found {_count(len(results.findings), 'problem')}{known}."
+    else:
+        yield f"All checks passed{known.replace(' more', '')}."
+    if results.fixable and not fixed:
+        yield f"{results.fixable} fixable with --fix."
+    yield from _unsafe_fixes(results)
+
+
+def of_diff(results: Results) -> Iterator[str]:
+    yield f"Would fix {_count(sum(rewrite.count for rewrite in results.rewrites), 'problem')}."
+    yield from _unsafe_fixes(results)
+
+
+def _unsafe_fixes(results: Results) -> Iterator[str]:
+    if results.unsafely_fixable:
+        yield f"{results.unsafely_fixable} fixable with --fix --unsafe-fixes."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,160 @@
+"""What a name stands for, where that needs no running: an import, a definition or a single assignment."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import dataclass
+
+import libcst as cst
+
+from vmapguard_lint.project.module import Module
+from vmapguard_lint.project.project import Project
+from vmapguard_lint.project.scopes import Binding, Function, Imported, Scope
+
+_NEVER_IN_THE_PROJECT = ("torch", "functorch", "pytest_vmapguard")
+_MAX_TEXT = 5_000
+
+
+@dataclass(frozen=True)
+class Value:
+    """A definition, or an expression that is no mere name, with the scope in which it stands."""
+
+    scope: Scope
+    node: cst.CSTNode
+
+    @property
+    def inner(self) -> Scope:
+        return self.scope.children[self.node]
+
+
+Meaning = str | Module | Value | None
+"""A string is the dotted name of something outside the project; None is unknown."""
+
+
+class Names:
+    """Without a project it stays within one file, and every import counts as outside."""
+
+    def __init__(self, project: Project | None = None) -> None:
+        self._project = project
+        self._open: set[object] = set()
+
+    def meaning(self, scope: Scope, node: cst.CSTNode | None) -> Meaning:
+        match node:
+            case cst.Name(name):
+                home = scope.home_of(name)
+                return self._bound(home, name) if home else self._unbound(scope.module, name)
+            case cst.Attribute(owner, cst.Name(name)):
+                return self._member(self.meaning(scope, owner), name)
+            case cst.Call(cst.Name("getattr"), [cst.Arg(owner), cst.Arg(key), *_]):
+                text = self.text(scope, key)
+                return self._member(self.meaning(scope, owner), text) if text else None
+        return None if node is None else Value(scope, node)
+
+    def dotted(self, scope: Scope, node: cst.CSTNode | None) -> str:
+        """The name outside the project, or nothing."""
+        meaning = self.meaning(scope, node)
+        return meaning if isinstance(meaning, str) else ""
+
+    def function(self, scope: Scope, node: cst.CSTNode | None) -> Value | None:
+        meaning = self.meaning(scope, node)
+        return meaning if isinstance(meaning, Value) and isinstance(meaning.node, Function) else None
+
+    def text(self, scope: Scope, node: cst.CSTNode | None) -> str | None:
+        """The value of a string that is made of literals and constants."""
+        value = self.meaning(scope, node)
+        if not isinstance(value, Value) or value in self._open:
+            return None
+        self._open.add(value)
+        try:
+            return self._literal(value.scope, value.node)
+        finally:
+            self._open.discard(value)
+
+    def elements(self, scope: Scope, node: cst.CSTNode | None) -> list[tuple[Scope, cst.CSTNode]] | None:
+        """Of a tuple, list or set display."""
+        value = self.meaning(scope, node)
+        if isinstance(value, Value) and isinstance(value.node, cst.Tuple | cst.List | cst.Set):
+            items = value.node.elements
+            return [(value.scope, item.value if isinstance(item, cst.Element) else item) for item in items]
+        return None
+
+    def _literal(self, scope: Scope, node: cst.CSTNode) -> str | None:
+        match node:
+            case cst.SimpleString():
+                return node.raw_value
+            case cst.FormattedStringText(text):
+                return text
+            case cst.FormattedStringExpression(expression):
+                return self.text(scope, expression)
+            case cst.FormattedString(parts):
+                pieces = [self._literal(scope, part) for part in parts]
+            case cst.ConcatenatedString(left, right) | cst.BinaryOperation(left, cst.Add(), right):
+                pieces = [self.text(scope, left)]
+                pieces.append(None if None in pieces else self.text(scope, right))
+            case _:
+                return None
+        text = "".join(filter(None, pieces))
+        return None if None in pieces or len(text) > _MAX_TEXT else text
+
+    def _bound(self, scope: Scope, name: str) -> Meaning:
+        if (scope, name) in self._open:
+            return None
+        self._open.add((scope, name))
+        try:
+            binding = _likeliest(scope.bindings[name])
+            return (
+                self._imported(scope, binding)
+                if isinstance(binding, Imported)
+                else self.meaning(scope, binding)
+            )
+        finally:
+            self._open.discard((scope, name))
+
+    def _unbound(self, module: Module, name: str) -> Meaning:
+        """Through the star imports that can be reached, each once."""
+        pending, seen = [module], {module}
+        outside = None
+        while pending:
+            scope = pending.pop().scope
+            for source in (self._imported(scope, star) for star in scope.star_imports):
+                if isinstance(source, str):
+                    outside = f"{source}.{name}"
+                elif isinstance(source, Module) and source not in seen:
+                    if source.mentions(name) and name in source.scope.bindings:
+                        return self._bound(source.scope, name)
+                    seen.add(source)
+                    pending.append(source)
+        return f"builtins.{name}" if hasattr(builtins, name) else outside
+
+    def _imported(self, scope: Scope, imported: Imported) -> Meaning:
+        source: Meaning = "." * imported.level + imported.module
+        if self._project and (
+            imported.level or imported.module.partition(".")[0] not in _NEVER_IN_THE_PROJECT
+        ):
+            source = self._project.load(imported.module, scope.module, imported.level) or source
+        return self._member(source, imported.name) if imported.name else source
+
+    def _member(self, owner: Meaning, name: str) -> Meaning:
+        if isinstance(owner, str):
+            return f"{owner}.{name}"
+        if isinstance(owner, Module) and self._project:
+            own = (
+                self._bound(owner.scope, name)
+                if owner.mentions(name) and name in owner.scope.bindings
+                else None
+            )
+            return own or self._project.submodule(owner, name) or self._unbound(owner, name)
+        if isinstance(owner, Value) and isinstance(owner.node, cst.ClassDef) and name in owner.inner.bindings:
+            return self._bound(owner.inner, name)
+        return None
+
+
+def _likeliest(bindings: list[Binding]) -> Binding:
+    """The only binding; or the import or the `def` that others guard (`except ImportError`) or wrap."""
+    imports = [binding for binding in bindings if isinstance(binding, Imported)]
+    definitions = [binding for binding in bindings if isinstance(binding, cst.FunctionDef)]
+    if None in bindings:
+        return None
+    if imports:
+        return imports[-1]
+    return next((only[0] for only in (bindings, definitions) if len(only) == 1), None)

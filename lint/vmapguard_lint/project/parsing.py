@@ -1,0 +1,125 @@
+"""Parsing within limits. libcst's parser recurses in native code, where too deep a file kills the process."""
+
+from __future__ import annotations
+
+import ast
+import gc
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
+
+from vmapguard_lint.project import lexing
+from vmapguard_lint.project.source import Unreadable
+
+if TYPE_CHECKING:
+    import libcst as cst
+
+T = TypeVar("T")
+
+MAX_BRACKETS = 200
+MAX_CHAIN = 2_500
+"""Operators, calls or `elif`s in a row: each is one level of the tree."""
+MAX_FIELD = 10_000
+
+_STACK_BYTES = 255 << 20  # The most that Windows gives.
+_RECURSION_LIMIT = 40_000
+_TOKEN = re.compile(r"""[-+*/%@&|^~.<>"()\[\]{},;]|(?<!\\)\n|\b(?:and|or|not|if|for|await|lambda)\b""")
+_BRANCH = re.compile(r"^([ \t]*)(el)?if\b", re.MULTILINE)
+_LONG_FIELD = re.compile(rf"(?<!\{{)\{{(?!\{{)[^}}]{{{MAX_FIELD}}}")
+_PARSER_NOISE = re.compile(r"^(?:parser|tokenizer) error: | at byte range \d+\.\.\d+")
+
+
+def parse(text: str) -> cst.Module:
+    import libcst as cst
+
+    _refuse_depth(text)
+    try:
+        return cst.parse_module(text)
+    except cst.ParserSyntaxError as error:
+        problem = Unreadable(_PARSER_NOISE.sub("", error.message), error.raw_line, error.raw_column + 1)
+    except (cst.CSTValidationError, cst.CSTLogicError, SyntaxError, ValueError) as error:
+        problem = Unreadable(str(error))
+    if conflict := lexing.CONFLICT.search(text):
+        raise Unreadable.at("Unresolved merge conflict", text, conflict.start())
+    raise Unreadable(f"Syntax error: {problem.reason}", problem.row, problem.column)
+
+
+def check_syntax(text: str) -> None:
+    """Raise as `parse` would, at a tenth of its cost: libcst is asked only about what this Python refuses."""
+    _refuse_depth(text)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        parse(text)
+
+
+def _refuse_depth(text: str) -> None:
+    code = lexing.code_only(text)
+    _refuse_deep_expressions(text, code)
+    branches: dict[str, int] = {}
+    for branch in _BRANCH.finditer(code):
+        count = branches[branch[1]] = branches.get(branch[1], 0) + 1 if branch[2] else 0
+        if count > MAX_CHAIN:
+            raise Unreadable.at(f"Too deep: more than {MAX_CHAIN:,} `elif`s in a row", text, branch.start())
+    for string in lexing.formatted_strings(text):
+        if len(string[0]) > MAX_FIELD and _LONG_FIELD.search(string[0]):
+            reason = f"Too deep: a field of an f-string has more than {MAX_FIELD:,} characters"
+            raise Unreadable.at(reason, text, string.start())
+
+
+def _refuse_deep_expressions(text: str, code: str) -> None:
+    outer: list[tuple[int, int]] = []
+    floor = depth = 0  # A comma goes back to `floor`, where the elements of its bracket lie.
+    for match in _TOKEN.finditer(code):
+        token = match[0]
+        if token == "\n" or token == ";":
+            if not outer:
+                floor = depth = 0
+        elif token == ",":
+            depth = floor
+        elif token in ")]}":
+            floor, depth = outer.pop() if outer else (0, 0)
+        else:
+            depth += 1
+            if token in "([{":
+                outer.append((floor, depth))
+            if token in "([{" or token in ("lambda", "for"):
+                floor = depth
+            if len(outer) > MAX_BRACKETS:
+                raise Unreadable.at(f"Too deep: more than {MAX_BRACKETS} open brackets", text, match.start())
+            if depth > MAX_CHAIN:
+                reason = f"Too deep: more than {MAX_CHAIN:,} operators in a row"
+                raise Unreadable.at(reason, text, match.start())
+
+
+def with_room_for_trees(work: Callable[[], T]) -> T:
+    """Run `work` with a stack for the deepest tree allowed, and with rare garbage collections.
+
+    Trees are millions of objects without cycles, which the collector would scan again and again.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    limit, thresholds, stack = sys.getrecursionlimit(), gc.get_threshold(), threading.stack_size(_STACK_BYTES)
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    gc.set_threshold(500_000, 10, 10)
+    thread = threading.Thread(target=run, daemon=True)  # So that Ctrl-C need not wait for it.
+    try:
+        thread.start()
+        return outcome.result()
+    finally:
+        threading.stack_size(stack)
+        gc.set_threshold(*thresholds)
+        if outcome.done():
+            sys.setrecursionlimit(limit)

@@ -1,0 +1,37 @@
+"""From events to findings: asks the rules, and gives what they report a position and a fix."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+
+from vmapguard_lint.findings import Finding, Note, Site, Span
+from vmapguard_lint.fixes.editing import Surroundings
+from vmapguard_lint.fixes.proposals import propose
+from vmapguard_lint.flow import events
+from vmapguard_lint.rule import Context, Rule
+
+
+def findings_of(seen: Sequence[events.Event], rules: Iterable[Rule], context: Context) -> Iterator[Finding]:
+    for event, rule in product(seen, rules):
+        for report in rule.check(event, context) if isinstance(event, rule.on) else ():
+            yield Finding(
+                span=_span(event.spot),
+                code=rule.code,
+                message=report.message,
+                help=report.help,
+                function=event.spot.module.positions.function(event.spot.node),
+                chain=tuple(map(_note, event.chain)),
+                origin=_note(event.origin) if event.origin else None,
+                fix=propose(rule.code, event, Surroundings(context.catalog, seen)),
+            )
+
+
+def placed(site: events.Site) -> Site:
+    return Site(_span(site.spot), site.entry, site.analysed, site.reason)
+
+
+def _span(spot: events.Spot) -> Span:
+    return spot.module.positions.span(spot.node)
+
+
+def _note(step: events.Step) -> Note:
+    return Note(_span(step.spot), step.text)

@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.events import MissingTag
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG301",
+    "missing-pointwise-tag",
+    on=MissingTag,
+    summary="A custom op that is evidently pointwise and lacks `torch.Tag.pointwise`",
+    why="""
+    The tag tells torch that each element of the result comes from the same element of the inputs. With it,
+    Inductor can fold the op over constant tensors, and jagged nested tensors can run it. The gain is small,
+    and the tag is **no batching rule**: under vmap the op still falls back until it has `register_vmap`
+    (VG204).
+
+    The rule reads the Python kernels of `custom_op`, `torch.library.define` and `Library.define`, with
+    their helpers. It reports an op only if all of them use nothing but elementwise operations, on every
+    tensor argument. It leaves out ops that mutate, composite ops, and `custom_op` before torch 2.8, which
+    takes no tags.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            @torch.library.custom_op("vg301::snake", mutates_args=())  # VG301
+            def snake(x: torch.Tensor, rate: float) -> torch.Tensor:
+                return x + torch.sin(rate * x) ** 2 / rate
+            """,
+            good="""
+            import torch
+
+            @torch.library.custom_op("vg301::snake", mutates_args=(), tags=(torch.Tag.pointwise,))
+            def snake(x: torch.Tensor, rate: float) -> torch.Tensor:
+                return x + torch.sin(rate * x) ** 2 / rate
+            """,
+        )
+    ],
+)
+def missing_tag(event: MissingTag, context: Context) -> Iterator[Report]:
+    yield Report(
+        f"`{event.op}` works element by element, but is not tagged `torch.Tag.pointwise`",
+        "Add `tags=(torch.Tag.pointwise,)`. The tag buys constant folding in Inductor and support for jagged "
+        "nested tensors. It is no batching rule: under vmap, the op needs `register_vmap` either way.",
+    )

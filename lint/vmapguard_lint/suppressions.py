@@ -1,0 +1,76 @@
+"""`# vmapguard: ignore[VG101]` on a finding's lines, and `# vmapguard: ignore-file[VG101]` anywhere."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vmapguard_lint.findings import UNREADABLE, UNUSED_SUPPRESSION, Finding, Span
+from vmapguard_lint.project import Module, Project, lexing
+from vmapguard_lint.project.source import row_and_column
+from vmapguard_lint.settings import Settings
+
+_DIRECTIVE = re.compile(r"#\s*vmapguard\s*:\s*ignore(-file)?(?![\w-])(?:\s*\[([^\]#]*)\]?)?")
+
+
+@dataclass(frozen=True)
+class _Suppression:
+    span: Span
+    code: str | None
+    """None stands for every rule."""
+    is_for_file: bool
+
+    def covers(self, finding: Finding) -> bool:
+        # Any of its lines, because a formatter moves a comment when it wraps an expression.
+        is_in_reach = self.is_for_file or finding.span.row <= self.span.row <= finding.span.end_row
+        return is_in_reach and self.code in (None, finding.code) and finding.code != UNREADABLE
+
+
+def unsuppressed(
+    findings: Iterable[Finding],
+    project: Project,
+    targets: Collection[Path],
+    settings: Settings,
+    codes: Collection[str],
+) -> Iterator[Finding]:
+    """The findings that are enabled and not suppressed, and one for each suppression that did nothing."""
+    by_path: dict[Path, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_path[finding.span.path].append(finding)
+    # A file that was not linted may hold the vmap call that a suppression is for.
+    is_complete = not any(f.code == UNREADABLE for found in by_path.values() for f in found)
+    for path in {*by_path, *targets}:
+        found = by_path[path]
+        suppressions = list(_suppressions(project.module(path)))
+        if is_complete and path in targets and settings.is_enabled(UNUSED_SUPPRESSION, path):
+            found = [*found, *_unused(suppressions, found, settings, codes)]
+        for finding in found:
+            # A suppression for every rule cannot excuse itself.
+            able = (s for s in suppressions if s.code or finding.code != UNUSED_SUPPRESSION)
+            if settings.is_enabled(finding.code, path) and not any(s.covers(finding) for s in able):
+                yield finding
+
+
+def _suppressions(module: Module) -> Iterator[_Suppression]:
+    text = module.source.text
+    for comment in lexing.comments(text) if "vmapguard" in text else ():
+        for match in _DIRECTIVE.finditer(text, comment.start(), comment.end()):
+            row, column = row_and_column(text, match.start())
+            span = Span(module.path, row, column, row, column + len(match[0]))
+            listed = [None] if match[2] is None else match[2].replace(",", " ").split()
+            yield from (_Suppression(span, code, bool(match[1])) for code in listed)
+
+
+def _unused(
+    suppressions: list[_Suppression], found: list[Finding], settings: Settings, codes: Collection[str]
+) -> Iterator[Finding]:
+    for suppression in suppressions:
+        code = suppression.code
+        if code is not None and code not in codes:
+            message = f"The suppression names `{code}`, which is no rule's code"
+            yield Finding(suppression.span, UNUSED_SUPPRESSION, message, "`vmapguard rule` lists the codes.")
+        elif code != UNUSED_SUPPRESSION and not any(map(suppression.covers, found)):
+            message = f"Unused suppression of {code or 'every rule'}"
+            if code is None or settings.is_enabled(code, suppression.span.path):
+                yield Finding(suppression.span, UNUSED_SUPPRESSION, message, "Remove it.")

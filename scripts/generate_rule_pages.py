@@ -1,0 +1,22 @@
+"""Write docs/rules.md and docs/rules/ from the rules' declarations."""
+
+from pathlib import Path
+
+from vmapguard_lint.registry import load_registry
+from vmapguard_lint.rule_pages import index, page
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def main() -> None:
+    rules = load_registry().rules
+    (DOCS / "rules").mkdir(parents=True, exist_ok=True)
+    for stale in (DOCS / "rules").glob("*.md"):
+        stale.unlink()
+    for code, rule in rules.items():
+        (DOCS / "rules" / f"{code}.md").write_bytes(page(rule).encode())
+    (DOCS / "rules.md").write_bytes(index(rules.values()).encode())
+
+
+if __name__ == "__main__":
+    main()
