@@ -1,5 +1,6 @@
 """One call of an op under vmap, as a rule sees it, and the kernel that hands it to the rule."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.batch_rules import Signature
 from pytest_vmapguard.dispatch.ops import OpOverload
+from pytest_vmapguard.dispatch.patching import hidden_from_compile
 from pytest_vmapguard.dispatch.probes import record_loop
 
 
@@ -39,8 +41,17 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 
+    @property
+    def device(self) -> torch.device:
+        """Where the op runs. A GPU's ops take 0-dim CPU tensors too."""
+        devices = [tensor.device for tensor in self.tensors().values()]
+        return next((device for device in devices if device.type != "cpu"), devices[0])
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
+
+    def writes(self, name: str) -> bool:
+        return name.partition("[")[0] in self.signature.mutated
 
     def shape(self, name: str) -> torch.Size:
         """The shape of one sample of the argument."""
@@ -75,7 +86,7 @@ class Call:
 
     def unfold(self, output: Tensor) -> Tensor:
         """Take the batch out of dim 0 again."""
-        return output.unflatten(0, (self.size, output.shape[0] // self.size))
+        return torch.unflatten(output, 0, (self.size, output.shape[0] // self.size))
 
     def replaced(self, /, **changes: Any) -> "Call":
         """The same call with some arguments replaced, each as batched or not as it was."""
@@ -101,7 +112,9 @@ class Call:
         return self.op(**self.keywords(**changes))
 
     def run_first_sample(self) -> Any:
-        return self.run(**{name: self[name][0] for name in self.batched})
+        """Call the op on one sample, and change nothing."""
+        sample = {name: self[name][0] for name in self.batched}
+        return self.run(**{name: row.clone() if self.writes(name) else row for name, row in sample.items()})
 
 
 Rule = Callable[[Call], Any]
@@ -123,6 +136,7 @@ def kernel_for(op: OpOverload, rule: Rule) -> Callable[..., Any]:
     """The function to register with the dispatcher, so that `rule` batches `op`."""
     signature = Signature.of(op)
 
+    @hidden_from_compile
     def kernel(*args: Any, **kwargs: Any) -> Any:
         call = _unwrap(op, signature, args, kwargs)
         if not call.batched:
@@ -133,9 +147,11 @@ def kernel_for(op: OpOverload, rule: Rule) -> Callable[..., Any]:
             result = rule(call)
         except Unsupported:
             result = NotImplemented
+        # Outside the handler, so that an error of the loop does not come with the rule's attached.
         if result is NotImplemented:
-            record_loop(op, args, kwargs)
+            started = time.perf_counter()
             result = _loop(call)
+            record_loop(op, args, kwargs, started)
         if signature.in_place:
             return args[0]
         return map_outputs(lambda output: batch_rules.wrap(_as_if_stacked(output), 0, call.level), result)
@@ -152,6 +168,7 @@ def _unwrap(op: OpOverload, signature: Signature, args: tuple[Any, ...], kwargs:
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             tensor, dim = batch_rules.unwrap(value, level)
+            arguments[name] = tensor = batch_rules.without_overrides(tensor)
             if dim is not None:
                 arguments[name] = tensor.movedim(dim, 0) if dim else tensor
                 size = tensor.shape[dim]
@@ -178,7 +195,7 @@ def _is_channels_last(stacked: Tensor) -> bool:
 
 def _refuse_shared_target(call: Call) -> None:
     for name in call.tensors():
-        if name.partition("[")[0] in call.signature.mutated and name not in call.batched:
+        if call.writes(name) and name not in call.batched:
             raise RuntimeError(
                 f"vmap: {call.op.name()}({name}, *extra_args) is not possible because it writes to `{name}`, "
                 "which is not being vmapped over, while another argument is. Use an out-of-place operator."

@@ -54,7 +54,7 @@ def _custom_pointwise(call: Call) -> Any:
     full = (call.size, *shape)
     tensors = _aligned(call)
     for name, tensor in tensors.items():
-        if not _is_mutated(call, name):
+        if not call.writes(name):
             tensors[name] = (tensor.expand(full) if call.shape(name) == shape else tensor).contiguous()
     result = call.run(**tensors)
     shapes: list[torch.Size] = []
@@ -64,8 +64,7 @@ def _custom_pointwise(call: Call) -> Any:
             f"{call.op.name()} is not pointwise: arguments that broadcast to {list(full)} gave an output of "
             f"shape {list(shapes[0])}. Use torch.library.register_vmap in place of register_pointwise."
         )
-    if any(each != full for each in shapes):
-        require(call.size and not call.signature.mutated)
+    if len(shapes) > 1 and any(call.shape(name) != shape for name in tensors) and call.size:
         result = map_outputs(partial(_shape_like_samples, call.size), result, call.run_first_sample())
     return _with_dtypes_checked(call, result)
 
@@ -78,10 +77,6 @@ def _shape_like_samples(size: int, output: Tensor, sample: Tensor) -> Tensor:
     return output.reshape(size, *sample.shape)
 
 
-def _is_mutated(call: Call, name: str) -> bool:
-    return name.partition("[")[0] in call.signature.mutated
-
-
 def _aligned(call: Call) -> dict[str, Tensor]:
     """The tensors, such that they broadcast and promote as those of a single sample do."""
     tensors = call.tensors()
@@ -89,11 +84,10 @@ def _aligned(call: Call) -> dict[str, Tensor]:
     rank = max(ranks.values())
     if rank == 0:
         # Unless all of them gain a dim, those that do would decide the dtype.
-        device = call[min(call.batched)].device
-        return {name: tensor.to(device).expand(call.size) for name, tensor in tensors.items()}
+        return {name: tensor.to(call.device).expand(call.size) for name, tensor in tensors.items()}
     for name in call.batched:
         if ranks[name] < rank:
-            require(not _is_mutated(call, name))
+            require(not call.writes(name))
             tensors[name] = tensors[name][(slice(None), *[None] * (rank - ranks[name]))]
     if _promotion_may_differ(call):
         _demote_scalars(call, tensors)
@@ -123,7 +117,7 @@ def _demote_scalars(call: Call, tensors: dict[str, Tensor]) -> None:
 
 def _with_dtypes_checked(call: Call, result: Any) -> Any:
     """Where 0-dim tensors mix dtypes, an op may promote in a way of its own, so ask it."""
-    if call.size and not call.signature.mutated and _promotion_may_differ(call):
+    if call.size and not call.signature.in_place and _promotion_may_differ(call):
         map_outputs(
             lambda output, sample: require(output.dtype == sample.dtype), result, call.run_first_sample()
         )

@@ -9,8 +9,7 @@ from typing import Any
 from torch.library import Library
 
 from pytest_vmapguard.batching.call import Call, Rule, Unsupported, kernel_for, require
-from pytest_vmapguard.batching.pointwise import pointwise
-from pytest_vmapguard.batching.table import REPAIRS
+from pytest_vmapguard.batching.table import REPAIRS, Repair
 from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.ops import find, has_batching_rule
 from pytest_vmapguard.errors import InputError, did_you_mean
@@ -51,10 +50,12 @@ def _repairs_of(op: object) -> list[str]:
     try:
         names = [overload.name() for overload in batch_rules.overloads_of(op)]
     except InputError as error:
-        if op in REPAIRS.keys() if isinstance(op, str) else False:
+        if not isinstance(op, str):
+            raise
+        name = op if "::" in op else f"aten::{op}"
+        if name in REPAIRS:  # An op of another version of torch.
             return []
-        hint = did_you_mean(f"aten::{op.removeprefix('aten::')}", REPAIRS) if isinstance(op, str) else ""
-        raise InputError(f"{error}{hint}") from None
+        raise InputError(f"{error}{did_you_mean(name, REPAIRS)}") from None
     known = [name for name in names if name in REPAIRS]
     # An op that a newer torch has learnt to batch must not break the call that asks for its repair.
     if not known and not any(map(has_batching_rule, names)):
@@ -72,7 +73,7 @@ def _hold(names: set[str]) -> None:
             op = find(name)
             if op is not None and not has_batching_rule(name):
                 _libraries[name] = Library("aten", "IMPL")
-                batch_rules.register_rule(_libraries[name], op, kernel_for(op, _or_loop(REPAIRS[name].rule)))
+                batch_rules.register_rule(_libraries[name], op, kernel_for(op, _or_loop(REPAIRS[name])))
 
 
 def _release(names: set[str]) -> None:
@@ -80,16 +81,16 @@ def _release(names: set[str]) -> None:
         _holders.subtract(names)
         for name in names & _libraries.keys():
             if not _holders[name]:
-                batch_rules.unregister(_libraries.pop(name))
+                batch_rules.unregister_rule(_libraries.pop(name), name)
 
 
-def _or_loop(rule: Rule) -> Rule:
+def _or_loop(known: Repair) -> Rule:
     """Leave to the loop whatever makes the rule fail. It copes, or raises in terms of the user's shapes."""
 
     def careful_rule(call: Call) -> Any:
-        require(call.size > 0 or rule is pointwise)
+        require(call.size > 0 or known.takes_empty_batch)
         try:
-            return rule(call)
+            return known.rule(call)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise Unsupported from error
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, Rule, Unsupported, map_outputs, require
+from pytest_vmapguard.batching.call import Call, Rule, map_outputs, require
+from pytest_vmapguard.batching.pointwise import pointwise
 from pytest_vmapguard.dispatch import batch_rules, ops
 
 # Temporaries of this many elements stay in a core's cache, and are not fetched anew from the system.
@@ -53,7 +54,7 @@ def decomposed(function: Callable[..., Any]) -> Rule:
 
 def _on_samples(call: Call, function: Callable[..., Any]) -> Any:
     # Autocast acts below vmap, so it would treat the parts as it does not treat the whole.
-    require(not batch_rules.is_autocast(call.op, call[min(call.batched)].device))
+    require(not batch_rules.is_autocast(call.op, call.device))
 
     def stacked(output: Tensor) -> Tensor:
         tensor, dim = batch_rules.unwrap(output, call.level)
@@ -77,7 +78,7 @@ def as_plain(rule: Rule) -> Rule:
         assert plain is not None
         # The backward pass may need the values that the copy overwrites.
         target = call["self"].clone() if batch_rules.is_differentiated(call.tensors()) else call["self"]
-        result = rule(replace(call.with_batched(self=target), op=plain))
+        result = rule(replace(call.replaced(self=target), op=plain))
         require(result.shape == target.shape and result.dtype == target.dtype)
         call["self"].copy_(result)
 
@@ -88,10 +89,11 @@ def checked(rule: Rule) -> Rule:
     """For a rule that does not call the op: run the op on one sample too, to keep its argument checks."""
 
     def checked_rule(call: Call) -> Any:
-        require(not batch_rules.is_autocast(call.op, call[min(call.batched)].device))
+        require(not batch_rules.is_autocast(call.op, call.device))
         expected = call.run_first_sample()
         result = rule(call)
-        map_outputs(_require_alike, result, expected)
+        if not call.signature.in_place:
+            map_outputs(_require_alike, result, expected)
         return result
 
     return checked_rule
@@ -102,30 +104,30 @@ def _require_alike(output: Tensor, sample: Tensor) -> None:
 
 
 def chunked(rule: Rule) -> Rule:
-    """For a rule that makes temporaries: on the CPU, take a large batch in pieces that fit the cache."""
+    """For a rule that makes temporaries: on the CPU, take a large batch in pieces that fit the cache.
+
+    If a later piece fails, the loop starts over. So an in-place rule must bear being applied twice, or
+    fail on values only where the loop will too.
+    """
 
     def chunked_rule(call: Call) -> Any:
-        largest = max(
-            tensor.numel() * (1 if name in call.batched else call.size)
-            for name, tensor in call.tensors().items()
-        )
+        row = max(call.shape(name).numel() for name in call.tensors())
         budget = _CHUNK_ELEMENTS_PER_THREAD * torch.get_num_threads()
-        if not isinstance(largest, int) or largest <= 2 * budget or not call[min(call.batched)].is_cpu:
+        # While compiling, sizes may be symbols, and the compiler has its own ways with temporaries.
+        if not isinstance(row * call.size, int) or row * call.size <= 2 * budget or call.device.type != "cpu":
             return rule(call)
         # With fewer samples a piece, the rule's own overhead would be as large as the loop's.
-        step = max(8, budget * call.size // largest)
+        step = max(8, budget // row)
+        if call.signature.in_place and batch_rules.is_differentiated(call.tensors()):
+            return rule(call)
         pieces = zip(*(call[name].split(step) for name in call.batched), strict=True)
         results = [rule(call.with_batched(**dict(zip(call.batched, each, strict=True)))) for each in pieces]
-        return map_outputs(lambda *outputs: torch.cat(outputs), *results)
+        return None if call.signature.in_place else map_outputs(lambda *parts: torch.cat(parts), *results)
 
     return chunked_rule
 
 
-def first_of(preferred: Rule, otherwise: Rule) -> Rule:
-    def rule(call: Call) -> Any:
-        try:
-            return preferred(call)
-        except Unsupported:
-            return otherwise(call)
-
-    return rule
+def elementwise(call: Call) -> Any:
+    """The pointwise rule, in pieces if the op will first copy its arguments to a common dtype."""
+    mixed = len({tensor.dtype for tensor in call.tensors().values()}) > 1
+    return chunked(pointwise)(call) if mixed else pointwise(call)

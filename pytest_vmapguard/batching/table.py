@@ -21,7 +21,7 @@ from pytest_vmapguard.batching.strategies import (
     chunked,
     composite,
     decomposed,
-    first_of,
+    elementwise,
     fold,
     leading,
 )
@@ -31,6 +31,7 @@ class Repair(NamedTuple):
     rule: Rule
     needs: tuple[str, ...]
     """The ops that the rule calls on batched tensors and that have no rule of torch's."""
+    takes_empty_batch: bool = False
 
 
 REPAIRS: dict[str, Repair] = {}
@@ -39,6 +40,10 @@ REPAIRS: dict[str, Repair] = {}
 def _add(names: str, rule: Rule, needs: str = "") -> None:
     for name in _expand(names):
         REPAIRS[name] = Repair(rule, tuple(_expand(needs)))
+
+
+def _add_pointwise(names: str, rule: Rule = elementwise) -> None:
+    REPAIRS.update(dict.fromkeys(_expand(names), Repair(rule, (), takes_empty_batch=True)))
 
 
 def _expand(names: str) -> Iterator[str]:
@@ -50,27 +55,33 @@ def _expand(names: str) -> Iterator[str]:
 
 
 # Pointwise ops, most of them in place.
-_add(
+_add_pointwise(
     """
     addcdiv_ addcmul_ clamp_.,Tensor clip_.,Tensor conj_physical_ div_.Scalar_mode divide_.Scalar fix_
     float_power_.Scalar,Tensor floor_divide_.Scalar,Tensor fmod_.Scalar,Tensor gelu_ heaviside_ hypot_
     igamma_ igammac_ ldexp_ lerp_.Scalar,Tensor negative_ nextafter_ polygamma_ pow_.Tensor
     remainder_.Scalar,Tensor square_ subtract_.Scalar,Tensor xlogy_.Scalar_Other,Tensor
     chalf _conj_physical fill.Scalar special_airy_ai special_log_ndtr subtract.Scalar
-    """,
-    pointwise,
+    """
 )
-for _comparison in "eq ge gt le lt ne greater greater_equal less less_equal not_equal".split():
-    _add(f"{_comparison}_.Scalar,Tensor", pointwise)
-for _kind in "tuvw":
-    _add(f"special_chebyshev_polynomial_{_kind}.,n_scalar,x_scalar", pointwise)
-    _add(f"special_shifted_chebyshev_polynomial_{_kind}.,n_scalar,x_scalar", pointwise)
-for (
-    _polynomial
-) in "hermite_polynomial_h hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p".split():
-    _add(f"special_{_polynomial}.,n_scalar,x_scalar", pointwise)
-_add("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask", pointwise)
-_add("isclose", chunked(pointwise))
+_add_pointwise(
+    """
+    eq_.Scalar,Tensor ge_.Scalar,Tensor gt_.Scalar,Tensor le_.Scalar,Tensor lt_.Scalar,Tensor
+    ne_.Scalar,Tensor greater_.Scalar,Tensor greater_equal_.Scalar,Tensor less_.Scalar,Tensor
+    less_equal_.Scalar,Tensor not_equal_.Scalar,Tensor
+    """
+)
+for _family, _kinds in {
+    "chebyshev": "t u v w",
+    "shifted_chebyshev": "t u v w",
+    "hermite": "h he",
+    "laguerre": "l",
+    "legendre": "p",
+}.items():
+    for _kind in _kinds.split():
+        _add_pointwise(f"special_{_family}_polynomial_{_kind}.,n_scalar,x_scalar")
+_add_pointwise("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask")
+_add_pointwise("isclose", chunked(pointwise))
 
 # Ops that torch defines in other ops.
 _add("diagflat kl_div margin_ranking_loss triplet_margin_loss", chunked(composite))
@@ -80,7 +91,6 @@ _add("fft_ihfft2 fft_ihfftn", chunked(composite), needs="_conj_physical")
 _add("bilinear", composite, needs="_trilinear")
 _add("ctc_loss.IntList,Tensor", composite, needs="_ctc_loss.,Tensor")
 _add("multilabel_margin_loss", composite, needs="multilabel_margin_loss_forward")
-_add("pdist", composite, needs="_pdist_forward")
 
 # Ops with a batch dim of their own, or any number of leading dims.
 _add("max_unpool2d max_unpool3d", fold("self", "indices"))
@@ -113,20 +123,18 @@ _add("_embedding_bag_backward", embedding_bag.backward)
 _add("_embedding_bag_per_sample_weights_backward", embedding_bag.weights_backward)
 
 _add("fill_diagonal_", indexing.fill_diagonal_)
-_add("index_copy_ index_reduce index_reduce_", indexing.along_index, needs="scatter_.src")
-_add("isin.Tensor_Scalar", pointwise)
+_add("index_reduce index_reduce_", chunked(indexing.along_index))
+_add("index_copy_", indexing.along_index, needs="scatter_.src")
+_add_pointwise("isin.Tensor_Scalar")
 _add("isin.Tensor_Tensor", checked(chunked(indexing.isin)))
-_add("masked_fill.Tensor", indexing.masked_fill)
-_add("masked_fill_.Tensor", indexing.masked_fill_, needs="masked_fill.Tensor")
-_masked_scatter = checked(chunked(decomposed(indexing.masked_scatter)))
-_add("masked_scatter", _masked_scatter)
-_add("masked_scatter_", as_plain(_masked_scatter), needs="masked_scatter")
+_add("masked_fill.Tensor masked_fill_.Tensor", indexing.masked_fill)
+_add("masked_scatter", checked(chunked(decomposed(indexing.masked_scatter))))
+_add("masked_scatter_", checked(chunked(as_plain(decomposed(indexing.masked_scatter)))))
 _add("masked_scatter_backward", checked(chunked(decomposed(indexing.masked_scatter_backward))))
 _add("nonzero_static", checked(chunked(indexing.nonzero_static)))
-_add("put", indexing.put)
-_add("put_", as_plain(indexing.put))
+_add("put", chunked(indexing.put))
 _add("scatter_.reduce,src,value,value_reduce scatter_add_", indexing.scatter_)
-_add("take", indexing.take)
+_add("take", chunked(indexing.take))
 _add("unfold_backward", indexing.unfold_backward)
 
 _add("addbmm_", linalg.addbmm_, needs="baddbmm_")
@@ -135,13 +143,12 @@ _add("addmv_", linalg.addmv_, needs="baddbmm_")
 _add("addr_", linalg.addr_, needs="baddbmm_")
 _add("baddbmm_", linalg.baddbmm_)
 _add("linalg_ldl_solve", linalg.ldl_solve)
-_add("_pdist_forward", checked(chunked(decomposed(linalg.pdist))))
 _add("renorm", linalg.renorm)
 _add("renorm_", as_plain(linalg.renorm), needs="renorm")
 _add("_trilinear", linalg.trilinear)
 
 _add("_ctc_loss.,Tensor", losses.ctc)
-_add("_ctc_loss_backward.,Tensor", losses.ctc_backward)
+_add("_ctc_loss_backward.,Tensor", chunked(losses.ctc_backward))
 _add("multi_margin_loss", losses.multi_margin)
 _add("multi_margin_loss_backward", losses.multi_margin_backward)
 _add("multilabel_margin_loss_forward", losses.multilabel_margin)
@@ -156,5 +163,5 @@ _add("rnn_tanh_cell", checked(decomposed(recurrent.tanh_cell)))
 
 _add("cumprod_ cumsum_", statistics.scan_)
 _add("hash_tensor", statistics.reduce_dims)
-_add("histc", checked(chunked(statistics.histc)))
+_add("histc", checked(chunked(statistics.histc)), needs="eq_.Tensor")
 _add("nanquantile.,scalar quantile.,scalar", chunked(statistics.quantile), needs="lerp_.Tensor")

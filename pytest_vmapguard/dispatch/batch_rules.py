@@ -1,8 +1,10 @@
 """What a batching rule written in Python needs of torch: batched tensors, schemas and registration."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +13,10 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.library import Library
 
+from pytest_vmapguard.dispatch.probes import forget_python_dispatch
 from pytest_vmapguard.errors import InputError
+
+Result = TypeVar("Result")
 
 _BATCHED = torch._C.DispatchKeySet(DispatchKey.FuncTorchBatched)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
@@ -85,10 +90,22 @@ def register_rule(library: Library, op: OpOverload, kernel: Callable[..., Any]) 
     ours = library._op_impls - before
     library._op_impls -= ours
     torch.library._impls.difference_update(ours)
+    forget_python_dispatch(op.name())
 
 
-def unregister(library: Library) -> None:
+def unregister_rule(library: Library, name: str) -> None:
     library._destroy()
+    forget_python_dispatch(name)
+
+
+def without_overrides(tensor: Tensor) -> Tensor:
+    """The tensor without the methods and `__torch_function__` of a subclass, which no kernel in C++ sees."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) or torch._C._dispatch_keys(tensor).has(
+        DispatchKey.Python
+    ):
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return Tensor.as_subclass(tensor, Tensor)
 
 
 def call_below_vmap(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -114,6 +131,32 @@ def is_autocast(op: OpOverload, device: torch.device) -> bool:
 
 def is_fallback_enabled() -> bool:
     return bool(_functorch._is_vmap_fallback_enabled())  # type: ignore[attr-defined]
+
+
+@contextmanager
+def fallback_disabled() -> Iterator[None]:
+    """Make a loop raise instead of run, in all threads."""
+    before = is_fallback_enabled()
+    _functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_enabled(before)  # type: ignore[attr-defined]
+
+
+def without_warnings(function: Callable[[], Result]) -> Result:
+    """Call `function` and drop its warnings, also those that `torch.ops` would write to the C++ stderr."""
+    results: list[Result] = []
+
+    def call(element: float) -> float:
+        results.append(function())
+        return element
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # For as long as a tensor method runs, torch turns C++ warnings into Python ones.
+        torch.zeros((), device="cpu").apply_(call)
+    return results[0]
 
 
 def all_true(condition: Tensor) -> bool:

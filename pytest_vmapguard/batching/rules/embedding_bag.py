@@ -22,7 +22,7 @@ def _joined_offsets(call: Call, bags: int) -> Tensor:
     # The op ignores the indices after a closing offset that comes early; joined, they would be in a bag.
     valid = (offsets[..., 0] == 0) & (offsets[..., -1] <= count) & (offsets[..., bags:] == count).all(-1)
     require(all_true(valid))
-    return (offsets[..., :bags] + _starts(call, count, offsets)).flatten()
+    return torch.flatten(offsets[..., :bags] + _starts(call, count, offsets))
 
 
 def _joined_rows(call: Call, rows: int) -> Tensor:
@@ -33,12 +33,12 @@ def _joined_rows(call: Call, rows: int) -> Tensor:
     padding = call.arguments.get("padding_idx")
     if padding is not None:
         joined = torch.where(indices == padding, indices, joined)
-    return joined.flatten()
+    return torch.flatten(joined)
 
 
 def _joined_bags(call: Call, bags: int) -> Tensor:
     """The `offset2bag` of the forward pass, which is empty where the kernel had no use for it."""
-    return (call["offset2bag"] + _starts(call, bags, call["offset2bag"])).flatten()
+    return torch.flatten(call["offset2bag"] + _starts(call, bags, call["offset2bag"]))
 
 
 def _dense(call: Call, name: str) -> Tensor | None:

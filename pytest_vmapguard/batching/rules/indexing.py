@@ -22,32 +22,25 @@ def masked_fill(call: Call) -> Any:
     require(call.rank("value") == 0)
     if "value" not in call.batched:
         return pointwise(call, leave="value")
-    return _fill_with_batched_value(call)
+    rule = decomposed(_where)
+    return checked(chunked(as_plain(rule)) if call.signature.in_place else rule)(call)
 
 
 def _where(self: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     converted = value.to(self)
-    if value.dtype != self.dtype and value.dtype != torch.bool:
+    if value.dtype != self.dtype and torch.bool not in (value.dtype, self.dtype):
         # The op refuses a value that overflows, which a conversion would hide.
         require(all_true(torch.isclose(converted.to(value.dtype), value, rtol=0.01, atol=1, equal_nan=True)))
     return torch.where(mask, converted, self)
 
 
-_fill_with_batched_value = checked(decomposed(_where))
-
-
-def masked_fill_(call: Call) -> Any:
-    if "value" not in call.batched:
-        return masked_fill(call)
-    return as_plain(chunked(_fill_with_batched_value))(call)
-
-
 def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     self, mask = torch.broadcast_tensors(self, mask)
-    # Counting from 1 leaves place 0 for the elements that come before the mask's first.
-    places = mask.flatten().cumsum(0)
-    padded = torch.nn.functional.pad(source.flatten(), (1, 0))
-    return torch.where(mask, padded.gather(0, places).view(mask.shape), self)
+    # Each element comes from its own place, or from the next one of the source. `where` would be slower.
+    own = torch.arange(mask.numel(), device=mask.device)
+    chosen = mask.flatten().long()
+    places = chosen.cumsum(0).add_(mask.numel() - 1 - own).mul_(chosen).add_(own)
+    return torch.cat([self.flatten(), source.flatten()]).gather(0, places).view(mask.shape)
 
 
 def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
@@ -59,7 +52,8 @@ def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: list[int])
 
 def _flat_index(call: Call) -> Tensor:
     index = call["index"]
-    index = torch.where(index < 0, index + call.shape("self").numel(), index)
+    # The shift gives -1 for an index that counts from the end, and is faster than a comparison.
+    index = index.sub(index >> 63, alpha=call.shape("self").numel())
     return call.replaced(index=index).flat("index")
 
 
@@ -150,19 +144,17 @@ def unfold_backward(call: Call) -> Any:
 
 
 def nonzero_static(call: Call) -> Tensor:
-    require(call.rank("self") > 0)
-    # The k-th element that is not zero is the first at which their running count reaches k.
-    counts = call.flat("self").bool().cumsum(1)
-    wanted = torch.arange(1, call["size"] + 1, device=counts.device).repeat(call.size, 1)
-    places = torch.searchsorted(counts, wanted)
-    missing = places == counts.shape[1]
-    coordinates = []
-    for length in reversed(call.shape("self")[1:]):
-        coordinates.append(places % length)
-        places = places // length
-    return torch.stack([places, *reversed(coordinates)], 2).masked_fill(
-        missing[..., None], call["fill_value"]
-    )
+    if call.rank("self") == 0:
+        return torch.empty(call.size, call["size"], 0, dtype=torch.int64, device=call["self"].device)
+    chosen, size = call.flat("self").bool().long(), call["size"]
+    count = chosen.shape[1]
+    # Slot 0 takes the zeros and the last slot what does not fit. An empty slot points past the elements.
+    slots = chosen.cumsum(1).mul_(chosen).clamp_max_(size + 1)
+    elements = torch.arange(count, device=call.device).expand_as(slots)
+    places = slots.new_full((call.size, size + 2), count).scatter(1, slots, elements)[:, 1:-1]
+    coordinates = torch.ones(call.shape("self"), dtype=torch.bool, device=call.device).nonzero()
+    table = torch.nn.functional.pad(coordinates, (0, 0, 0, 1), value=call["fill_value"])
+    return table[places]
 
 
 def fill_diagonal_(call: Call) -> Any:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching.call import Call, require
@@ -73,11 +72,3 @@ def renorm(call: Call) -> Tensor:
     if dim == 1:
         return call.unfold(call.run(self=call.folded("self"), dim=0))
     return call.unfold(call.run(self=call["self"].movedim(dim, 1).flatten(0, 1), dim=0)).movedim(1, dim)
-
-
-def pdist(self: Tensor, p: float) -> Tensor:
-    rows, columns = torch.triu_indices(len(self), len(self), 1, device=self.device)
-    distances: Tensor = torch.linalg.vector_norm(
-        self.index_select(0, rows) - self.index_select(0, columns), p, 1
-    )
-    return distances

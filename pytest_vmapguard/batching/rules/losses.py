@@ -96,7 +96,8 @@ def _ctc_inputs(call: Call) -> dict[str, Any]:
     """The sequences of all the samples as one batch. That is dim 1 of `log_probs`."""
     require(call.rank("log_probs") == 3)
     inputs: dict[str, Any] = {
-        "log_probs": call.stacked("log_probs").transpose(0, 1).flatten(1, 2),
+        # The kernels go through one sequence at a time, so keep each together in memory.
+        "log_probs": call.stacked("log_probs").transpose(1, 2).flatten(0, 1).transpose(0, 1),
         "targets": call.folded("targets"),
     }
     for name in ("input_lengths", "target_lengths"):

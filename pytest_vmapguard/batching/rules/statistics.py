@@ -34,10 +34,9 @@ def quantile(call: Call) -> Any:
 
 def reduce_dims(call: Call) -> Any:
     """For an op that reduces the list of dims `dim`, or all of them if that is empty."""
-    dims = [call.dim("self", dim) for dim in call["dim"] or range(call.rank("self"))]
-    if dims:
-        return call.run(dim=dims)
-    return call.run(self=call["self"][:, None], dim=[1], keepdim=False)
+    if call.rank("self") == 0:
+        call = call.replaced(self=call["self"][:, None], keepdim=False)
+    return call.run(dim=[call.dim("self", dim) for dim in call["dim"] or range(call.rank("self"))])
 
 
 def histc(call: Call) -> Tensor:
@@ -51,6 +50,8 @@ def histc(call: Call) -> Tensor:
     else:
         low, high = values.new_tensor([call["min"], call["max"]])
     require(all_true(((high - low) * bins).isfinite() & (low < high)))
-    places = ((values - low) * bins / (high - low)).nan_to_num().clamp(0, bins - 1).long()
-    inside = (values.clamp(low, high) == values).to(values.dtype)
+    places = (
+        (values - low).mul_(bins).div_(high - low).nan_to_num_().clamp_min_(0).clamp_max_(bins - 1).long()
+    )
+    inside = values.clamp(low, high).eq_(values)
     return values.new_zeros(call.size, bins).scatter_add(1, places, inside)

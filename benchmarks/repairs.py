@@ -1,0 +1,128 @@
+"""Time vmap's fallback against each repair, and draw the chart of docs/repairs.md.
+
+    python benchmarks/repairs.py [--all | OP ...] [--chart docs/repairs.svg]
+
+Each figure is a ratio of CPU times on one thread: the best of several runs of the whole vmap call, taken
+in turns with and without the repair. The calls are those that the tests check, in tests/batching/cases.py.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.repairs_chart import draw
+from pytest_vmapguard.batching import repaired
+from pytest_vmapguard.dispatch import ops
+from tests.batching.cases import CASES
+
+# One or two of each strategy, and the ops that users meet most.
+COMMON = """
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    _upsample_nearest_exact2d addcmul_ addmm_ bilinear clamp_ cumsum_ embedding_bag gru_cell histc
+    index_copy_ isclose isin.Tensor_Tensor kl_div lerp_.Scalar masked_fill.Tensor masked_scatter
+    max_unpool2d quantile.scalar scatter_.src take tril_ unfold_backward
+"""
+# Not batched, as the parameters of a layer are not.
+SHARED = {"b_hh", "b_ih", "bias", "i2", "q", "w_hh", "w_ih", "weight", "window"}
+SETTINGS = {
+    "small, 64": (4, 64),
+    "small, 1024": (4, 1024),
+    "large, 64": (64, 64),
+    "large, 1024": (64, 1024),
+}
+
+
+def speed_up(function, make_arguments, names=(), seconds=0.1):
+    best = {False: float("inf"), True: float("inf")}
+    rounds, deadline = 0, time.process_time() + seconds
+    while rounds < 3 or time.process_time() < deadline:
+        for repair in best:
+            with repaired(*names) if repair else nullcontext():
+                # Twice where that is cheap, since registering a rule empties the processor's caches.
+                for _ in range(2 if best[repair] < 0.01 else 1):
+                    arguments = make_arguments()
+                    started = time.process_time()
+                    function(*arguments)
+                    best[repair] = min(best[repair], time.process_time() - started)
+        rounds += 1
+    return best[False] / best[True]
+
+
+def op_speed_up(name, side, batch):
+    op, samples = ops.find(name), [CASES[name](side) for _ in range(16)]
+    first = samples[0]
+    batched = [key for key, value in first.items() if isinstance(value, torch.Tensor) and key not in SHARED]
+    tensors = [torch.stack([sample[key] for sample in samples] * (batch // 16)) for key in batched]
+    mapped = torch.vmap(lambda *rows: op(**first | dict(zip(batched, rows, strict=True))))
+    if ops.schema(name).is_mutable:
+        return speed_up(mapped, lambda: (tensors[0].clone(), *tensors[1:]), [name])
+    return speed_up(mapped, lambda: tensors, [name])
+
+
+def encoder_speed_up(width, length, batch):
+    """Per-sample gradients of all the parameters of a two-layer transformer encoder."""
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 2 * width, dropout=0.0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 2)
+    parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def loss(parameters, tokens):
+        return torch.func.functional_call(model, parameters, tokens[None]).square().mean()
+
+    tokens = torch.randn(batch, length, width)
+    return speed_up(torch.vmap(torch.func.grad(loss), (None, 0)), lambda: (parameters, tokens), seconds=2)
+
+
+def print_row(label, cells):
+    print(
+        f"| {label} | {' | '.join(f'{cell:.2f}' if cell < 10 else f'{cell:.0f}' for cell in cells)} |",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("ops", nargs="*", help="names without aten::")
+    parser.add_argument("--all", action="store_true", help="every repair, which takes some minutes")
+    parser.add_argument("--chart", type=Path, help="an .svg or .png to draw")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    warnings.simplefilter("ignore")
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
+    # lstm_cell has no fallback to compare with: without its repair, it raises.
+    names = (
+        sorted(CASES.keys() - {"aten::lstm_cell"})
+        if options.all
+        else [f"aten::{op}" for op in options.ops or COMMON.split()]
+    )
+    names = [name for name in names if ops.find(name) and not ops.has_batching_rule(name)]
+
+    print(f"torch {torch.__version__}\n")
+    print(f"| rows, batch | {' | '.join(SETTINGS)} |\n| --- |{' ---: |' * len(SETTINGS)}")
+    results = {}
+    for name in names:
+        results[name] = [op_speed_up(name, *setting) for setting in SETTINGS.values()]
+        print_row(name.removeprefix("aten::"), results[name])
+    columns = list(zip(*results.values(), strict=True))
+    print_row(f"geometric mean of {len(names)}", map(statistics.geometric_mean, columns))
+    print_row("lowest", map(min, columns))
+    if not options.ops:
+        sizes = {4: (16, 8), 64: (64, 32)}
+        print_row(
+            "transformer encoder",
+            [encoder_speed_up(*sizes[side], batch) for side, batch in SETTINGS.values()],
+        )
+    if options.chart:
+        draw(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+from torch.func import functional_call, grad
+from torch.library import Library
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from pytest_vmapguard.batching import repaired
+from pytest_vmapguard.dispatch import ops
+from tests.batching.harness import assert_like_loop, loss_of, over_tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(autouse=True)
+def all_repairs():
+    with repaired():
+        yield
+
+
+def with_gradients(function):
+    return lambda *tensors: grad(
+        lambda *given: (loss_of(out := function(*given)), out), (0, 1, 2), has_aux=True
+    )(*tensors)
+
+
+@pytest.mark.parametrize(
+    "mask_shape", [(5, 6), (1, 6), (1, 1, 5, 6), (3, 1, 1, 6), (1, 2, 5, 6), (3, 2, 5, 6)]
+)
+@pytest.mark.parametrize(
+    "in_dims", [(0, 0, 0, 0), (0, 0, 0, None), (0, None, None, None), (None, None, None, 0)]
+)
+def test_masks_that_broadcast(mask_shape, in_dims):
+    shapes = [(3, 2, 5, 4), (3, 2, 6, 4), (3, 2, 6, 4), mask_shape]
+    *inputs, mask = (
+        randn(shape if dim is None else (3, *shape)) for shape, dim in zip(shapes, in_dims, strict=True)
+    )
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        for kind in (mask, mask > -0.5):
+            assert_like_loop(with_gradients(F.scaled_dot_product_attention), *inputs, kind, in_dims=in_dims)
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "options"), [(4, {"is_causal": True, "scale": 0.3}), (2, {"enable_gqa": True})]
+)
+def test_options(key_heads, options):
+    attend = with_gradients(lambda *inputs: F.scaled_dot_product_attention(*inputs, **options))
+    assert_like_loop(attend, randn(3, 2, 4, 5, 4), randn(3, 2, key_heads, 5, 4), randn(3, 2, key_heads, 5, 4))
+
+
+def test_per_sample_gradients_of_a_transformer_encoder():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 2)
+    parameters = {name: each.detach() for name, each in model.named_parameters()}
+
+    def loss(parameters, tokens, padding):
+        return loss_of(
+            functional_call(model, parameters, tokens[None], {"src_key_padding_mask": padding[None]})
+        )
+
+    padding = torch.arange(5) >= torch.tensor([[5], [3], [1]])
+    assert_like_loop(lambda *sample: grad(loss)(parameters, *sample), randn(3, 5, 8), padding)
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "efficient", "flash"])
+def test_the_rules_for_cuda_kernels_hand_on_whole_sequences(kernel, request):
+    """Checks only schemas and folding: a CPU function stands in for the kernel."""
+    name = f"aten::_scaled_dot_product_{kernel}_attention_backward"
+    schema, seed = ops.schema(name), torch.tensor(7)
+    given = {"max_q": 5, "max_k": 5, "dropout_p": 0.0, "is_causal": False, "grad_input_mask": [True] * 4}
+    given |= {"cum_seq_q": None, "cum_seq_k": None, "scale": None, "logsumexp": randn(2, 2, 5, 1)}
+    arguments = {each.name: given.get(each.name, randn(2, 2, 5, 5)) for each in schema.arguments}
+    del arguments["philox_seed"], arguments["philox_offset"]
+
+    def stand_in(*values, **_):
+        sequences = [each for each in values if isinstance(each, torch.Tensor) and each.dim()]
+        mixed = sum(place * each for place, each in enumerate(sequences, 1)).cumsum(1)
+        return tuple(mixed + place for place in range(len(schema.returns)))
+
+    library = Library("aten", "IMPL")
+    request.addfinalizer(library._destroy)
+    library.impl(ops.find(name), stand_in, "CPU")
+    function, tensors = over_tensors(
+        lambda **rest: ops.find(name)(philox_seed=seed, philox_offset=seed, **rest), arguments
+    )
+    assert_like_loop(function, *(randn(3, *each.shape) for each in tensors))
+    assert_like_loop(lambda first: function(first, *tensors[1:]), randn(3, *tensors[0].shape))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
+def test_cuda_kernels(backend):
+    inputs = [randn(3, 2, 2, 64, 64, device="cuda", dtype=torch.float16) for _ in range(3)]
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        try:
+            F.scaled_dot_product_attention(*(each[0] for each in inputs))
+        except RuntimeError:
+            pytest.skip("this GPU lacks the kernel")
+        assert_like_loop(with_gradients(F.scaled_dot_product_attention), *inputs)

@@ -1,0 +1,87 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pytest_vmapguard.batching import measure as module
+from pytest_vmapguard.batching import repaired
+from pytest_vmapguard.batching.measure import Measurement, measure
+from pytest_vmapguard.dispatch import ops
+from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.records import Fallback
+from tests.batching.cases import CASES
+from tests.batching.harness import over_tensors
+
+
+def record(function, *arguments):
+    with capture() as seen:
+        torch.vmap(function)(*arguments)
+    return Fallback.from_plain(json.loads(json.dumps(seen.fallbacks[0].to_plain())))
+
+
+@pytest.fixture
+def isclose():
+    return record(lambda x: torch.isclose(x, x, atol=float("inf")), torch.randn(8, 3))
+
+
+def reshaped(fallback, shape):
+    tensors = {name: {**fallback.arguments[name], "shape": shape} for name in ("self", "other")}
+    return replace(fallback, arguments={**fallback.arguments, **tensors})
+
+
+@pytest.mark.filterwarnings("error")
+def test_it_times_both_ways_and_leaves_no_trace(isclose, capfd):
+    state = torch.get_rng_state()
+    capfd.readouterr()
+    result = measure(isclose)
+    assert (result.problem, result.batch_size) == (None, 8)
+    assert min(result.fallback_seconds, result.repaired_seconds) > 0
+    assert torch.equal(state, torch.get_rng_state())
+    assert not ops.has_batching_rule("aten::isclose")
+    assert torch._C._functorch._is_vmap_fallback_enabled()
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_repair_replays_unless_it_depends_on_lengths(monkeypatch):
+    monkeypatch.setattr(module, "_SECONDS_PER_SIDE", 0)
+    problems = {}
+    for name in CASES.keys() - {"aten::lstm_cell"}:
+        if ops.find(name) and not ops.has_batching_rule(name):
+            function, tensors = over_tensors(ops.find(name), CASES[name](4))
+            problems[name] = measure(record(function, *(torch.stack([each] * 2) for each in tensors))).problem
+    assert len(problems) > 150
+    assert {name: text for name, text in problems.items() if text and "lengths`" not in text} == {}
+
+
+def test_a_huge_batch_is_cut_down(isclose):
+    assert measure(replace(isclose, batch_size=10**9)).batch_size < 10**6
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda each: replace(each, op="mylib::squash"), "it has no repair"),
+        (lambda each: replace(each, legacy=True), "repairs do not reach the legacy vmap"),
+        (lambda each: replace(each, arguments={}), "its arguments were not recorded"),
+        (lambda each: replace(each, device="meta"), "it ran on the device meta"),
+        (lambda each: reshaped(each, [10**6, 10**6]), "its tensors are too large"),
+        (lambda each: reshaped(each, [-1]), "the replay failed: "),
+        (lambda each: replace(each, arguments={**each.arguments, "rtol": {"repr": "Odd"}}), "it takes a Odd"),
+    ],
+)
+def test_problems(isclose, change, problem):
+    result = measure(change(isclose))
+    assert result.problem.startswith(problem)
+    assert result == Measurement(problem=result.problem)
+
+
+def test_arguments_that_the_repair_loops_for():
+    fallback = record(lambda x: x.fill_diagonal_(0, wrap=True), torch.randn(4, 7, 3))
+    assert measure(fallback).problem == "its repair has to loop for these arguments"
+
+
+def test_while_the_repair_is_on(isclose):
+    with repaired():
+        assert "has a rule now" in measure(isclose).problem
