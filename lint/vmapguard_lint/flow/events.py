@@ -78,12 +78,107 @@ class OutArgument(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RandomDraw(Event):
+    """torch draws random numbers in a way that a transform's `randomness=` forbids."""
+
+    operation: str
+    transform: str
+    randomness: str | None
+    """None under the legacy vmap, which has no such setting."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutogradCall(Event):
+    """A part of `torch.autograd` that does not work inside a transform."""
+
+    feature: Literal["backward", "requires_grad", "data", "checkpoint", "functional", "other"]
+    operation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DimsMismatch(Event):
+    """`in_dims` does not fit the arguments, or `out_dims` the result."""
+
+    option: Literal["in_dims", "out_dims"]
+    problem: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonTensorResult(Event):
+    """A mapped function returns something that vmap cannot stack."""
+
+    described: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnmappableModule(Event):
+    """A layer of `torch.nn`, or its functional form, raises on batched input."""
+
+    spelling: str
+    updates_statistics: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Escape(Event):
+    """A batched value is stored where it outlives its vmap, and is used after that."""
+
+    place: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SilentDifference(Event):
+    """vmap runs this without complaint, and gives another result than a loop would."""
+
+    kind: Literal["random", "autograd flag"]
+    operation: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class OpProblem(Event):
     """The catalog knows of trouble with this call. `spot.node` is the call or the operator."""
 
     spelling: str
     """As in `torch.histc`, `torch.Tensor.clamp_` or `torch.nn.GRUCell`."""
     problem: Literal["fallback", "backward fallback", "unsupported"]
-    ops: tuple[str, ...] = ()
-    remedy: str | None = None
+    op: str | None = None
     legacy: bool = False
+
+    @property
+    def subject(self) -> str:
+        """The spelling, and the op if that has another name."""
+        last = self.spelling.rpartition(".")[2]
+        is_same = self.op is None or self.op.partition(".")[0] == f"aten::{last}"
+        return f"`{self.spelling}`" if is_same else f"`{self.spelling}` (`{self.op}`)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomOpCall(Event):
+    """A custom op of the project that has no batching rule gets a batched value."""
+
+    op: str
+    can_loop: bool
+    """Whether torch can fall back to a loop. Otherwise the call raises."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionApply(Event):
+    """An `autograd.Function` is applied under a transform that it was not written for."""
+
+    name: str
+    lacks: Literal["setup_context", "vmap"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place where a transform is applied, and whether the function under it could be followed."""
+
+    spot: Spot
+    entry: str
+    analysed: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Analysis:
+    events: tuple[Event, ...]
+    sites: tuple[Site, ...]

@@ -1,0 +1,57 @@
+"""Changing lists, dicts and objects, where the change may not be sure to happen."""
+
+from vmapguard_lint.flow.events import Escape, Spot
+from vmapguard_lint.flow.lattice import join_all
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import Const, Dict, Instance, Seq, Value, integer
+
+MAX_ITEMS = 64
+
+
+def concatenate(target: Seq, more: Seq) -> None:
+    if target.rest is None and len(target.items) + len(more.items) <= MAX_ITEMS:
+        target.items, target.rest = target.items + more.items, more.rest
+    elif more.members:
+        target.rest = join_all([*target.members[len(target.items) :], *more.members])
+
+
+def forget_order(target: Seq | Dict, *added: Value) -> None:
+    """Keep what the members are like, but not how many there are or where."""
+    members = [*target.members, *added]
+    target.rest = join_all(members) if members else None
+    if isinstance(target, Seq):
+        target.items = []
+    else:
+        target.entries = {}
+
+
+def extend(m: Machine, target: Seq, more: Seq, spot: Spot) -> None:
+    escape = Escape(spot=spot, place="a list")
+    items = [m.stored(item, target.born, escape) for item in more.items]
+    added = Seq("list", items, None if more.rest is None else m.stored(more.rest, target.born, escape))
+    if not m.context.surely_follows(target.born):
+        forget_order(added)
+    concatenate(target, added)
+
+
+def set_item(m: Machine, target: Seq | Dict, key: Value, value: Value, spot: Spot) -> None:
+    place = "a list" if isinstance(target, Seq) else "a dict"
+    value = m.stored(value, target.born, Escape(spot=spot, place=place))
+    index = integer(key)
+    if isinstance(target, Seq) and index is not None and has_index(target, index):
+        target.items[index] = m.overwritten(target.born, target.items[index], value)
+    elif isinstance(target, Seq) or not isinstance(key, Const):
+        forget_order(target, value)
+    elif key.value in target.entries or m.context.surely_follows(target.born):
+        target.entries[key.value] = m.overwritten(target.born, target.entries.get(key.value), value)
+    else:
+        target.rest = value if target.rest is None else join_all([target.rest, value])
+
+
+def has_index(sequence: Seq, index: int) -> bool:
+    return 0 <= index < len(sequence.items) or (sequence.rest is None and -len(sequence.items) <= index < 0)
+
+
+def set_attribute(m: Machine, target: Instance, name: str, value: Value, spot: Spot) -> None:
+    value = m.stored(value, target.born, Escape(spot=spot, place=f"the attribute `{name}`"))
+    target.attributes[name] = m.overwritten(target.born, target.attributes.get(name), value)

@@ -1,0 +1,69 @@
+"""The setting in which code runs: the transforms around it, and how sure it is to run at all."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from vmapguard_lint.flow.events import Step
+
+
+class Mode(Enum):
+    """What a transform does to the function under it."""
+
+    VMAP = auto()
+    LEGACY_VMAP = auto()
+    GRAD = auto()  # grad and vjp
+    JVP = auto()
+    JACREV = auto()  # As GRAD, and the backward pass is batched.
+    JACFWD = auto()  # As JVP, and the tangents are batched.
+    AUTOGRAD = auto()  # torch.autograd.functional, which wraps no tensor and forbids nothing.
+
+
+MAPPING = frozenset({Mode.VMAP, Mode.LEGACY_VMAP})
+REVERSE = frozenset({Mode.GRAD, Mode.JACREV})
+DIFFERENTIATING = REVERSE | {Mode.JVP, Mode.JACFWD}
+FUNCTORCH_BATCHING = frozenset({Mode.VMAP, Mode.JACREV, Mode.JACFWD})
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """One running transform."""
+
+    mode: Mode
+    name: str
+    randomness: str | None = None
+    """None if it is not known."""
+
+
+Levels = frozenset[Level]
+NO_LEVELS: Levels = frozenset()
+
+
+@dataclass(frozen=True)
+class Context:
+    levels: tuple[Level, ...] = ()
+    """Outermost first."""
+    chain: tuple[Step, ...] = ()
+    guesses: tuple[object, ...] = ()
+    """A token for each enclosing branch or loop that may or may not run."""
+    no_grad: bool = False
+    errors_caught: bool = False
+    """Whether the code around expects a RuntimeError and deals with it."""
+    seeded: bool = False
+    """Whether the mapped function has seeded Python's or numpy's generator, as each pass of a loop would."""
+
+    @property
+    def mapping(self) -> Levels:
+        """The levels at which a value can be batched."""
+        return frozenset(level for level in self.levels if level.mode in MAPPING)
+
+    def has(self, modes: frozenset[Mode], inside: Level | None = None) -> bool:
+        """Whether such a transform is running, or was entered after `inside`."""
+        start = self.levels.index(inside) + 1 if inside in self.levels else 0
+        return any(level.mode in modes for level in self.levels[start:])
+
+    def surely_follows(self, earlier: "Context") -> bool:
+        """Whether this code runs whenever the earlier code did, so that it may overwrite what that made."""
+        return not self.guesses or self.guesses[-1] in earlier.guesses
+
+
+OUTSIDE = Context()

@@ -1,0 +1,279 @@
+"""Python's built-in functions."""
+
+from dataclasses import replace
+
+from vmapguard_lint.flow.hierarchy import find_member, is_fully_known, lineage
+from vmapguard_lint.flow.lattice import join_all, vague
+from vmapguard_lint.flow.library import layers, tensors
+from vmapguard_lint.flow.library.registry import model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
+from vmapguard_lint.flow.values import (
+    NONE,
+    NUMBER,
+    TEXT,
+    Class,
+    Const,
+    Descriptor,
+    Dict,
+    External,
+    Instance,
+    Invocation,
+    Plain,
+    Seq,
+    Slice,
+    Super,
+    Tensor,
+    Unknown,
+    Value,
+    flag,
+    integer,
+    text,
+)
+
+MAX_RANGE = 6  # A longer range is not unrolled.
+_SCALARS = {f"builtins.{kind.__name__}": kind for kind in (bool, int, float, complex, str)}
+_CONTAINERS = {f"builtins.{kind}" for kind in ("tuple", "list", "set", "dict")}
+
+
+@named_model("builtins", "float", "int", "complex", "round")
+@named_model("operator", "index")
+def _to_number(name: str, m: Machine, call: Invocation) -> Value:
+    value = call.get(0)
+    if read_on_host(m, value, call.spot, f"`{name}()`"):
+        return m.unknown()
+    return value if name == "int" and integer(value) is not None else NUMBER
+
+
+@model("builtins", "bool")
+@model("operator", "truth")
+def _to_bool(m: Machine, call: Invocation) -> Value:
+    return flag(truth(m, call.get(0), call.spot, "`bool()`"))
+
+
+@model("torch", "_assert")
+def _torch_assert(m: Machine, call: Invocation) -> Value:
+    truth(m, call.get(0), call.spot, "an assertion")
+    return NONE
+
+
+@model("builtins", "str", "repr")
+def _to_text(_: Machine, __: Invocation) -> Value:
+    return TEXT
+
+
+@model("builtins", "format")
+def _format(m: Machine, call: Invocation) -> Value:
+    if text(call.get(1)):
+        read_on_host(m, call.get(0), call.spot, "`format()`")
+    return TEXT
+
+
+@model("builtins", "len")
+def _length(m: Machine, call: Invocation) -> Value:
+    sized = call.get(0)
+    if isinstance(sized, Instance):
+        sized = sized.attributes.get(layers.ITEMS, sized)
+    if isinstance(sized, Tensor) and sized.shape and sized.shape[0] is not None:
+        return Const(sized.shape[0])
+    is_counted = isinstance(sized, Dict) or (isinstance(sized, Seq) and sized.kind != "set")
+    return (
+        Const(len(sized.members))
+        if is_counted and isinstance(sized, (Seq, Dict)) and sized.rest is None
+        else NUMBER
+    )
+
+
+@model("builtins", "abs")
+def _absolute(m: Machine, call: Invocation) -> Value:
+    value = call.get(0)
+    return tensors.call(m, "torch.abs", call) if isinstance(value, Tensor) else vague(value)
+
+
+@model("builtins", "pow")
+def _power(m: Machine, call: Invocation) -> Value:
+    return m.operate("pow", call.get(0), call.get(1), call.spot)
+
+
+@model("builtins", "sum")
+@model("math", "prod")
+def _total(m: Machine, call: Invocation) -> Value:
+    total = call.get(1, "start", default=NUMBER)
+    for item in items_of(m, call.get(0), call.spot).members:
+        total = m.operate("add", total, item, call.spot)
+    return total
+
+
+@named_model("builtins", "min", "max", "sorted")
+def _ordering(name: str, m: Machine, call: Invocation) -> Value:
+    several = len(call.positional) > 1
+    source = Seq("list", list(call.positional), call.rest) if several else items_of(m, call.get(0), call.spot)
+    key = call.get(None, "key", default=NONE)
+    for item in source.members if len(source.items) > 1 or source.rest is not None else ():
+        compared = item if key == NONE else m.call(key, call.given(item))
+        if isinstance(compared, Tensor) and (several or not compared.opaque):
+            truth(m, replace(compared, opaque=False), call.spot, f"the built-in `{name}`")
+    item = join_all(source.members)
+    return Seq("list", [], item, m.context) if name == "sorted" else item
+
+
+@named_model("builtins", "any", "all")
+def _quantifier(name: str, m: Machine, call: Invocation) -> Value:
+    source = items_of(m, call.get(0), call.spot)
+    answers = {truth(m, item, call.spot, f"the built-in `{name}`") for item in source.members}
+    if source.rest is not None or None in answers:
+        return NUMBER
+    return Const(any(answers) if name == "any" else all(answers))
+
+
+@model("builtins", "range")
+def _range(m: Machine, call: Invocation) -> Value:
+    for bound in call.positional:
+        read_on_host(m, bound, call.spot, "`range()`")
+    bounds = [n for n in map(integer, call.positional) if n is not None]
+    if call.is_complete and 1 <= len(bounds) == len(call.positional) <= 3 and 0 not in bounds[2:]:
+        numbers = range(*bounds)
+        if not numbers[MAX_RANGE:]:
+            return Seq("iterator", [Const(n) for n in numbers])
+    return Seq("iterator", [], NUMBER)
+
+
+@model("builtins", "slice")
+def _slice(m: Machine, call: Invocation) -> Value:
+    for bound in call.positional:
+        read_on_host(m, bound, call.spot, "a slice bound")
+    return Slice(None)
+
+
+@model("builtins", "enumerate")
+def _enumerate(m: Machine, call: Invocation) -> Value:
+    source, start = items_of(m, call.get(0), call.spot), integer(call.get(1, "start", default=Const(0)))
+    pairs: list[Value] = [
+        Seq("tuple", [NUMBER if start is None else Const(start + n), item])
+        for n, item in enumerate(source.items)
+    ]
+    return Seq("iterator", pairs, source.rest and Seq("tuple", [NUMBER, source.rest]))
+
+
+@model("builtins", "zip")
+def _zip(m: Machine, call: Invocation) -> Value:
+    if call.rest is not None:
+        return Seq("iterator", [], Seq("tuple", [], join_all(any_item(m, v, call.spot) for v in call.values)))
+    sources = [items_of(m, value, call.spot) for value in call.positional]
+    lengths = [len(source.items) for source in sources if source.rest is None]
+    if not lengths:
+        return Seq("iterator", [], Seq("tuple", [join_all(source.members) for source in sources]))
+    rows = ([s.members[min(n, len(s.items))] for s in sources] for n in range(min(lengths)))
+    return Seq("iterator", [Seq("tuple", row) for row in rows])
+
+
+@model("builtins", "map")
+def _map(m: Machine, call: Invocation) -> Value:
+    rows = items_of(m, _zip(m, call.without(1)), call.spot)
+
+    def apply(row: Value) -> Value:
+        return m.call(call.get(0), call.given(*items_of(m, row, call.spot).items))
+
+    return Seq("iterator", [apply(row) for row in rows.items], rows.rest and apply(rows.rest))
+
+
+@model("builtins", "filter")
+def _filter(m: Machine, call: Invocation) -> Value:
+    item, keep = any_item(m, call.get(1), call.spot), call.get(0)
+    truth(m, item if keep == NONE else m.call(keep, call.given(item)), call.spot, "`filter`")
+    return Seq("iterator", [], item)
+
+
+@model("builtins", "reversed")
+def _reversed(m: Machine, call: Invocation) -> Value:
+    source = items_of(m, call.get(0), call.spot)
+    return (
+        Seq("iterator", source.items[::-1])
+        if source.rest is None
+        else Seq("iterator", [], join_all(source.members))
+    )
+
+
+@model("builtins", "iter")
+def _iter(m: Machine, call: Invocation) -> Value:
+    return Seq("iterator", [], any_item(m, call.get(0), call.spot))
+
+
+@model("builtins", "next")
+def _next(m: Machine, call: Invocation) -> Value:
+    return join_all([any_item(m, call.get(0), call.spot), *call.positional[1:]])
+
+
+@named_model("builtins", "staticmethod", "classmethod", "property")
+def _descriptor(name: str, _: Machine, call: Invocation) -> Value:
+    return Descriptor(name, call.get(0))
+
+
+@model("builtins", "super")
+def _super(m: Machine, call: Invocation) -> Value:
+    function, cls = m.frame.function, call.get(0)
+    owner = cls.body if isinstance(cls, Class) else function and function.owner
+    return Super(m.frame.receiver, owner) if owner and m.frame.receiver else m.unknown()
+
+
+@model("builtins", "type")
+def _type(m: Machine, call: Invocation) -> Value:
+    value = call.get(0)
+    return value.cls if isinstance(value, Instance) else Unknown()
+
+
+@model("builtins", "getattr")
+def _getattr(m: Machine, call: Invocation) -> Value:
+    name = text(call.get(1))
+    return m.unknown() if name is None else m.attribute(call.get(0), name, call.spot)
+
+
+@model("builtins", "setattr")
+def _setattr(m: Machine, call: Invocation) -> Value:
+    owner = call.get(0)
+    unnamed = f"<{len(owner.attributes)}>" if isinstance(owner, Instance) else ""
+    m.set_attribute(owner, text(call.get(1)) or unnamed, call.get(2), call.spot)
+    return NONE
+
+
+@model("builtins", "hasattr")
+def _hasattr(m: Machine, call: Invocation) -> Value:
+    owner, name = call.get(0), text(call.get(1)) or ""
+    is_there = isinstance(owner, Instance) and (name in owner.attributes or find_member(owner.cls, name))
+    return flag(True if is_there or (owner == External("torch") and name in ("vmap", "func")) else None)
+
+
+@model("builtins", "isinstance")
+def _isinstance(_: Machine, call: Invocation) -> Value:
+    value, kinds = call.get(0), call.get(1)
+    answers = {_is_instance(value, kind) for kind in (kinds.members if isinstance(kinds, Seq) else [kinds])}
+    return flag(True if True in answers else None if None in answers else False)
+
+
+def _is_instance(value: Value, kind: Value) -> bool | None:
+    name = kind.name if isinstance(kind, External) else ""
+    is_builtin = name in _SCALARS or name in _CONTAINERS or name in ("torch.Tensor", "numpy.ndarray")
+    match value:
+        case Tensor() if name == "torch.Tensor":
+            return True  # Of a possible pytree, only the path for a tensor is followed.
+        case Tensor() if is_builtin or name.startswith("numbers."):
+            return None if value.opaque and name in _CONTAINERS else False
+        case Const() if is_builtin:
+            return name in _SCALARS and isinstance(value.value, _SCALARS[name])
+        case Plain() if name == "torch.Tensor":
+            return False
+        case Seq(kind="tuple" | "list") | Dict() if is_builtin:
+            return name == f"builtins.{value.kind if isinstance(value, Seq) else 'dict'}"
+        case Instance():
+            return _belongs_to(value, kind, name)
+    return None
+
+
+def _belongs_to(instance: Instance, kind: Value, name: str) -> bool | None:
+    if kind in lineage(instance.cls) or (name == layers.MODULE and layers.is_module(instance)):
+        return True
+    if not is_fully_known(instance.cls) or instance.cls == External(layers.MODULE):
+        return None
+    # torch's public layers do not derive from one another, but for the lazy ones.
+    is_public_layer = name.startswith("torch.nn.") and name.count(".") == 2 and "Base" not in name
+    return False if isinstance(kind, Class) or name == "torch.Tensor" or is_public_layer else None

@@ -1,0 +1,168 @@
+"""`torch.ops`, the project's custom ops, and its `autograd.Function`s."""
+
+from dataclasses import replace
+from functools import partial
+
+import libcst as cst
+
+from pytest_vmapguard.catalog import Outcome
+from vmapguard_lint.flow.context import FUNCTORCH_BATCHING, REVERSE, Context, Level, Mode
+from vmapguard_lint.flow.events import CustomOpCall, FunctionApply, OpProblem, Step
+from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known
+from vmapguard_lint.flow.lattice import map_leaves, sure_levels
+from vmapguard_lint.flow.library import results, tensors
+from vmapguard_lint.flow.library.registry import model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    Backward,
+    Class,
+    External,
+    Instance,
+    Invocation,
+    Native,
+    Seq,
+    Tensor,
+    Value,
+)
+from vmapguard_lint.ops.index import CustomOp, op_index
+
+_CONTEXT = "torch.autograd.function.FunctionCtx"
+_VMAPS = frozenset({Mode.VMAP, Mode.JACFWD})
+
+
+def is_definer(value: Value) -> bool:
+    return value in (External("torch.library.custom_op"), External("torch.library.triton_op"))
+
+
+def defined_by(m: Machine, node: cst.FunctionDef | cst.Call) -> Value | None:
+    """The op that this decorated function, or this call of `custom_op`, defines."""
+    op = op_index(m.project).defined_by(m.frame.scope.module, node)
+    return None if op is None else Native(partial(_call_custom, m, op))
+
+
+@model("torch.library", "custom_op", "triton_op")
+def _custom_op(m: Machine, call: Invocation) -> Value:
+    return (defined_by(m, call.spot.node) if isinstance(call.spot.node, cst.Call) else None) or m.unknown()
+
+
+def call_by_name(m: Machine, path: str, call: Invocation) -> Value:
+    """Call `torch.ops.<path>`."""
+    namespace, _, name = path.removesuffix(".default").partition(".")
+    if namespace == "aten":
+        return _call_aten(m, name, call, is_overload=path.count(".") > 1)
+    op = op_index(m.project).named(f"{namespace}::{name}") if m.context.levels else None
+    return m.unknown() if op is None else _call_custom(m, op, call)
+
+
+def _call_aten(m: Machine, name: str, call: Invocation, is_overload: bool) -> Value:
+    packet = name.partition(".")[0]
+    for spelling in (f"torch.{packet}", f"torch.Tensor.{packet}"):
+        if m.catalog.spelling(spelling):
+            return tensors.call(m, spelling, call)
+    found = [
+        op for op in m.catalog.overloads(f"aten::{packet}") if not is_overload or op.name == f"aten::{name}"
+    ]
+    ops = [op for op in found if "out" not in op.name.partition(".")[2]]
+    is_batched = any(level.mode is Mode.VMAP for level in sure_levels(*call.values))
+    if ops and is_batched and not any("composite" in op.tags and m.context.has(REVERSE) for op in ops):
+        event = OpProblem(
+            spot=call.spot, spelling=f"torch.ops.aten.{name}", problem="fallback", op=ops[0].name
+        )
+        if all(op.vmap.outcome is Outcome.FALLS_BACK for op in ops):
+            m.emit(event, *call.values)
+        elif all(op.vmap.outcome is Outcome.RAISES for op in ops):
+            m.emit(replace(event, problem="unsupported"), *call.values)
+    return m.unknown()
+
+
+def _call_custom(m: Machine, op: CustomOp, call: Invocation) -> Value:
+    m.use(*call.values)
+    returns_tensors = bool(op.returns) and all(kind == "Tensor" for kind in op.returns or ())
+    if sure_levels(*call.values) & m.context.mapping and not op.has_vmap_rule and not op.is_composite:
+        can_loop = not op.mutated and (returns_tensors or op.returns is None)
+        m.emit(CustomOpCall(spot=call.spot, op=op.name, can_loop=can_loop), *call.values)
+    if not returns_tensors:
+        return m.unknown()
+    return replace(results.derive(m, call.values), opaque=op.returns != ("Tensor",))
+
+
+def function_apply(m: Machine, cls: Class) -> Value | None:
+    is_function = external_bases(cls) == ["torch.autograd.Function"] and is_fully_known(cls)
+    return Native(partial(_apply, m, cls)) if is_function else None
+
+
+def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
+    m.use(*call.values)
+    if not m.context.has(FUNCTORCH_BATCHING):
+        return m.unknown()
+    generated = find_member(cls, "generate_vmap_rule") or FALSE
+    has_rule = generated != FALSE or find_member(cls, "vmap") is not None
+    if find_member(cls, "setup_context") is None or (m.context.has(_VMAPS) and not has_rule):
+        if not cls.is_altered:
+            lacks_context = find_member(cls, "setup_context") is None
+            event = FunctionApply(
+                spot=call.spot, name=cls.name, lacks="setup_context" if lacks_context else "vmap"
+            )
+            m.emit(event, *call.values)
+        return m.unknown()
+    ctx = Instance(External(_CONTEXT), m.context)
+    output: Value = replace(results.derive(m, call.values, differentiable=False), opaque=True)
+    if generated == TRUE or not m.context.mapping:  # `forward` sees the arguments as they are.
+        with m.within(no_grad=True):
+            output = m.call_method(cls, "forward", _untracked(call))
+            m.call_method(
+                cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)
+            )
+    tracked = results.derive(m, call.values, replay=partial(_run_backward, m, cls, ctx, call, m.context))
+    return map_leaves(
+        lambda v: replace(v, sources=tracked.sources, tape=tracked.tape) if isinstance(v, Tensor) else v,
+        output,
+    )
+
+
+def _untracked(call: Invocation) -> Invocation:
+    def bare(leaf: Value) -> Value:
+        return (
+            replace(leaf, sources=frozenset(), tape=(), wrapped=False) if isinstance(leaf, Tensor) else leaf
+        )
+
+    return replace(call, positional=tuple(map_leaves(bare, value) for value in call.positional))
+
+
+def _run_backward(
+    m: Machine, cls: Class, ctx: Instance, call: Invocation, then: Context, backward: Backward
+) -> None:
+    """A Function's own `backward` gets batched gradients."""
+    if backward.legacy_at is not None:
+        return
+    level, step = (
+        Level(Mode.VMAP, "the backward pass"),
+        Step(call.spot, f"`{cls.name}.backward` gets batched gradients"),
+    )
+    levels = then.mapping or frozenset({level})
+    gradient = Tensor(levels=levels, maybe=levels, origin=step)
+    inner = replace(then, levels=then.levels if then.mapping else (level,), chain=(*then.chain, step))
+    with m.running(m.frame, inner):
+        m.call_method(cls, "backward", Invocation(call.spot, (ctx, gradient), rest=gradient))
+
+
+@model(_CONTEXT, "save_for_backward")
+def _save_for_backward(m: Machine, call: Invocation) -> Value:
+    m.set_attribute(
+        call.get(0), "saved_tensors", Seq("tuple", list(call.positional[1:]), call.rest), call.spot
+    )
+    return NONE
+
+
+@model("torch", "cond")
+@model("torch.func", "cond")
+def _cond(m: Machine, call: Invocation) -> Value:
+    operands = call.get(3, "operands", default=Seq("tuple", []))
+    if not isinstance(operands, Seq):
+        return m.unknown()
+    for branch in (call.get(1, "true_fn"), call.get(2, "false_fn")):
+        m.call(branch, Invocation(call.spot, tuple(operands.items), rest=operands.rest))
+    return replace(results.derive(m, [call.get(0, "pred")]), maybe=m.context.mapping, opaque=True)

@@ -1,0 +1,138 @@
+"""Running a function under grad, vjp, jvp, jacrev and jacfwd."""
+
+from dataclasses import replace
+
+from vmapguard_lint.flow.context import Level, Mode
+from vmapguard_lint.flow.lattice import leaves, map_leaves, sure_levels, tensors
+from vmapguard_lint.flow.library import results
+from vmapguard_lint.flow.library.entering import run_under
+from vmapguard_lint.flow.library.registry import model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import (
+    FALSE,
+    TRUE,
+    Backward,
+    Const,
+    Invocation,
+    Native,
+    Seq,
+    Tensor,
+    Transformed,
+    Unknown,
+    Value,
+    integer,
+)
+
+
+def run(m: Machine, transformed: Transformed, level: Level, call: Invocation) -> Value:
+    """Call what grad, grad_and_value, jacrev or jacfwd returned."""
+    options = transformed.options
+    argnums, has_aux = options.get(0, "argnums", default=Const(0)), options.get(1, "has_aux", default=FALSE)
+    chosen = {integer(number) for number in leaves(argnums)}
+    count = len(call.positional)
+    tracked = [
+        track(m, v, level, index in chosen or index - count in chosen)
+        for index, v in enumerate(call.positional)
+    ]
+    rest = call.rest and track(m, call.rest, level, False)
+    result = run_under(m, transformed, level, replace(call, positional=tuple(tracked), rest=rest))
+    if has_aux not in (TRUE, FALSE):
+        return m.unknown()
+    output, aux = _split(m, result, has_aux)
+    if level.mode is Mode.JACREV or (level.mode is Mode.GRAD and sure_levels(output)):
+        no_grad = m.context.no_grad and transformed.entry == "jacrev"
+        results.run_backward(output, Backward(frozenset({level}), no_grad))
+    is_gradient = transformed.entry.startswith("grad")
+    derivative = map_leaves(
+        lambda n: _derivative(m, level, _argument(m, call, n), output, is_gradient), argnums
+    )
+    output, aux = untrack(output, level), untrack(aux, level)
+    if transformed.entry == "grad_and_value":
+        return Seq("tuple", [derivative, Seq("tuple", [output, aux]) if has_aux == TRUE else output])
+    return Seq("tuple", [derivative, aux]) if has_aux == TRUE else derivative
+
+
+@model("torch.func", "vjp")
+def _vjp(m: Machine, call: Invocation) -> Value:
+    level, primals = Level(Mode.GRAD, "vjp"), call.without(1, "has_aux")
+    has_aux = call.get(None, "has_aux", default=FALSE)
+    tracked = replace(primals, positional=tuple(track(m, value, level, True) for value in primals.positional))
+    output, aux = _split(m, run_under(m, Transformed("vjp", call.get(0), call), level, tracked), has_aux)
+
+    def pull_back(cotangents: Invocation) -> Value:
+        if sure_levels(*cotangents.values) & m.context.mapping:
+            results.run_backward(output, Backward(frozenset({level}), m.context.no_grad))
+        inputs = Seq("tuple", list(primals.positional), primals.rest)
+        return _derivative(m, level, inputs, Seq("tuple", cotangents.values), True)
+
+    items = [untrack(output, level), Native(pull_back), *([untrack(aux, level)] if has_aux == TRUE else [])]
+    return Seq("tuple", items) if has_aux in (TRUE, FALSE) else m.unknown()
+
+
+@model("torch.func", "jvp")
+def _jvp(m: Machine, call: Invocation) -> Value:
+    primals, tangents = call.get(1, "primals"), call.get(2, "tangents")
+    if not isinstance(primals, Seq):
+        return m.unknown()
+    # With batched tangents alone, this is what jacfwd does. Randomness is the outer vmap's business.
+    only_tangents = bool(sure_levels(tangents)) and not sure_levels(primals)
+    level = Level(Mode.JACFWD if only_tangents else Mode.JVP, "jvp")
+    tracked = Invocation(
+        call.spot, tuple(track(m, value, level, True) for value in primals.items), rest=primals.rest
+    )
+    has_aux = call.get(None, "has_aux", default=FALSE)
+    output, aux = _split(m, run_under(m, Transformed("jvp", call.get(0), call), level, tracked), has_aux)
+    derivative = _derivative(m, level, output, tangents, True)
+    return Seq(
+        "tuple", [untrack(output, level), derivative, *([untrack(aux, level)] if has_aux == TRUE else [])]
+    )
+
+
+def track(m: Machine, value: Value, level: Level, is_differentiated: bool) -> Value:
+    """An argument as the function under a differentiating transform sees it."""
+
+    def change(leaf: Value) -> Value:
+        if isinstance(leaf, Unknown) and is_differentiated:
+            leaf = Tensor(maybe=leaf.maybe, opaque=True)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        sources = leaf.sources | {level} if is_differentiated else leaf.sources
+        return replace(leaf, sources=sources, wrapped=leaf.wrapped or level.mode is not Mode.AUTOGRAD)
+
+    m.use(value)
+    return map_leaves(change, value) if is_differentiated or tensors(value) else value
+
+
+def untrack(value: Value, level: Level) -> Value:
+    return map_leaves(
+        lambda v: replace(v, sources=v.sources - {level}, wrapped=False) if isinstance(v, Tensor) else v,
+        value,
+    )
+
+
+def _split(m: Machine, result: Value, has_aux: Value) -> tuple[Value, Value]:
+    if has_aux == FALSE:
+        return result, m.unknown()
+    if has_aux == TRUE and isinstance(result, Seq) and len(result.items) == 2:
+        return result.items[0], result.items[1]
+    return m.unknown(), m.unknown()
+
+
+def _argument(m: Machine, call: Invocation, number: Value) -> Value:
+    index = integer(number)
+    return call.positional[index] if index is not None and 0 <= index < len(call.positional) else m.unknown()
+
+
+def _derivative(m: Machine, level: Level, like: Value, batched_as: Value, keeps_shape: bool) -> Value:
+    """Tensors in the structure of `like`. A Jacobian of several outputs has a structure of its own."""
+
+    def one(leaf: Value) -> Value:
+        is_tensor = isinstance(leaf, Tensor) and not leaf.opaque
+        shape = leaf.shape if isinstance(leaf, Tensor) and keeps_shape else None
+        tensor = results.derive(m, [batched_as], shape)
+        return replace(
+            tensor, maybe=m.context.mapping, opaque=not is_tensor, sources=tensor.sources - {level}
+        )
+
+    has_one_output = keeps_shape or (isinstance(batched_as, Tensor) and not batched_as.opaque)
+    return map_leaves(one, like) if has_one_output else one(m.unknown())

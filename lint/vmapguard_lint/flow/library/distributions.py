@@ -1,0 +1,67 @@
+"""`torch.distributions`."""
+
+from dataclasses import replace
+from functools import partial
+
+from vmapguard_lint.flow.hierarchy import external_base
+from vmapguard_lint.flow.library import effects, tensors
+from vmapguard_lint.flow.library.effects import TorchCall
+from vmapguard_lint.flow.library.registry import model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import FALSE, NONE, TRUE, External, Instance, Invocation, Native, Value
+
+_PACKAGE = "torch.distributions"
+_WRAPPERS = (f"{_PACKAGE}.Independent", f"{_PACKAGE}.TransformedDistribution")
+
+
+def is_distribution(value: Value) -> bool:
+    return external_base(value).startswith(f"{_PACKAGE}.")
+
+
+def construct(m: Machine, name: str, call: Invocation) -> Value:
+    instance = Instance(External(name), m.context)
+    _initialise(m, instance, call)
+    return instance
+
+
+def member(m: Machine, distribution: Instance, name: str) -> Value | None:
+    base, built = external_base(distribution), distribution.constructor
+    if name == "__init__":
+        return Native(partial(_initialise, m, distribution))
+    if built is None:
+        return None
+    if base in _WRAPPERS:
+        inner = built.get(0, "base_distribution")
+        is_passed_on = name in ("sample", "rsample") or (
+            base == _WRAPPERS[0] and name in ("log_prob", "entropy")
+        )
+        return m.attribute(inner, name, built.spot) if is_passed_on else None
+    spelling = m.catalog.spelling(f"{base}.{name}")
+    return Native(lambda call: _run(m, TorchCall(spelling, call, built))) if spelling else None
+
+
+@model(f"{_PACKAGE}.Distribution", "set_default_validate_args")
+def _set_default_validation(m: Machine, call: Invocation) -> Value:
+    m.validates_distributions = call.get(0, "value") == TRUE
+    return NONE
+
+
+def _initialise(m: Machine, distribution: Instance, call: Invocation) -> Value:
+    m.use(*call.values)
+    if not m.validates_distributions:
+        call = replace(call, keywords={"validate_args": FALSE} | call.keywords)
+    distribution.constructor = call
+    spelling = m.catalog.spelling(external_base(distribution))
+    if spelling is not None and effects.report_forward(m, TorchCall(spelling, call)):
+        distribution.constructor = None
+    return NONE
+
+
+def _run(m: Machine, op: TorchCall) -> Value:
+    m.use(*op.values)
+    if effects.report_forward(m, op):
+        return m.unknown()
+    tensor = tensors.result_of(m, op, op.values)
+    if op.spelling.name.endswith("entropy"):  # It need not depend on every parameter.
+        tensor = replace(tensor, levels=frozenset())
+    return tensors.packed(m, op.spelling, tensor)

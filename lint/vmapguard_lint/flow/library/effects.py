@@ -1,0 +1,182 @@
+"""Asking the catalog what a torch call does under the running transforms, and turning that into events."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pytest_vmapguard import catalog
+from pytest_vmapguard.catalog import Argument, Cause, Effect, Spelling, Stack
+from vmapguard_lint.flow import events
+from vmapguard_lint.flow.context import DIFFERENTIATING, MAPPING, REVERSE, Context, Level, Mode
+from vmapguard_lint.flow.lattice import leaves, possible_levels, sure_levels, tensors, vague
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import (
+    NUMBER,
+    TEXT,
+    UNKNOWN,
+    Backward,
+    Const,
+    External,
+    Invocation,
+    Seq,
+    Tensor,
+    Unknown,
+    Value,
+)
+
+Sources = frozenset[object]
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    spelling: Spelling
+    call: Invocation
+    constructor: Invocation | None = None
+    training: bool | None = None
+    parameters: Value = UNKNOWN
+    buffers: Value = UNKNOWN
+
+    @property
+    def values(self) -> list[Value]:
+        built_from = [] if self.constructor is None else self.constructor.values
+        return [*self.call.values, *built_from, self.parameters, self.buffers]
+
+    def predict(
+        self, stack: Stack, level: Level | None, wanted: Sources, randomness: str | None
+    ) -> list[Effect]:
+        """The effects, where "batched" means at `level` and "differentiated" with respect to `wanted`."""
+        described = replace(
+            _describe_call(self.call, level, wanted),
+            randomness=randomness,
+            constructor=_describe_call(self.constructor, level, wanted) if self.constructor else None,
+            training=self.training,
+            parameters=_describe(self.parameters, level, wanted),
+            buffers=_describe(self.buffers, level, wanted),
+        )
+        return self.spelling.predict(stack, described)
+
+
+def report_forward(m: Machine, op: TorchCall) -> bool:
+    """Emit what the call itself runs into, and tell whether it raises."""
+    raises = False
+    for level, effect in _forward_effects(m.context, op):
+        m.emit(_event(op, effect, level), *op.values)
+        raises |= effect.cause is not None
+    return raises
+
+
+def report_backward(m: Machine, op: TorchCall, then: Context, backward: Backward) -> None:
+    """Emit what the derivative of a call, made in the context `then`, runs into."""
+    for stack, level in _backward_stacks(op, then, backward):
+        for effect in op.predict(stack, level, backward.wanted, "different"):
+            if not effect.backward:
+                continue
+            event = replace(_event(op, effect, level), chain=then.chain or m.context.chain)
+            if backward.legacy_at is not None and isinstance(event, events.OpProblem):
+                # Most backward formulas fall back there, so the mend is at the call that chose it.
+                origin = events.Step(event.spot, "its backward pass has no legacy batching rule")
+                event = replace(event, spot=backward.legacy_at, origin=origin, legacy=True, chain=())
+            m.emit(event, *op.values)
+
+
+def is_random(op: TorchCall) -> bool | None:
+    """Whether the call draws random numbers; None if it does for some arguments."""
+    if not any(case.effect.cause is Cause.RANDOMNESS for case in op.spelling.effects.get(Stack.VMAP, ())):
+        return False
+    level = next(iter(sure_levels(*op.values)), None)
+    return (
+        any(e.cause is Cause.RANDOMNESS for e in op.predict(Stack.VMAP, level, frozenset(), "error")) or None
+    )
+
+
+def _forward_effects(context: Context, op: TorchCall) -> Iterator[tuple[Level, Effect]]:
+    batched = sure_levels(*op.values)
+    for level in context.levels:
+        if level.mode is Mode.JACFWD:
+            yield from ((level, effect) for effect in _tangent_effects(op, level))
+        elif level.mode in MAPPING:
+            stack = Stack.VMAP_GRAD if context.has(DIFFERENTIATING, inside=level) else Stack.VMAP
+            stack = Stack.LEGACY if level.mode is Mode.LEGACY_VMAP else stack
+            wanted = frozenset(context.levels[context.levels.index(level) :])
+            randomness = "error" if stack is Stack.LEGACY else level.randomness
+            for effect in op.predict(stack, level, wanted, randomness):
+                if not effect.backward and (level in batched or effect.cause is Cause.RANDOMNESS):
+                    yield level, effect
+
+
+def _tangent_effects(op: TorchCall, level: Level) -> Iterator[Effect]:
+    has_tangent = any(level in tensor.sources for tensor in tensors(*op.values))
+    for effect in op.predict(Stack.JACFWD, None, frozenset({level}), level.randomness):
+        if has_tangent or effect.cause is Cause.RANDOMNESS:
+            yield effect
+
+
+def _backward_stacks(
+    op: TorchCall, then: Context, backward: Backward
+) -> Iterator[tuple[Stack, Level | None]]:
+    if backward.legacy_at is not None:
+        yield Stack.LEGACY_BACKWARD, None
+        return
+    batched = sure_levels(*op.values)
+    outer = [level for level in then.levels if level in batched and then.has(REVERSE, inside=level)]
+    yield from ((Stack.VMAP_GRAD, level) for level in outer)
+    sources = {source for tensor in tensors(*op.values) for source in tensor.sources}
+    if any(level.mode is Mode.JACFWD and level in sources for level in then.levels):
+        yield Stack.HESSIAN, None
+    elif backward.no_grad or not outer:
+        yield Stack.JACREV_NO_GRAD if backward.no_grad else Stack.JACREV, None
+
+
+def _event(op: TorchCall, effect: Effect, level: Level | None) -> events.Event:
+    spot, name = op.call.spot, op.spelling.name
+    is_legacy = level is not None and level.mode is Mode.LEGACY_VMAP
+    is_layer = name.startswith("torch.nn.") and name.rpartition(".")[2][0].isupper()
+    unsupported = events.OpProblem(
+        spot=spot, spelling=name, problem="unsupported", op=effect.op, legacy=is_legacy
+    )
+    match effect.cause:
+        case None:
+            return replace(unsupported, problem="backward fallback" if effect.backward else "fallback")
+        case Cause.RANDOMNESS if level is not None:
+            return events.RandomDraw(
+                spot=spot, operation=name, transform=level.name, randomness=level.randomness
+            )
+        case Cause.RUNNING_STATS:
+            return events.UnmappableModule(spot=spot, spelling=name, updates_statistics=True)
+        case _ if is_layer and not effect.backward:
+            return events.UnmappableModule(spot=spot, spelling=name, updates_statistics=False)
+        case Cause.CONTROL_FLOW:
+            return events.TruthTest(spot=spot, construct=f"`{name}`")
+        case Cause.ITEM:
+            return events.HostRead(spot=spot, reader=f"`{name}`")
+        case Cause.DYNAMIC_SHAPE:
+            return events.DynamicShape(spot=spot, operation=f"`{name}`")
+        case Cause.UNBATCHED_WRITE if not effect.backward:
+            return events.UnbatchedWrite(spot=spot, operation=f"`{name}`")
+        case Cause.AUTOGRAD:
+            return events.AutogradCall(spot=spot, feature="other", operation=f"`{name}`")
+    return unsupported
+
+
+def _describe_call(call: Invocation, level: Level | None, wanted: Sources) -> catalog.Call:
+    args = [_describe(value, level, wanted) for value in call.positional]
+    kwargs = {name: _describe(value, level, wanted) for name, value in call.keywords.items()}
+    return catalog.Call(args, kwargs, call.is_complete)
+
+
+def _describe(value: Value, level: Level | None, wanted: Sources) -> Argument:
+    if isinstance(value, Const) and isinstance(value.value, (bool, int, float, str, type(None))):
+        return Argument.constant(value.value)
+    found = tensors(value)
+    is_unsure = any(isinstance(leaf, Unknown) for leaf in leaves(value))
+    known = Argument(
+        batched=level in sure_levels(value) or (None if level in possible_levels(value) else False),
+        differentiated=any(wanted & tensor.sources for tensor in found) or (None if is_unsure else False),
+    )
+    if isinstance(value, Tensor):
+        return replace(known, kind="tensor", rank=value.rank, boolean=value.boolean)
+    if isinstance(value, Seq) and (found or not is_unsure):
+        return replace(known, kind="tensors" if found else "sequence")
+    if vague(value) == NUMBER:
+        return replace(known, kind="number", boolean=False)
+    is_dtype = isinstance(value, External) and value.name.startswith("torch.")
+    return replace(known, kind="other", boolean=False) if is_dtype or vague(value) == TEXT else known

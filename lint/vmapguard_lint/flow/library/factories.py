@@ -1,0 +1,155 @@
+"""Making tensors: from sizes, after another tensor, and from Python data."""
+
+from dataclasses import replace
+
+from vmapguard_lint.flow.events import OpProblem
+from vmapguard_lint.flow.lattice import tensors as tensors_in
+from vmapguard_lint.flow.lattice import vague
+from vmapguard_lint.flow.library import results, shapes, tensors
+from vmapguard_lint.flow.library.registry import model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.protocols import read_on_host
+from vmapguard_lint.flow.values import (
+    FALSE,
+    NONE,
+    NUMBER,
+    TRUE,
+    Const,
+    External,
+    Factory,
+    Invocation,
+    Seq,
+    Shape,
+    Tensor,
+    Unknown,
+    Value,
+    integer,
+)
+
+_FILLED = ("zeros", "ones", "empty", "full", "rand", "randn", "randint")
+
+
+@named_model("torch", *_FILLED, "eye", "arange", "linspace", "randperm")
+def _from_sizes(name: str, m: Machine, call: Invocation) -> Value:
+    made = tensors.call(m, f"torch.{name}", call)
+    if not isinstance(made, Tensor):
+        return made
+    if name != "linspace":  # Any tensor among the arguments is read as a number.
+        made = replace(
+            made, levels=made.levels if "rand" in name else frozenset(), sources=frozenset(), tape=()
+        )
+        made = made if "rand" in name else replace(made, maybe=frozenset())
+    batched = [
+        (n, v.levels)
+        for n, v in m.frame.scope.names.items()
+        if isinstance(v, Tensor) and v.levels and not v.boolean
+    ]
+    factory = Factory(call.spot, tuple(batched)) if m.context.levels else None
+    return _finished(replace(made, shape=_requested_shape(name, call), factory=factory), call, False)
+
+
+@named_model("torch", *(f"{name}_like" for name in _FILLED))
+def _like(name: str, m: Machine, call: Invocation) -> Value:
+    made, template = tensors.call(m, f"torch.{name}", call), call.get(0, "input")
+    if not isinstance(made, Tensor):
+        return made
+    if "rand" in name:  # With randomness="same" there is one draw for all samples.
+        made = replace(made, levels=frozenset(lv for lv in made.levels if lv.randomness == "different"))
+    known = template if isinstance(template, Tensor) else Tensor()
+    return _finished(replace(made, shape=known.shape, sources=frozenset(), tape=()), call, known.boolean)
+
+
+@named_model("torch.Tensor", "new_zeros", "new_ones", "new_empty", "new_full")
+def _new(name: str, m: Machine, call: Invocation) -> Value:
+    if not isinstance(tensors.call(m, f"torch.Tensor.{name}", call), Tensor):
+        return m.unknown()
+    shape = _requested_shape(name.removeprefix("new_"), call.without(1))
+    return _finished(results.derive(m, [call.get(0)], shape, differentiable=False), call, None)
+
+
+@named_model("torch", "tensor", "as_tensor", "asarray", "Tensor", "FloatTensor", "DoubleTensor", "LongTensor")
+def _from_data(name: str, m: Machine, call: Invocation) -> Value:
+    data = call.get(0, "data", "obj")
+    if isinstance(data, Seq):
+        for tensor in tensors_in(data):
+            read_on_host(m, tensor, call.spot, f"`torch.{name}` of a list")
+        shape = _shape_of_data(data)
+        return _finished(results.derive(m, [], shape), call, _holds_bools(data))
+    if isinstance(data, Tensor) and data.levels and not data.wrapped and name in ("tensor", "new_tensor"):
+        m.emit(
+            OpProblem(spot=call.spot, spelling=f"torch.{name}", problem="unsupported", op="aten::detach_"),
+            data,
+        )
+    known = (
+        data if isinstance(data, Tensor) else Tensor(shape=_shape_of_data(data) if name.islower() else None)
+    )
+    made = results.derive(m, [data], known.shape, differentiable=name.startswith("as"))
+    return _finished(made, call, known.boolean)
+
+
+@model("torch.Tensor", "new_tensor")
+def _new_tensor(m: Machine, call: Invocation) -> Value:
+    return _from_data("tensor", m, call.without(1))
+
+
+@model("torch", "from_numpy")
+@model("torch.Tensor", "new")
+def _unbatched(m: Machine, call: Invocation) -> Value:
+    return replace(results.derive(m, call.without(1).values, differentiable=False), levels=frozenset())
+
+
+@model("torch.nn", "Parameter", "Buffer")
+def _parameter(m: Machine, call: Invocation) -> Value:
+    data = call.get(0, "data")
+    made = results.derive(m, [data], data.shape if isinstance(data, Tensor) else None, differentiable=False)
+    return replace(
+        as_leaf(made) if call.get(1, "requires_grad", default=TRUE) == TRUE else made, role="parameter"
+    )
+
+
+def as_leaf(tensor: Tensor | Unknown) -> Tensor:
+    """The tensor as one that requires grad."""
+    known = tensor if isinstance(tensor, Tensor) else Tensor(maybe=tensor.maybe)
+    return replace(known, sources=known.sources | {object()})
+
+
+def _finished(tensor: Tensor, call: Invocation, boolean: bool | None) -> Tensor:
+    """Apply `dtype=` and `requires_grad=`."""
+    dtype = call.get(None, "dtype", default=NONE)
+    if dtype != NONE:
+        boolean = dtype.name in ("torch.bool", "builtins.bool") if isinstance(dtype, External) else None
+    tensor = replace(tensor, boolean=boolean)
+    return as_leaf(tensor) if call.get(None, "requires_grad", default=FALSE) == TRUE else tensor
+
+
+def _requested_shape(name: str, call: Invocation) -> Shape | None:
+    if "size" in call.keywords:
+        return shapes.sizes([call.keywords["size"]])
+    if call.rest is not None or not call.positional:
+        return None
+    match name:
+        case "eye":
+            return shapes.sizes([call.get(0), call.get(1, "m", default=call.get(0))])
+        case "arange" | "randperm":
+            return (
+                integer(call.get(0)) if len(call.positional) == 1 and "end" not in call.keywords else None,
+            )
+        case "linspace":
+            return (integer(call.get(2, "steps")),)
+        case "full" | "randint":
+            return shapes.sizes([call.positional[0 if name == "full" else -1]])
+    return shapes.sizes(call.positional)
+
+
+def _shape_of_data(data: Value, depth: int = 0) -> Shape | None:
+    if not isinstance(data, Seq) or depth > 8:
+        return () if vague(data) == NUMBER else None
+    inner = _shape_of_data(data.members[0], depth + 1) if data.members else ()
+    return None if inner is None else (len(data.items) if data.rest is None else None, *inner)
+
+
+def _holds_bools(data: Seq) -> bool | None:
+    first = data.items[0] if data.items else None
+    if isinstance(first, Seq) and first is not data:
+        return _holds_bools(first)
+    return all(item is TRUE or item is FALSE for item in data.items) if isinstance(first, Const) else None

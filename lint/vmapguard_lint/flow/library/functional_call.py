@@ -1,0 +1,116 @@
+"""Calling a module with other tensors in place of its parameters and buffers."""
+
+from dataclasses import replace
+
+from vmapguard_lint.flow.lattice import leaves, map_leaves
+from vmapguard_lint.flow.library import layers
+from vmapguard_lint.flow.library.module_methods import modules_of
+from vmapguard_lint.flow.library.registry import model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.protocols import any_item
+from vmapguard_lint.flow.values import (
+    NONE,
+    Const,
+    Data,
+    Dict,
+    Instance,
+    Invocation,
+    Native,
+    Seq,
+    Tensor,
+    Value,
+)
+
+
+@model("torch.func", "functional_call")
+def _functional_call(m: Machine, call: Invocation) -> Value:
+    args, kwargs = call.get(2, "args", default=Seq("tuple", [])), call.get(3, "kwargs", default=NONE)
+    given = args if isinstance(args, Seq) and args.kind == "tuple" else Seq("tuple", [args])
+    if isinstance(args, Data) and (not isinstance(args, Tensor) or args.opaque):
+        given = Seq("tuple", [], args)  # One argument, or a tuple of them.
+    keywords = {str(key): value for key, value in kwargs.entries.items()} if isinstance(kwargs, Dict) else {}
+    more_keywords = kwargs != NONE and not (isinstance(kwargs, Dict) and kwargs.rest is None)
+    inner = Invocation(call.spot, tuple(given.items), keywords, given.rest, more_keywords)
+    return _call_with_state(m, call.get(0, "module"), call.get(1, "parameter_and_buffer_dicts"), inner)
+
+
+@model("torch.func", "stack_module_state")
+def _stack_module_state(m: Machine, call: Invocation) -> Value:
+    return Seq("tuple", [Dict({}, tensor, m.context) for tensor in _fresh_state()])
+
+
+@named_model("torch.func", "make_functional", "make_functional_with_buffers", "combine_state_for_ensemble")
+def _make_functional(name: str, m: Machine, call: Invocation) -> Value:
+    """functorch's stateless modules take their state as leading arguments."""
+    module = any_item(m, call.get(0), call.spot) if name.startswith("combine") else call.get(0, "model")
+    count = 1 if name == "make_functional" else 2
+
+    def stateless(given: Invocation) -> Value:
+        return _call_with_state(m, module, Seq("tuple", list(given.positional[:count])), given.without(count))
+
+    return Seq("tuple", [Native(stateless), *(Seq("tuple", [], tensor) for tensor in _fresh_state()[:count])])
+
+
+def _fresh_state() -> list[Tensor]:
+    return [Tensor(role="parameter", sources=frozenset({object()})), Tensor(role="buffer")]
+
+
+def _call_with_state(m: Machine, module: Value, state: Value, call: Invocation) -> Value:
+    m.use(state)
+    parts = modules_of(module)
+    saved = [{name: v for name, v in part.attributes.items() if _holds_state(v)} for part in parts]
+    for source in state.members if isinstance(state, Seq) else [state]:
+        named = source.entries if isinstance(source, Dict) else {}
+        for path, tensor in named.items():
+            _swap_by_path(m, module, str(path), tensor, call)
+        for unnamed in leaves(source.rest or Seq("tuple", []) if isinstance(source, Dict) else source):
+            for part in parts:
+                _swap_by_role(part, unnamed)
+    try:
+        return m.call(module, call)
+    finally:
+        for part, attributes in zip(parts, saved, strict=True):
+            part.attributes.update(attributes)
+
+
+def _holds_state(value: Value) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.role for leaf in leaves(value))
+
+
+def _in_place_of(old: Tensor, new: Value) -> Tensor:
+    if isinstance(new, Tensor):
+        return replace(new, shape=old.shape, role=old.role, opaque=False, boolean=old.boolean)
+    return replace(old, maybe=new.maybe) if isinstance(new, Data) else old
+
+
+def _swap_by_role(module: Instance, new: Value) -> None:
+    """Tensors under names that are not known are taken for parameters, unless they came from buffers."""
+    role = new.role if isinstance(new, Tensor) else None
+
+    def swap(old: Value) -> Value:
+        if not isinstance(old, Tensor) or not old.role or not isinstance(new, Data):
+            return old
+        if old.role == (role or "parameter"):
+            return _in_place_of(old, new)
+        return old if role else replace(old, maybe=old.maybe | new.maybe)
+
+    module.attributes.update(
+        {n: map_leaves(swap, v) for n, v in module.attributes.items() if _holds_state(v)}
+    )
+
+
+def _swap_by_path(m: Machine, module: Value, path: str, new: Value, call: Invocation) -> None:
+    *parents, name = path.split(".")
+    for parent in parents:
+        is_index = parent.isdecimal()
+        module = (
+            m.operate("getitem", module, Const(int(parent)), call.spot)
+            if is_index
+            else m.attribute(module, parent, call.spot)
+        )
+    if not isinstance(module, Instance):
+        return
+    if name not in module.attributes:
+        name = layers.STATISTICS if name.startswith(("running_", "num_batches")) else layers.WEIGHT
+    if isinstance(old := module.attributes.get(name), Tensor) and old.role:
+        module.attributes[name] = _in_place_of(old, new)

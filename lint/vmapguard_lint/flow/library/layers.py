@@ -1,0 +1,191 @@
+"""`torch.nn.Module`: its tree of submodules, its mode, and the layers that torch ships."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from vmapguard_lint.flow.containers import extend
+from vmapguard_lint.flow.events import Spot
+from vmapguard_lint.flow.hierarchy import external_base
+from vmapguard_lint.flow.lattice import join, leaves
+from vmapguard_lint.flow.library import effects, factories, results, tensors, unresolved
+from vmapguard_lint.flow.library.effects import TorchCall
+from vmapguard_lint.flow.library.registry import MODELS
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.protocols import items_of
+from vmapguard_lint.flow.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    UNKNOWN,
+    Dict,
+    Either,
+    External,
+    Instance,
+    Invocation,
+    Native,
+    Partial,
+    Seq,
+    Shape,
+    Slice,
+    Tensor,
+    Value,
+)
+
+MODULE = "torch.nn.Module"
+ITEMS = "_modules"
+HOOKS = "_forward_hooks"
+WEIGHT, STATISTICS = "weight", "running_mean"
+"""These stand for all the parameters, and all the buffers, of one of torch's own layers."""
+
+_SEQUENTIAL = "torch.nn.Sequential"
+_LISTS = (_SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList")
+_DICTS = ("torch.nn.ModuleDict", "torch.nn.ParameterDict")
+_HAS_RANDOM_WEIGHTS = re.compile("Linear|Bilinear|Conv|Embedding|RNN|GRU|LSTM|Attention|Transformer")
+_KEEPS_RANK = re.compile("Linear|Conv|Norm|Pool|Dropout|max$|Pad")
+
+
+def is_module(value: Value) -> bool:
+    return external_base(value).startswith("torch.nn.")
+
+
+def construct(m: Machine, name: str, call: Invocation) -> Value:
+    layer = Instance(External(name), m.context)
+    _initialise(m, layer, call)
+    return layer
+
+
+def children(module: Instance) -> Iterator[Instance]:
+    for name, value in module.attributes.items():
+        for held in leaves(value) if name == ITEMS else [value]:
+            options = held.options if isinstance(held, Either) else [held]
+            yield from (option for option in options if isinstance(option, Instance) and is_module(option))
+
+
+def descendants(module: Instance) -> list[Instance]:
+    """The module and all below it, each once."""
+    found = [module]
+    for parent in found:
+        found += [child for child in dict.fromkeys(children(parent)) if child not in found]
+    return found
+
+
+def note_change(instance: Instance, attribute: str) -> None:
+    """Setting `p` or `track_running_stats` on one of torch's layers outdates what it was built with."""
+    is_setting = attribute not in ("training", "weight", "bias") and is_module(instance)
+    if is_setting and isinstance(instance.cls, External):
+        instance.constructor = None
+
+
+def member(m: Machine, module: Instance, name: str, spot: Spot) -> Value | None:
+    if name in ("__init__", "forward", "__call__"):
+        return Native(
+            partial({"__init__": _initialise, "forward": _forward, "__call__": call}[name], m, module)
+        )
+    if f"{MODULE}.{name}" in MODELS:
+        return Partial(External(f"{MODULE}.{name}"), Invocation(spot, (module,)))
+    items = module.attributes.get(ITEMS)
+    if items is None:
+        return None
+    if name == "__getitem__":
+        return Native(lambda given: _pick(m, module, items, given))
+    if name == "__iter__":
+        return Native(lambda given: items_of(m, items, given.spot))
+    return m.attribute(items, name, spot)
+
+
+def call(m: Machine, module: Instance, given: Invocation) -> Value:
+    output = m.call_method(module, "forward", given)
+    returns, hooks = m.last_returns, module.attributes.get(HOOKS)
+    for hook in hooks.members if isinstance(hooks, Seq) else ():
+        replacement = m.call(
+            hook, given.given(module, Seq("tuple", list(given.positional), given.rest), output)
+        )
+        output = output if replacement == NONE else replacement
+    m.last_returns = returns
+    return output
+
+
+def _initialise(m: Machine, module: Instance, given: Invocation) -> Value:
+    base = external_base(module)
+    module.constructor = given
+    module.attributes["training"] = TRUE
+    if base in _DICTS:
+        module.attributes[ITEMS] = m.call(External("builtins.dict"), given)
+    elif base in _LISTS:
+        module.attributes[ITEMS] = _listed(m, module, base, given)
+    elif _HAS_RANDOM_WEIGHTS.search(base) or "Norm" in base or "PReLU" in base:
+        module.attributes[WEIGHT] = replace(factories.as_leaf(Tensor()), role="parameter")
+        if "BatchNorm" in base or "InstanceNorm" in base:
+            module.attributes[STATISTICS] = Tensor(role="buffer")
+        _report_random_weights(m, base, given)
+    return NONE
+
+
+def _report_random_weights(m: Machine, base: str, given: Invocation) -> None:
+    uniform = m.catalog.spelling("torch.Tensor.uniform_")
+    if uniform and _HAS_RANDOM_WEIGHTS.search(base) and "Lazy" not in base and "device" not in given.keywords:
+        effects.report_forward(m, TorchCall(replace(uniform, name=base), given.given(Tensor())))
+
+
+def _listed(m: Machine, module: Instance, base: str, given: Invocation) -> Seq:
+    items, first = Seq("list", [], None, m.context), given.get(0, "modules", "values", default=NONE)
+    if isinstance(first, Dict):
+        module.attributes.update({str(name): layer for name, layer in first.entries.items()})
+        source = Seq("list", list(first.entries.values()), first.rest)
+    elif base == _SEQUENTIAL:
+        source = Seq("list", list(given.positional), given.rest)
+    else:
+        source = items if first == NONE else items_of(m, first, given.spot)
+    extend(m, items, source, given.spot)
+    return items
+
+
+def _pick(m: Machine, module: Instance, items: Value, given: Invocation) -> Value:
+    picked = m.operate("getitem", items, given.get(0), given.spot)
+    if isinstance(given.get(0), Slice):
+        return Instance(External(external_base(module)), m.context, {ITEMS: picked, "training": UNKNOWN})
+    return picked
+
+
+def _forward(m: Machine, module: Instance, given: Invocation) -> Value:
+    """The `forward` of one of torch's own classes."""
+    base, items = external_base(module), module.attributes.get(ITEMS)
+    if base == _SEQUENTIAL and isinstance(items, Seq):
+        value = given.get(0, "input")
+        for layer in items.items:
+            value = m.call(layer, given.given(value))
+        return value if items.rest is None else join(value, m.call(items.rest, given.given(value)))
+    if base == "torch.nn.Identity":
+        return given.get(0, "input")
+    if base == MODULE and isinstance(module.cls, External):  # Known only from an annotation.
+        return replace(results.derive(m, given.values), maybe=m.context.mapping, opaque=True)
+    spelling = m.catalog.spelling(base)
+    if spelling is None:
+        return unresolved.call(m, given)
+    m.use(*given.values)
+    training = module.attributes.get("training")
+    weight = module.attributes.get(WEIGHT, UNKNOWN)
+    op = TorchCall(
+        spelling,
+        given,
+        module.constructor or Invocation(given.spot, rest=UNKNOWN, more_keywords=True),
+        training == TRUE if training in (TRUE, FALSE) else None,
+        weight,
+        module.attributes.get(STATISTICS, UNKNOWN),
+    )
+    if effects.report_forward(m, op):
+        return m.unknown()
+    if "Norm" in base and isinstance(weight, Tensor):  # It may have no parameters.
+        weight = replace(weight, levels=frozenset())
+    shape = _output_shape(base, spelling.pointwise, given.get(0))
+    return tensors.packed(m, spelling, tensors.result_of(m, op, [*given.values, weight], shape))
+
+
+def _output_shape(base: str, is_pointwise: bool, first: Value) -> Shape | None:
+    if not isinstance(first, Tensor) or first.shape is None or "Loss" in base:
+        return None
+    if is_pointwise:
+        return first.shape
+    return (None,) * len(first.shape) if _KEEPS_RANK.search(base) else None

@@ -1,0 +1,88 @@
+"""Running a function under vmap."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from vmapguard_lint.flow.context import Level
+from vmapguard_lint.flow.events import DimsMismatch, NonTensorResult, Spot, Step
+from vmapguard_lint.flow.lattice import leaves
+from vmapguard_lint.flow.library import dims
+from vmapguard_lint.flow.library.entering import run_under
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import NONE, UNKNOWN, Const, Invocation, Seq, Tensor, Transformed, Value
+
+
+def in_dims_of(mapped: Transformed) -> Value:
+    return mapped.options.get(0, "in_dims", default=Const(0))
+
+
+def run(m: Machine, mapped: Transformed, level: Level, call: Invocation) -> Value:
+    m.use(*call.values)
+    batching = dims.Batching(m, level, Step(call.spot, "its arguments are batched"))
+    arguments = _lifted(batching, in_dims_of(mapped), Seq("tuple", list(call.positional), call.rest))
+    if batching.problems and not mapped.is_declared:
+        m.emit(DimsMismatch(spot=call.spot, option="in_dims", problem=batching.problems[0]))
+    doubt = None if dims.is_known(in_dims_of(mapped)) else "its `in_dims` is computed at run time"
+    result = run_under(
+        m, mapped, level, replace(call, positional=tuple(arguments.items), rest=arguments.rest), doubt
+    )
+    returns, m.last_returns = m.last_returns, []
+    if mapped.is_declared:
+        return m.unknown()
+    out_dims = mapped.options.get(1, "out_dims", default=Const(0))
+    for value, spot in returns or [(result, call.spot)]:
+        _check_returned(
+            m, value, out_dims, spot, Step(mapped.options.spot, f"{level.name} has to stack the result")
+        )
+    return _lowered(replace(batching, problems=[]), out_dims, result, call.spot)
+
+
+def _lifted(batching: dims.Batching, in_dims: Value, given: Seq) -> Seq:
+    if not given.members:
+        batching.problems.append("has nothing to map, since keyword arguments are never mapped")
+    elif in_dims == NONE or (isinstance(in_dims, Seq) and in_dims.kind == "list"):
+        batching.problems.append("must be an integer or a tuple")
+        in_dims = UNKNOWN
+    elif all(dim == NONE for dim in leaves(in_dims)):
+        batching.problems.append("maps no argument")
+    try:
+        arguments = dims.pair_up(in_dims, given, batching.lift)
+    except dims.Misfit as misfit:
+        batching.problems.insert(0, str(misfit))
+        arguments = dims.pair_up(UNKNOWN, given, batching.lift)
+    if len(batching.sizes) > 1:
+        sizes = " and ".join(map(str, sorted(batching.sizes)))
+        batching.problems.append(f"maps dimensions of different sizes, {sizes}")
+    assert isinstance(arguments, Seq)
+    return arguments
+
+
+def _for_result(out_dims: Value, result: Value) -> Value:
+    """A single tensor may have its dim in a tuple of one."""
+    is_single = isinstance(result, Tensor) and isinstance(out_dims, Seq) and out_dims.kind == "tuple"
+    return (
+        out_dims.items[0]
+        if is_single and isinstance(out_dims, Seq) and len(out_dims.items) == 1
+        else out_dims
+    )
+
+
+def _check_returned(m: Machine, result: Value, out_dims: Value, spot: Spot, entry: Step) -> None:
+    def check(leaf: Value, dim: Value) -> Value:
+        if dim != NONE and dims.is_known(dim) and (described := dims.non_tensor(m, leaf)):
+            m.emit(NonTensorResult(spot=spot, described=described, chain=(*m.context.chain, entry)))
+        return leaf
+
+    with suppress(dims.Misfit):
+        dims.pair_up(_for_result(out_dims, result), result, check)
+
+
+def _lowered(batching: dims.Batching, out_dims: Value, result: Value, spot: Spot) -> Value:
+    try:
+        lowered = dims.pair_up(_for_result(out_dims, result), result, batching.lower)
+    except dims.Misfit as misfit:
+        batching.problems.insert(0, str(misfit))
+        lowered = batching.m.unknown()
+    if batching.problems:
+        batching.m.emit(DimsMismatch(spot=spot, option="out_dims", problem=batching.problems[0]))
+    return lowered

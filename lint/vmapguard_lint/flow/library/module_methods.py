@@ -1,0 +1,130 @@
+"""The methods that every `torch.nn.Module` has."""
+
+from dataclasses import replace
+
+from vmapguard_lint.flow.containers import extend
+from vmapguard_lint.flow.lattice import join_all, tensors
+from vmapguard_lint.flow.library import layers
+from vmapguard_lint.flow.library.layers import HOOKS, ITEMS, MODULE
+from vmapguard_lint.flow.library.registry import model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import (
+    FALSE,
+    NONE,
+    TEXT,
+    TRUE,
+    Dict,
+    External,
+    Instance,
+    Invocation,
+    Native,
+    Seq,
+    Tensor,
+    Value,
+    text,
+)
+
+
+def modules_of(value: Value) -> list[Instance]:
+    return layers.descendants(value) if isinstance(value, Instance) else []
+
+
+def state_of(m: Machine, module: Value, role: str | None) -> Tensor:
+    """What a module's parameters, or its buffers, or with no role both, have in common."""
+    held = [t for part in modules_of(module) for t in tensors(*part.attributes.values()) if t.role]
+    common = join_all(t for t in held if role in (None, t.role))
+    known = common if isinstance(common, Tensor) else Tensor(maybe=m.context.mapping)
+    return replace(known, shape=None, role="parameter" if role == "parameter" else "buffer" if role else None)
+
+
+@model(MODULE, "to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type", "to_empty", "share_memory")
+@model(MODULE, "zero_grad", "load_state_dict", "compile")
+def _unchanged(_: Machine, call: Invocation) -> Value:
+    return call.get(0)
+
+
+@model(MODULE, "requires_grad_")
+def _set_requires_grad(_: Machine, call: Invocation) -> Value:
+    for part in modules_of(call.get(0)) if call.get(1, "requires_grad", default=TRUE) != TRUE else ():
+        frozen = {name: t for name, t in part.attributes.items() if isinstance(t, Tensor) and t.role}
+        part.attributes.update({name: replace(t, sources=frozenset()) for name, t in frozen.items()})
+    return call.get(0)
+
+
+@model(MODULE, "eval")
+def _eval(m: Machine, call: Invocation) -> Value:
+    m.call_method(call.get(0), "train", call.given(FALSE))
+    return call.get(0)
+
+
+@model(MODULE, "train")
+def _train(m: Machine, call: Invocation) -> Value:
+    module, mode = call.get(0), call.get(1, "mode", default=TRUE)
+    m.set_attribute(module, "training", mode, call.spot)
+    for child in list(layers.children(module)) if isinstance(module, Instance) else ():
+        if module not in layers.descendants(child):
+            m.call_method(child, "train", call.given(mode))
+    return module
+
+
+@named_model(MODULE, "parameters", "named_parameters", "buffers", "named_buffers")
+def _state(name: str, m: Machine, call: Invocation) -> Value:
+    tensor = state_of(m, call.get(0), "parameter" if "parameters" in name else "buffer")
+    return Seq("iterator", [], Seq("tuple", [TEXT, tensor]) if name.startswith("named") else tensor)
+
+
+@model(MODULE, "state_dict")
+def _state_dict(m: Machine, call: Invocation) -> Value:
+    return Dict({}, replace(state_of(m, call.get(0), None), sources=frozenset()), m.context)
+
+
+@named_model(MODULE, "modules", "named_modules", "children", "named_children")
+def _submodules(name: str, _: Machine, call: Invocation) -> Value:
+    module = call.get(0)
+    found = (
+        list(layers.children(module))
+        if "children" in name and isinstance(module, Instance)
+        else modules_of(module)
+    )
+    return Seq(
+        "iterator", [Seq("tuple", [TEXT, part]) if name.startswith("named") else part for part in found]
+    )
+
+
+@model(MODULE, "apply")
+def _apply(m: Machine, call: Invocation) -> Value:
+    for part in modules_of(call.get(0)):
+        m.call(call.get(1, "fn"), call.given(part))
+    return call.get(0)
+
+
+@named_model(MODULE, "register_buffer", "register_parameter", "register_module", "add_module")
+def _register(name: str, m: Machine, call: Invocation) -> Value:
+    module, key, value = call.get(0), text(call.get(1, "name")), call.get(2, "tensor", "param", "module")
+    if name == "register_buffer" and isinstance(value, Tensor):
+        value = replace(value, role="buffer")
+    items = module.attributes.get(ITEMS) if isinstance(module, Instance) else None
+    if name.endswith("module") and isinstance(items, Seq):
+        extend(m, items, Seq("list", [value]), call.spot)
+    if isinstance(module, Instance):  # Under a name that is not known, it must still follow eval().
+        module.attributes[key or f"<{len(module.attributes)}>"] = value
+    return NONE
+
+
+@model(MODULE, "register_forward_hook")
+def _register_hook(m: Machine, call: Invocation) -> Value:
+    module = call.get(0)
+    if not isinstance(module, Instance):
+        return m.unknown()
+    hooks = module.attributes.setdefault(HOOKS, Seq("list", [], None, module.born))
+    m.call_method(hooks, "append", call.given(call.get(1, "hook")))
+    remove = Native(lambda _: module.attributes.pop(HOOKS, NONE))
+    return Instance(External("torch.utils.hooks.RemovableHandle"), m.context, {"remove": remove})
+
+
+@model("torch.func", "replace_all_batch_norm_modules_")
+def _replace_batch_norm(_: Machine, call: Invocation) -> Value:
+    for part in modules_of(call.get(0, "root")):
+        if layers.STATISTICS in part.attributes:
+            part.constructor = None
+    return call.get(0, "root")

@@ -1,0 +1,78 @@
+"""The tensors that operations give: batched and differentiated as their inputs are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from vmapguard_lint.flow.context import DIFFERENTIATING, Mode
+from vmapguard_lint.flow.events import Spot, Step, UnbatchedWrite
+from vmapguard_lint.flow.lattice import possible_levels, sure_levels, tensors
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import UNKNOWN, Backward, Record, Shape, Tensor, Value
+
+
+def derive(
+    m: Machine,
+    inputs: Sequence[Value],
+    shape: Shape | None = None,
+    *,
+    boolean: bool | None = None,
+    differentiable: bool = True,
+    replay: Callable[[Backward], None] = lambda _: None,
+) -> Tensor:
+    """A tensor computed from these values. `replay` is called if a batched backward pass reaches it."""
+    found, context = tensors(*inputs), m.context
+    tracked = tuple(t for t in found if t.sources) if differentiable and not context.no_grad else ()
+    return Tensor(
+        levels=sure_levels(*inputs) & context.mapping,
+        maybe=possible_levels(*inputs) & context.mapping,
+        shape=shape,
+        boolean=boolean,
+        origin=next((t.origin for t in found if t.levels and t.origin), None),
+        sources=frozenset().union(*(t.sources for t in tracked)),
+        tape=(Record(tracked, replay),) if tracked else (),
+        wrapped=bool(context.levels) and context.levels[-1].mode in DIFFERENTIATING,
+        role=found[0].role if found else None,
+    )
+
+
+def drawn(m: Machine, tensor: Tensor, spot: Spot, surely: bool) -> Tensor:
+    """The result of a random op: batched wherever `randomness="different"`, whatever its inputs are."""
+    mapping = [level for level in m.context.levels if level.mode is Mode.VMAP]
+    different = frozenset(level for level in mapping if level.randomness == "different" and surely)
+    maybe = tensor.maybe | {level for level in mapping if level.randomness != "same"}
+    origin = tensor.origin or Step(spot, 'is batched, since `randomness="different"`')
+    return replace(
+        tensor, levels=tensor.levels | different, maybe=maybe, origin=origin if different else tensor.origin
+    )
+
+
+def check_write(m: Machine, target: Tensor, written: Sequence[Value], spot: Spot, operation: str) -> bool:
+    """Report a write of values that have a batch dimension which the target lacks. True if there is one."""
+    levels = sure_levels(*written) & m.context.mapping
+    if levels <= target.maybe:
+        return False
+    event = UnbatchedWrite(spot=spot, operation=operation)
+    if target.factory is not None:
+        name = next((name for name, has in target.factory.batched if levels <= has), None)
+        event = replace(event, factory=target.factory.spot, batched_name=name)
+    m.emit(event, *written)
+    return True
+
+
+def rebind(m: Machine, old: Value, new: Value) -> None:
+    """Let the local variables that hold a tensor see a change made to it in place."""
+    names = m.frame.scope.names
+    if old is not UNKNOWN:
+        names.update({name: new for name, value in names.items() if value is old})
+
+
+def run_backward(outputs: Value, backward: Backward) -> None:
+    """Replay every call between the outputs and the sources that the pass wants."""
+    pending, seen = tensors(outputs), set()
+    while pending:
+        tensor = pending.pop()
+        for record in tensor.tape if tensor.sources & backward.wanted else ():
+            if record not in seen:
+                seen.add(record)
+                record.replay(backward)
+                pending += record.inputs

@@ -1,0 +1,226 @@
+"""The parts of the standard library, and of torch's utilities, that pass functions and values on."""
+
+from dataclasses import replace
+from functools import partial
+
+from vmapguard_lint.flow.hierarchy import external_base
+from vmapguard_lint.flow.lattice import join_all, leaves, map_leaves
+from vmapguard_lint.flow.library import unresolved
+from vmapguard_lint.flow.library.registry import listed, model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host
+from vmapguard_lint.flow.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    Class,
+    Const,
+    Descriptor,
+    Dict,
+    External,
+    Instance,
+    Invocation,
+    Native,
+    Partial,
+    Scope,
+    Seq,
+    Tensor,
+    Value,
+    Wrapped,
+    text,
+)
+
+_OPERATORS = listed("add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem")
+_EXPECT_ERRORS = ("raises", "suppress", "assertRaises", "assertRaisesRegex")
+_IDENTITY = Native(lambda call: call.get(0))
+
+
+def call(m: Machine, name: str, given: Invocation) -> Value:
+    """A call into a library that has no model."""
+    if name.rpartition(".")[2] in _EXPECT_ERRORS:
+        return Instance(External("errors caught"))
+    if name.startswith(("builtins.", "logging.", "warnings.", "typing.")):
+        return m.unknown()
+    return unresolved.call(m, given)
+
+
+def effect_of_entering(manager: Value) -> dict[str, bool]:
+    """The changes to the context inside `with manager:`."""
+    if external_base(manager) == "errors caught":
+        return {"errors_caught": True}
+    if isinstance(manager, Instance) and external_base(manager) == "grad mode":
+        return {"no_grad": manager.attributes["enabled"] == FALSE}
+    return {}
+
+
+def decorate_with(manager: Instance, given: Invocation) -> Value | None:
+    is_manager = external_base(manager) in ("grad mode", "neutral context")
+    return Wrapped(given.get(0), effect_of_entering(manager)) if is_manager else None
+
+
+@named_model("torch", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
+def _grad_mode(name: str, _: Machine, given: Invocation) -> Value:
+    enabled = given.get(0, "mode") if name == "set_grad_enabled" else TRUE if name == "enable_grad" else FALSE
+    manager = Instance(External("grad mode"), attributes={"enabled": enabled})
+    is_bare_decorator = (
+        name != "set_grad_enabled" and given.positional and not isinstance(given.get(0), Const)
+    )
+    return Wrapped(given.get(0), effect_of_entering(manager)) if is_bare_decorator else manager
+
+
+@model("torch", "autocast")
+@model("torch.amp", "autocast")
+@model("torch.profiler", "record_function")
+def _neutral_context(_: Machine, __: Invocation) -> Value:
+    return Instance(External("neutral context"))
+
+
+@model("torch", "compile")
+@model("torch.jit", "script", "ignore", "unused", "export")
+@model("torch.compiler", "disable", "allow_in_graph")
+@model("torch.func", "functionalize")
+@model("functools", "cache", "lru_cache", "update_wrapper", "total_ordering")
+@model("typing", "final", "override", "no_type_check")
+@model("typing_extensions", "final", "override")
+@model("abc", "abstractmethod")
+@model("beartype", "beartype")
+@model("jaxtyping", "jaxtyped")
+@model("typeguard", "typechecked")
+def _transparent_decorator(_: Machine, given: Invocation) -> Value:
+    decorated = given.get(0, "model", "fn", default=NONE)
+    return _IDENTITY if isinstance(decorated, Const) else decorated
+
+
+@model("functools", "wraps")
+def _wraps(_: Machine, __: Invocation) -> Value:
+    return _IDENTITY
+
+
+@model("typing", "cast")
+def _cast(_: Machine, given: Invocation) -> Value:
+    return given.get(1, "val")
+
+
+@model("functools", "partial")
+def _partial(_: Machine, given: Invocation) -> Value:
+    return Partial(given.get(0), given.without(1))
+
+
+@model("functools", "cached_property")
+def _cached_property(_: Machine, given: Invocation) -> Value:
+    return Descriptor("property", given.get(0))
+
+
+@model("functools", "reduce")
+def _reduce(m: Machine, given: Invocation) -> Value:
+    source = items_of(m, given.get(1), given.spot)
+    values = [*given.positional[2:3], *source.items, *([] if source.rest is None else [source.rest] * 2)]
+    total = values[0] if values else m.unknown()
+    for value in values[1:]:
+        total = m.call(given.get(0), given.given(total, value))
+    return replace(total, shape=None) if source.rest is not None and isinstance(total, Tensor) else total
+
+
+@named_model("operator", *_OPERATORS)
+def _operator(name: str, m: Machine, given: Invocation) -> Value:
+    return m.operate(name.rstrip("_"), given.get(0), given.get(1), given.spot)
+
+
+@named_model("itertools", "product", "combinations", "permutations", "pairwise")
+def _tuples(name: str, m: Machine, given: Invocation) -> Value:
+    items = [
+        any_item(m, source, given.spot) for source in given.positional[: None if name == "product" else 1]
+    ]
+    is_exact = name == "product" and not given.keywords and given.rest is None
+    return Seq("iterator", [], Seq("tuple", items) if is_exact else Seq("tuple", [], join_all(items)))
+
+
+@model("itertools", "chain")
+def _chain(m: Machine, given: Invocation) -> Value:
+    return Seq("iterator", [], join_all(any_item(m, source, given.spot) for source in given.values))
+
+
+@model("dataclasses", "dataclass")
+def _dataclass(m: Machine, given: Invocation) -> Value:
+    cls = given.get(0, default=NONE)
+    if isinstance(cls, Class):
+        cls.is_dataclass = True
+    return Native(partial(_dataclass, m)) if cls == NONE else cls
+
+
+@model("dataclasses", "field")
+def _field(m: Machine, given: Invocation) -> Value:
+    factory = given.get(None, "default_factory")
+    return given.keywords.get("default") or Native(lambda then: m.call(factory, then))
+
+
+@model("dataclasses", "replace")
+def _replace(m: Machine, given: Invocation) -> Value:
+    old = given.get(0)
+    is_known = isinstance(old, Instance) and not given.more_keywords
+    return (
+        Instance(old.cls, m.context, old.attributes | given.keywords)
+        if is_known and isinstance(old, Instance)
+        else m.unknown()
+    )
+
+
+@model("collections", "namedtuple")
+def _namedtuple(m: Machine, given: Invocation) -> Value:
+    listed = given.get(1, "field_names")
+    names = [text(item) or "" for item in listed.items] if isinstance(listed, Seq) else [text(listed) or ""]
+    fields = " ".join(names).replace(",", " ").split()
+    body = Scope(m.frame.scope.module, "class")
+    return (
+        Class(text(given.get(0)) or "tuple", body, [External("typing.NamedTuple")], fields)
+        if fields
+        else m.unknown()
+    )
+
+
+@model("types", "SimpleNamespace")
+@model("argparse", "Namespace")
+def _namespace(m: Machine, given: Invocation) -> Value:
+    return Instance(External("types.SimpleNamespace"), m.context, dict(given.keywords))
+
+
+@named_model("copy", "copy", "deepcopy")
+def _copy(name: str, m: Machine, given: Invocation) -> Value:
+    copies: dict[Value, Value] = {}
+
+    def duplicate(value: Value) -> Value:
+        if isinstance(value, Instance) and value not in copies:
+            copy = copies[value] = replace(value, born=m.context, attributes=dict(value.attributes))
+            if name == "deepcopy":
+                copy.attributes = {key: map_leaves(duplicate, held) for key, held in value.attributes.items()}
+        return copies.get(value, value)
+
+    original = given.get(0, "x")
+    for leaf in leaves(original) if name == "deepcopy" else [original]:
+        read_on_host(m, leaf, given.spot, f"`copy.{name}`, which needs its storage,")
+    copied = map_leaves(
+        duplicate if name == "deepcopy" or isinstance(original, Instance) else lambda v: v, original
+    )
+    return replace(copied, born=m.context) if isinstance(copied, (Seq, Dict)) else copied
+
+
+@model("pytree", "tree_map")
+def _tree_map(m: Machine, given: Invocation) -> Value:
+    others = [join_all(leaves(tree)) for tree in given.positional[2:]]
+
+    def change(leaf: Value) -> Value:
+        result = m.call(given.get(0, "func"), given.given(leaf, *others))
+        is_tree = not isinstance(leaf, Tensor) or leaf.opaque
+        return (
+            (replace(result, opaque=True, shape=None) if isinstance(result, Tensor) else m.unknown())
+            if is_tree
+            else result
+        )
+
+    return map_leaves(change, given.get(1, "tree"))
+
+
+@named_model("pytree", "tree_leaves", "tree_flatten")
+def _tree_leaves(name: str, m: Machine, given: Invocation) -> Value:
+    found = Seq("list", [], join_all(leaves(given.get(0, "tree"))), m.context)
+    return found if name == "tree_leaves" else Seq("tuple", [found, m.unknown()])

@@ -1,0 +1,146 @@
+"""The attributes of tensors, and the calls that look only at their metadata or read them on the host."""
+
+import math
+from dataclasses import replace
+
+from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
+from vmapguard_lint.flow.events import AutogradCall, SilentDifference, Spot
+from vmapguard_lint.flow.lattice import possible_levels
+from vmapguard_lint.flow.library import factories, results, shapes, tensors
+from vmapguard_lint.flow.library.registry import MODELS, model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.protocols import read_on_host
+from vmapguard_lint.flow.values import (
+    ARRAY,
+    FALSE,
+    NONE,
+    NUMBER,
+    OTHER,
+    TRUE,
+    UNKNOWN,
+    Const,
+    Dict,
+    External,
+    Invocation,
+    Partial,
+    Plain,
+    Seq,
+    Tensor,
+    Unknown,
+    Value,
+    flag,
+    is_batched,
+)
+
+_VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+_METADATA = frozenset({"dtype", "device", "layout", "names", "itemsize", "nbytes"})
+# No common class but Tensor has these, so they tell what an unknown value is.
+_TELLING = frozenset({"clone", "new_zeros", "new_ones", "new_empty", "new_full", "backward"})
+
+
+def read(m: Machine, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
+    if isinstance(owner, Unknown):
+        return _of_unknown(m, owner, name, spot)
+    if name == "shape":
+        return shapes.as_value(owner.shape)
+    if name == "ndim":
+        return _rank(m, Invocation(spot, (owner,)))
+    if name in ("requires_grad", "grad_fn"):
+        return _autograd_flag(m, owner, name, spot)
+    if name == "data":
+        return _data(m, owner, spot)
+    if name in _VIEWS:
+        shape = owner.shape if name.islower() else owner.shape and (None,) * len(owner.shape)
+        return results.derive(m, [owner], shape, boolean=owner.boolean)
+    if owner.opaque and name in ("items", "values", "keys", "get"):
+        return Partial(External(f"builtins.dict.{name}"), Invocation(spot, (Dict({}, owner),)))
+    if _is_method(m, name):
+        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
+    return OTHER if name in _METADATA else m.unknown()
+
+
+def write(m: Machine, owner: Tensor, name: str, value: Value, spot: Spot) -> None:
+    if name == "data" and owner.levels:
+        m.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner)
+    elif name == "requires_grad" and value == TRUE and not owner.levels:
+        results.rebind(m, owner, factories.as_leaf(owner))
+
+
+def _is_method(m: Machine, name: str) -> bool:
+    return f"torch.Tensor.{name}" in MODELS or m.catalog.spelling(f"torch.Tensor.{name}") is not None
+
+
+def _of_unknown(m: Machine, owner: Unknown, name: str, spot: Spot) -> Value:
+    if name == "requires_grad_":
+        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
+    if (name in _TELLING or tensors.is_in_place(name)) and _is_method(m, name):
+        receiver = Tensor(maybe=owner.maybe, escape=owner.escape, opaque=True)
+        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (receiver,)))
+    if name == "shape" or name in _METADATA:
+        return UNKNOWN
+    m.use(owner)
+    return m.unknown()
+
+
+def _autograd_flag(m: Machine, tensor: Tensor, name: str, spot: Spot) -> Value:
+    """A batched tensor says that it needs no gradient, though the batch behind it does."""
+    is_hidden = any(level.mode is Mode.VMAP for level in tensor.levels)
+    if is_hidden and not m.context.has(DIFFERENTIATING) and (tensor.sources or tensor.opaque):
+        m.emit(SilentDifference(spot=spot, kind="autograd flag", operation=f"`.{name}`"), tensor)
+    return NUMBER if name == "requires_grad" else OTHER
+
+
+def _data(m: Machine, tensor: Tensor, spot: Spot) -> Value:
+    if tensor.opaque and not tensor.levels:
+        return m.unknown()
+    if tensor.levels and not tensor.wrapped and m.context.has(FUNCTORCH_BATCHING):
+        m.emit(AutogradCall(spot=spot, feature="data", operation="`.data`"), tensor)
+    return replace(tensor, sources=frozenset(), tape=())
+
+
+def _shape_of(call: Invocation) -> tuple[int | None, ...] | None:
+    tensor = call.get(0, "input")
+    return tensor.shape if isinstance(tensor, Tensor) else None
+
+
+@model("torch.Tensor", "dim", "ndimension")
+def _rank(_: Machine, call: Invocation) -> Value:
+    shape = _shape_of(call)
+    return NUMBER if shape is None else Const(len(shape))
+
+
+@model("torch.Tensor", "size")
+def _size(m: Machine, call: Invocation) -> Value:
+    shape, dim = shapes.as_value(_shape_of(call)), call.get(1, "dim", default=NONE)
+    return shape if dim == NONE else m.operate("getitem", shape, dim, call.spot)
+
+
+@model("torch", "numel")
+@model("torch.Tensor", "numel", "nelement")
+def _element_count(_: Machine, call: Invocation) -> Value:
+    shape = _shape_of(call)
+    return NUMBER if shape is None or None in shape else Const(math.prod(size or 0 for size in shape))
+
+
+@named_model("torch.Tensor", "item", "tolist", "numpy", "data_ptr", "storage", "untyped_storage", "__array__")
+def _to_host(name: str, m: Machine, call: Invocation) -> Value:
+    if read_on_host(m, call.get(0), call.spot, f"`.{name}()`"):
+        return m.unknown()
+    return {"item": NUMBER, "numpy": ARRAY}.get(name, OTHER)
+
+
+@model("torch", "is_tensor")
+def is_tensor(_: Machine, call: Invocation) -> Value:
+    value = call.get(0, "obj")
+    return FALSE if isinstance(value, (Const, Plain, Seq, Dict)) else flag(isinstance(value, Tensor) or None)
+
+
+@model("torch._C._functorch", "is_batchedtensor", "is_functorch_wrapped_tensor")
+def _is_batched(_: Machine, call: Invocation) -> Value:
+    value = call.get(0)
+    return TRUE if is_batched(value) else NUMBER if possible_levels(value) else FALSE
+
+
+@model("torch._C", "_are_functorch_transforms_active")
+def _transforms_active(m: Machine, _: Invocation) -> Value:
+    return flag(m.context.has(FUNCTORCH_BATCHING) or None)

@@ -1,0 +1,181 @@
+"""Calls of torch's functions and of tensors' methods. What vmap does with each comes from the catalog."""
+
+from dataclasses import replace
+from functools import partial
+
+from pytest_vmapguard.catalog import Result, Spelling
+from vmapguard_lint.flow.events import OutArgument
+from vmapguard_lint.flow.lattice import sure_levels, vague
+from vmapguard_lint.flow.library import effects, results, shapes, unresolved
+from vmapguard_lint.flow.library.effects import TorchCall
+from vmapguard_lint.flow.library.registry import listed
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import (
+    NONE,
+    OTHER,
+    TEXT,
+    Const,
+    External,
+    Invocation,
+    Seq,
+    Shape,
+    Tensor,
+    Value,
+)
+
+# These take only a shape, a dtype or a device from their other arguments.
+_FOLLOW_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
+_EACH_ON_ITS_OWN = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
+_KEEP_DTYPE = listed(
+    "and or xor invert rand ror rxor clone contiguous cpu cuda reshape flatten tril triu roll "
+    "flip repeat bitwise_and bitwise_or bitwise_xor bitwise_not stack cat"
+)
+_COPIES = frozenset({"clone", "contiguous", "to", "type_as", "float", "double"})
+_ARITHMETIC = listed("add sub mul truediv floordiv mod pow neg pos radd rsub rmul rtruediv rpow")
+_WITH_INDICES = frozenset({"max", "min", "median", "nanmedian"})
+_IN_PLACE_OPERATORS = frozenset(
+    f"__i{name}__" for name in listed("add sub mul truediv floordiv mod pow and or xor lshift rshift")
+)
+
+
+def is_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def call(m: Machine, name: str, given: Invocation) -> Value:
+    spelling, last = m.catalog.spelling(name), name.rpartition(".")[2]
+    first = given.get(0, "input", "self", "tensor")
+    if isinstance(first, Tensor) and first.opaque and vague(given.get(1, default=NONE)) == TEXT:
+        return replace(first, shape=None) if last == "to" else m.unknown()  # A method of a dict-like pytree.
+    if spelling is None:
+        return unresolved.call(m, given)
+    m.use(*given.values)
+    if _is_refused(m, name, given):
+        return m.unknown()
+    op = TorchCall(spelling, given)
+    if effects.report_forward(m, op):
+        return m.unknown()
+    if is_in_place(last) and isinstance(first, Tensor):
+        return _changed_in_place(m, op, first)
+    return _result(m, op, last.strip("_"))
+
+
+def result_of(m: Machine, op: TorchCall, inputs: list[Value], shape: Shape | None = None) -> Tensor:
+    spelling = op.spelling
+    tensor = results.derive(
+        m,
+        inputs,
+        shape,
+        boolean=spelling.result is Result.BOOL_TENSOR or None,
+        differentiable=spelling.differentiable,
+        replay=partial(effects.report_backward, m, op, m.context),
+    )
+    is_random = effects.is_random(op) if m.context.levels else False
+    return tensor if is_random is False else results.drawn(m, tensor, op.call.spot, surely=bool(is_random))
+
+
+def packed(m: Machine, spelling: Spelling, tensor: Tensor) -> Value:
+    """The tensor, several like it, or a Python value: whichever the spelling returns."""
+    match spelling.result:
+        case Result.PYTHON:
+            return OTHER
+        case Result.TENSORS:
+            return Seq("results", [], tensor, m.context)
+        case Result.VARIES:
+            return replace(tensor, opaque=True, shape=None)
+    return tensor
+
+
+def _is_refused(m: Machine, name: str, given: Invocation) -> bool:
+    """Report `out=` and writes into unbatched tensors, which fail alike for every op."""
+    out = given.keywords.get("out")
+    if isinstance(out, (Tensor, Seq)) and sure_levels(*given.values) & m.context.mapping:
+        m.emit(OutArgument(spot=given.spot, operation=name), *given.values)
+        return True
+    last, target = name.rpartition(".")[2], given.get(0)
+    if not is_in_place(last) or last in _FOLLOW_FIRST or not isinstance(target, Tensor):
+        return False
+    operation = "this in-place operator" if last.startswith("__") else f"`{last}`"
+    return results.check_write(m, target, given.without(1).values, given.spot, operation)
+
+
+def _changed_in_place(m: Machine, op: TorchCall, target: Tensor) -> Tensor:
+    computed = result_of(m, op, op.call.values)
+    # Only ops such as unsqueeze_ change the shape, and those are views.
+    is_reshaped = any(
+        "view" in o.tags for o in m.catalog.overloads(f"aten::{op.spelling.name.rpartition('.')[2][:-1]}")
+    )
+    changed = replace(
+        target, sources=computed.sources, tape=computed.tape, shape=None if is_reshaped else target.shape
+    )
+    if m.context.no_grad:
+        changed = replace(changed, sources=target.sources, tape=target.tape)
+    results.rebind(m, target, changed)
+    return changed
+
+
+def _result(m: Machine, op: TorchCall, name: str) -> Value:
+    given, spelling = op.call, op.spelling
+    first = given.get(0, "input")
+    if name in _EACH_ON_ITS_OWN:
+        parts = first.items if isinstance(first, Seq) else given.positional
+        each: list[Value] = [result_of(m, op, [part]) for part in parts]
+        is_single = len(each) == 1 and name.startswith("atleast") and not isinstance(first, Seq)
+        return (
+            each[0] if is_single else Seq("tuple", each, None if given.rest is None and each else m.unknown())
+        )
+    tensor = result_of(
+        m, op, [first] if name in _FOLLOW_FIRST else given.values, _shape(spelling, name, given)
+    )
+    if isinstance(first, Tensor):
+        tensor = _like_first(tensor, first, spelling, name, given)
+    if name in _WITH_INDICES:
+        return _extremum(m, tensor, given)
+    if name == "where" and len(given.values) == 3:
+        return tensor
+    if name == "unbind" and isinstance(first, Tensor) and first.shape:
+        at = shapes.axis(given.get(1, "dim", default=Const(0)), len(first.shape))
+        tensor = replace(tensor, shape=None if at is None else first.shape[:at] + first.shape[at + 1 :])
+    return packed(m, spelling, tensor)
+
+
+def _shape(spelling: Spelling, name: str, given: Invocation) -> Shape | None:
+    known = shapes.of_result(name, given)
+    is_elementwise = spelling.pointwise or name in _ARITHMETIC
+    if known is None and is_elementwise and given.is_complete and name not in _WITH_INDICES:
+        return shapes.broadcast(given.values)
+    return known
+
+
+def _like_first(tensor: Tensor, first: Tensor, spelling: Spelling, name: str, given: Invocation) -> Tensor:
+    """Carry over what the result shares with the op's first argument."""
+    dtypes = [value.name for value in given.values if isinstance(value, External)]
+    if "torch.bool" in dtypes:
+        tensor = replace(tensor, boolean=True)
+    elif (
+        (
+            tensor.boolean is None
+            and (spelling.view or name in _KEEP_DTYPE)
+            and not dtypes
+            and name not in _COPIES
+        )
+        or name in ("clone", "contiguous")
+        or (name == "to" and vague(given.get(1, "device")) == TEXT)
+    ):
+        tensor = replace(tensor, boolean=first.boolean)
+    if name in _COPIES or spelling.view:
+        tensor = replace(tensor, factory=first.factory)
+    stays_opaque = name in ("clone", "detach", "to", "cpu", "cuda")
+    return replace(tensor, opaque=True) if first.opaque and stays_opaque else tensor
+
+
+def _extremum(m: Machine, tensor: Tensor, given: Invocation) -> Value:
+    """`max(x)` and `max(x, y)` give a tensor, and `max(x, dim)` values and indices."""
+    second = given.get(1, "dim", "other", "axis", default=NONE)
+    if isinstance(second, Tensor):
+        return replace(tensor, shape=shapes.broadcast(given.values))
+    if second == NONE:
+        return tensor
+    if not isinstance(second, Const):
+        return replace(tensor, opaque=True, shape=None)
+    return Seq("results", [tensor, replace(tensor, sources=frozenset(), tape=())], None, m.context)

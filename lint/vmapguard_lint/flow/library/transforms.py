@@ -1,0 +1,63 @@
+"""The entries: functions that take a function and give it back mapped or differentiated."""
+
+from dataclasses import replace
+from functools import partial
+
+from vmapguard_lint.flow.context import Level, Mode
+from vmapguard_lint.flow.library import derivatives, dims, mapping
+from vmapguard_lint.flow.library.entering import NO_SITES
+from vmapguard_lint.flow.library.registry import model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import NONE, Const, Invocation, Native, Transformed, Value, text
+
+LEGACY_VMAP = "torch.legacy_vmap"
+_MODES = {"grad": Mode.GRAD, "grad_and_value": Mode.GRAD, "jacrev": Mode.JACREV, "jacfwd": Mode.JACFWD}
+
+
+@named_model("torch.func", "vmap", "hessian", *_MODES)
+def _transform(entry: str, m: Machine, call: Invocation) -> Value:
+    transformed = Transformed(entry, call.get(0, "func"), call.without(1, "func"))
+    if entry not in NO_SITES:
+        m.note_site(call.spot, entry, False, "what it returns is called where that cannot be followed")
+        m.created.append(transformed)
+    return transformed
+
+
+@model(*LEGACY_VMAP.split("."))
+def _legacy_vmap(m: Machine, call: Invocation) -> Value:
+    return _transform("legacy vmap", m, call)
+
+
+def apply_declared_wrapper(m: Machine, name: str, call: Invocation) -> Value:
+    """A wrapper from the config is called as vmap is, or with the function and its arguments at once."""
+    if not call.positional:  # As a decorator with options.
+        return Native(lambda then: apply_declared_wrapper(m, name, replace(then, keywords=call.keywords)))
+    rest = call.without(1)
+    is_immediate = rest.rest is not None or not all(map(dims.is_known, rest.positional))
+    options = replace(rest, positional=(), rest=None) if is_immediate else rest
+    mapped = _transform("vmap", m, options.after(call.get(0)))
+    assert isinstance(mapped, Transformed)
+    mapped.is_declared = True
+    return run(m, mapped, replace(rest, keywords={})) if is_immediate else mapped
+
+
+def run(m: Machine, transformed: Transformed, call: Invocation) -> Value:
+    transformed.was_called = True
+    entry, options = transformed.entry, transformed.options
+    if entry == "vmap":
+        randomness = text(options.get(2, "randomness", default=Const("error")))
+        if transformed.is_declared and "randomness" not in options.keywords:
+            randomness = None
+        return mapping.run(m, transformed, Level(Mode.VMAP, entry, randomness), call)
+    if entry == "legacy vmap":
+        return mapping.run(m, transformed, Level(Mode.LEGACY_VMAP, "the legacy vmap"), call)
+    if entry == "hessian":
+        inner = Native(partial(derivatives.run, m, transformed, Level(Mode.JACREV, entry)))
+        return derivatives.run(
+            m, Transformed("jvp", inner, options), Level(Mode.JACFWD, entry, "error"), call
+        )
+    # One row at a time needs no vmap.
+    chunk_size = options.get(None, "chunk_size", default=NONE)
+    mode = Mode.GRAD if chunk_size == Const(1) else _MODES[entry]
+    randomness = text(options.get(None, "randomness", default=Const("error")))
+    return derivatives.run(m, transformed, Level(mode, entry, randomness), call)

@@ -1,0 +1,73 @@
+"""Which functions of a module can lead to a transform, judged by the names that they mention."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import libcst as cst
+
+from vmapguard_lint.flow.syntax import walk
+
+_DEFINITIONS = (cst.FunctionDef, cst.ClassDef)
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """A function, or another statement outside any function."""
+
+    node: cst.CSTNode
+    classes: tuple[str, ...]
+    """The names of the classes around it."""
+    mentions: frozenset[str]
+    binds: frozenset[str]
+
+
+def words(node: cst.CSTNode) -> frozenset[str]:
+    return frozenset(inner.value for inner in walk(node) if type(inner) is cst.Name)
+
+
+def leading_items(tree: cst.Module, leads: Collection[str]) -> tuple[list[Item], set[str]]:
+    """The items that mention a lead, those that no other calls first, and the leads with what they bind."""
+    items = list(_items(tree, ()))
+    known = set(leads)
+    found: list[Item] = []
+    while new := [item for item in items if item not in found and not known.isdisjoint(item.mentions)]:
+        found += new
+        known.update(*(item.binds for item in new))
+    found = [item for item in items if item in found]
+    return sorted(found, key=lambda item: _is_mentioned(item, found)), known
+
+
+def _is_mentioned(item: Item, items: Sequence[Item]) -> bool:
+    name = item.node.name.value if isinstance(item.node, cst.FunctionDef) else ""
+    if name in ("forward", "__call__"):  # Calling an instance mentions neither.
+        return True
+    return any(name in other.mentions for other in items if other is not item)
+
+
+def _items(owner: cst.CSTNode, classes: tuple[str, ...]) -> Iterator[Item]:
+    for node in reversed(list(walk(owner, skip=(*_DEFINITIONS, cst.BaseSmallStatement)))[1:]):
+        if isinstance(node, cst.ClassDef):
+            yield Item(
+                node, classes, frozenset().union(*map(words, node.bases)), frozenset({node.name.value})
+            )
+            yield from _items(node, (*classes, node.name.value))
+        elif isinstance(node, (cst.Import, cst.ImportFrom)):
+            for alias in () if isinstance(node.names, cst.ImportStar) else node.names:
+                yield Item(alias, classes, words(alias.name), words(alias.asname or alias.name))
+        elif isinstance(node, (cst.FunctionDef, cst.BaseSmallStatement)):
+            yield _item(node, classes)
+
+
+def _item(node: cst.CSTNode, classes: tuple[str, ...]) -> Item:
+    mentions, binds = set(), set(classes)
+    for inner in walk(node):
+        if type(inner) is cst.Name:
+            mentions.add(inner.value)
+        elif type(inner) is cst.AssignTarget or type(inner) is cst.AnnAssign:
+            if isinstance(inner.target, cst.Attribute):
+                binds.add(inner.target.attr.value)
+            elif not isinstance(node, cst.FunctionDef):
+                binds |= words(inner.target)
+    if isinstance(node, cst.FunctionDef) and not node.name.value.startswith("__"):
+        binds.add(node.name.value)
+    return Item(node, classes, frozenset(mentions), frozenset(binds))

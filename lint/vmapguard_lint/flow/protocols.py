@@ -1,0 +1,92 @@
+"""What Python asks of any value: whether it is true, and what iterating over it gives."""
+
+from dataclasses import replace
+
+import libcst as cst
+
+from vmapguard_lint.flow.events import HostRead, Spot, TruthTest
+from vmapguard_lint.flow.hierarchy import external_base, find_member
+from vmapguard_lint.flow.lattice import join_all
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import (
+    OTHER,
+    TEXT,
+    Class,
+    Const,
+    Dict,
+    Function,
+    Instance,
+    Invocation,
+    Native,
+    Partial,
+    Plain,
+    Seq,
+    Tensor,
+    Transformed,
+    Unknown,
+    Value,
+    is_batched,
+)
+
+MAX_ROWS = 6  # A tensor with more is iterated as if their number were unknown.
+
+
+def truth(
+    m: Machine, value: Value, spot: Spot, construct: str, statement: cst.If | None = None
+) -> bool | None:
+    """Whether the value is true, or None if that is not known."""
+    match value:
+        case Tensor(opaque=False) if value.levels:
+            m.use(value)
+            m.emit(TruthTest(spot=spot, construct=construct, statement=statement), value)
+        case Const():
+            return bool(value.value)
+        case Seq(kind="tuple" | "list" | "set") | Dict():
+            known = value.items if isinstance(value, Seq) else value.entries
+            return bool(known) if known or value.rest is None else None
+        case Function() | Class() | Partial() | Transformed() | Native():
+            return True
+    return None
+
+
+def read_on_host(m: Machine, value: Value, spot: Spot, reader: str) -> bool:
+    """Note that Python needs the value as a number or an array. True if that fails."""
+    m.use(value)
+    if is_batched(value):
+        m.emit(HostRead(spot=spot, reader=reader), value)
+    return is_batched(value)
+
+
+def items_of(m: Machine, value: Value, spot: Spot) -> Seq:
+    """A new sequence of what a `for` loop over the value sees."""
+    items, rest = _iterate(m, value, spot)
+    return Seq("iterator", list(items), rest, m.context)
+
+
+def any_item(m: Machine, value: Value, spot: Spot) -> Value:
+    return join_all(items_of(m, value, spot).members)
+
+
+def _iterate(m: Machine, value: Value, spot: Spot) -> tuple[list[Value], Value | None]:
+    match value:
+        case Seq(kind="set"):
+            return [], join_all(value.members) if value.members else None
+        case Seq():
+            return value.items, value.rest
+        case Dict():
+            return [Const(key) for key in value.entries], None if value.rest is None else OTHER
+        case Tensor():
+            count = value.shape[0] if value.shape else None
+            row = replace(value, shape=value.shape[1:] if value.shape else None)
+            return ([row] * count, None) if count is not None and count <= MAX_ROWS else ([], row)
+        case Const(value=str()):
+            return [], TEXT
+        case Plain():
+            return [], OTHER
+        case Unknown():
+            return [], value
+        case Instance() if find_member(value.cls, "__iter__") or external_base(value).startswith("torch.nn."):
+            iterator = m.call_method(value, "__iter__", Invocation(spot))
+            if isinstance(iterator, Seq):
+                return iterator.items, iterator.rest
+    return [], m.unknown()

@@ -1,0 +1,1 @@
+"""The meaning of Python itself: names, statements, expressions, functions and classes."""

@@ -1,0 +1,90 @@
+"""Reading and writing `owner.name`."""
+
+from vmapguard_lint.flow import library
+from vmapguard_lint.flow.containers import set_attribute
+from vmapguard_lint.flow.events import Escape, Spot
+from vmapguard_lint.flow.hierarchy import all_fields, find_member
+from vmapguard_lint.flow.lattice import join_all
+from vmapguard_lint.flow.library import layers, tensor_members
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.python import names
+from vmapguard_lint.flow.values import (
+    NONE,
+    TEXT,
+    Class,
+    Descriptor,
+    Either,
+    External,
+    Function,
+    Instance,
+    Invocation,
+    Namespace,
+    Partial,
+    Seq,
+    Super,
+    Tensor,
+    Transformed,
+    Value,
+    Wrapped,
+)
+
+
+def read(m: Machine, owner: Value, name: str, spot: Spot) -> Value:
+    match owner:
+        case Namespace() | External():
+            return names.member(m, owner, name)
+        case Instance() if name in owner.attributes:
+            return owner.attributes[name]
+        case Instance() if name == "__class__":
+            return owner.cls
+        case Instance() | Seq() if owner.cls is not None:
+            if isinstance(owner, Seq) and name in (fields := all_fields(owner.cls)[: len(owner.items)]):
+                return owner.items[fields.index(name)]
+            if (found := find_member(owner.cls, name)) is not None:
+                return _bind(m, found, owner, spot)
+        case Class() if (found := find_member(owner, name)) is not None:
+            return _bind(m, found, owner, spot)
+        case Class() | Function() if name == "__name__":
+            return TEXT
+        case Super(receiver=receiver):
+            cls = receiver.cls if isinstance(receiver, Instance) else receiver
+            found = find_member(cls, name, after=owner.after)
+            return (
+                library.member(m, receiver, name, spot) if found is None else _bind(m, found, receiver, spot)
+            )
+        case Either():
+            return join_all(read(m, option, name, spot) for option in owner.options if option != NONE)
+    return library.member(m, owner, name, spot)
+
+
+def write(m: Machine, owner: Value, name: str, value: Value, spot: Spot) -> None:
+    match owner:
+        case Instance():
+            layers.note_change(owner, name)
+            set_attribute(m, owner, name, value, spot)
+        case Tensor():
+            tensor_members.write(m, owner, name, value, spot)
+        case Class() | Namespace():
+            scope = owner.body if isinstance(owner, Class) else names.module_scope(m, owner.module)
+            value = m.stored(value, scope.born, Escape(spot=spot, place=f"the attribute `{name}`"))
+            scope.names[name] = m.overwritten(scope.born, scope.names.get(name), value)
+        case Either():
+            with m.within(guesses=m.guess()):
+                for option in owner.options:
+                    write(m, option, name, value, spot)
+
+
+def _bind(m: Machine, found: Value, receiver: Value, spot: Spot) -> Value:
+    """What a member of a class becomes when it is read from the class or from an instance."""
+    on_class = isinstance(receiver, Class)
+    match found:
+        case Descriptor(kind="staticmethod"):
+            return found.function
+        case Descriptor(kind="classmethod"):
+            cls = receiver.cls if isinstance(receiver, Instance) else receiver
+            return Partial(found.function, Invocation(spot, (cls,)))
+        case Descriptor() if not on_class:
+            return m.call(found.function, Invocation(spot, (receiver,)))
+        case Function() | Transformed() | Wrapped() if not on_class:
+            return Partial(found, Invocation(spot, (receiver,)))
+    return found

@@ -1,0 +1,152 @@
+"""Defining and running the project's functions."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import libcst as cst
+
+from vmapguard_lint.flow.events import Spot, Step
+from vmapguard_lint.flow.lattice import join_all, map_leaves, sure_levels, vague
+from vmapguard_lint.flow.library import custom_ops, unresolved
+from vmapguard_lint.flow.machine import Frame, Machine
+from vmapguard_lint.flow.python import names
+from vmapguard_lint.flow.values import (
+    NONE,
+    Const,
+    Data,
+    Dict,
+    Function,
+    Invocation,
+    Plain,
+    Scope,
+    Seq,
+    Tensor,
+    Value,
+)
+
+MAX_DEPTH = 48
+MAX_DEPTH_OUTSIDE = 12  # Outside any transform, calls matter only for what they build.
+MAX_RECURSION = 3
+MAX_LIKE_CALLS = 12  # Further calls of a function with like arguments reuse the last result.
+MAX_CALLS = 150
+
+
+def run_definition(m: Machine, node: cst.FunctionDef) -> None:
+    define = partial(_define, m, node)
+    value = define() if m.frame.scope.kind == "function" else names.later(m, define)
+    names.store(m, node.name.value, value, m.spot(node))
+
+
+def make_function(m: Machine, node: cst.FunctionDef | cst.Lambda) -> Function:
+    scope = m.frame.scope
+    defaults = {p.name.value: m.evaluate(p.default) for p in named_parameters(node) if p.default is not None}
+    name = node.name.value if isinstance(node, cst.FunctionDef) else "lambda"
+    if scope.kind == "class" and scope.parent is not None:
+        return Function(node, name, scope.parent, defaults, owner=scope)
+    function = Function(node, name, scope, defaults)
+    if not m.context.levels:
+        m.created.append(function)
+    return function
+
+
+def decorate(m: Machine, decorators: Sequence[cst.Decorator], value: Value) -> Value:
+    for decorator in reversed(decorators):
+        value = m.call(m.evaluate(decorator.decorator), Invocation(m.spot(decorator.decorator), (value,)))
+    return value
+
+
+def named_parameters(node: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
+    return [*node.params.posonly_params, *node.params.params, *node.params.kwonly_params]
+
+
+def call(m: Machine, function: Function, call: Invocation) -> Value:
+    stack = [frame.function.node for frame in m.frame.stack() if frame.function is not None]
+    likeness = (function, *map(_likeness, call.values))
+    used = m.budget.calls
+    used.update((likeness, function.node))
+    if used[likeness] > MAX_LIKE_CALLS and likeness in m.budget.results:
+        m.last_returns = []
+        return map_leaves(lambda leaf: leaf, m.budget.results[likeness])
+    too_deep = len(stack) >= (MAX_DEPTH if m.context.levels else MAX_DEPTH_OUTSIDE)
+    if too_deep or stack.count(function.node) >= MAX_RECURSION or used[function.node] > MAX_CALLS:
+        return unresolved.call(m, call, may_change_arguments=True)
+    result = _run(m, function, call)
+    if used[likeness] >= MAX_LIKE_CALLS:
+        m.budget.results[likeness] = map_leaves(vague, result)
+    return result
+
+
+def _define(m: Machine, node: cst.FunctionDef) -> Value:
+    function = make_function(m, node)
+    is_op = any(
+        custom_ops.is_definer(m.evaluate(d.decorator.func))
+        for d in node.decorators
+        if isinstance(d.decorator, cst.Call)
+    )
+    return (custom_ops.defined_by(m, node) if is_op else None) or decorate(m, node.decorators, function)
+
+
+def _likeness(value: Value) -> object:
+    if isinstance(value, (Data, Const, Plain, Seq, Dict)):
+        return type(value), sure_levels(value)
+    return value
+
+
+def _run(m: Machine, function: Function, call: Invocation) -> Value:
+    node, context = function.node, m.context
+    if context.levels and call.spot is not m.entry_call:
+        context = replace(context, chain=(*context.chain, Step(call.spot, f"calls `{function.name}`")))
+    scope = Scope(function.scope.module, "function", function.scope, context)
+    frame = Frame(scope, function, next(iter(call.positional), None), m.frame)
+    m.entered.add(node)
+    function.was_called = True
+    with m.running(frame, context):
+        scope.names = _bind(m, function, call)
+        if isinstance(node, cst.Lambda):
+            frame.returns.append((m.evaluate(node.body), m.spot(node.body)))
+            falls_off = False
+        else:
+            falls_off = m.execute(node.body.body)
+    m.last_returns = frame.returns
+    if frame.yields is not None or getattr(node, "asynchronous", None):
+        m.last_returns = []
+        return frame.yields or m.unknown()
+    results = [value for value, _ in frame.returns] + [NONE] * falls_off
+    return join_all(results) if results else m.unknown()
+
+
+def _bind(m: Machine, function: Function, call: Invocation) -> dict[str, Value]:
+    params = function.node.params
+    positional = [*params.posonly_params, *params.params]
+    bound: dict[str, Value] = {}
+    for index, param in enumerate(named_parameters(function.node)):
+        name, position = param.name.value, index if index < len(positional) else None
+        value = call.get(position, name, default=function.defaults.get(name, m.unknown()))
+        is_passed = name in call.keywords or index < min(len(call.positional), len(positional))
+        if not is_passed and not call.is_complete:
+            value = call.rest if call.rest and position is not None and not param.default else m.unknown()
+        bound[name] = _named(value, param, call, m.spot(param.name))
+    if isinstance(params.star_arg, cst.Param):
+        extra = list(call.positional[len(positional) :])
+        bound[params.star_arg.name.value] = Seq("tuple", extra, call.rest, m.context)
+    if params.star_kwarg is not None:
+        entries: dict[Hashable, Value] = {k: v for k, v in call.keywords.items() if k not in bound}
+        rest = m.unknown() if call.more_keywords else None
+        bound[params.star_kwarg.name.value] = Dict(entries, rest, m.context)
+    return bound
+
+
+def _named(value: Value, param: cst.Param, call: Invocation, spot: Spot) -> Value:
+    """A tensor that this very call maps takes its origin, and perhaps its type, from the parameter."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.origin is not None and value.origin.spot is call.spot:
+        value = replace(value, origin=Step(spot, f"`{param.name.value}` is batched"))
+    if (
+        value.opaque
+        and param.annotation
+        and names.dotted_name(param.annotation.annotation).endswith("Tensor")
+    ):
+        value = replace(value, opaque=False)
+    return value

@@ -1,0 +1,46 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import DynamicShape
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG103",
+    "data-dependent-shape",
+    on=DynamicShape,
+    summary="The shape of a result depends on batched data",
+    why="""
+    Every sample's result must have the same shape. `nonzero`, `unique`, `masked_select`, one-argument
+    `where`, `one_hot` without a class count and boolean masks give as many elements as the data say, so vmap
+    refuses them. It also refuses to assign through a batched mask.
+
+    A mask that is the same for every sample is fine.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            def positive_mass(x):
+                return x[x > 0].sum()  # VG103
+
+            torch.vmap(positive_mass)(torch.randn(4, 6))
+            """,
+            good="""
+            import torch
+
+            def positive_mass(x):
+                return torch.where(x > 0, x, 0).sum()
+
+            torch.vmap(positive_mass)(torch.randn(4, 6))
+            """,
+        ),
+    ],
+)
+def dynamic_shape(event: DynamicShape, context: Context) -> Iterator[Report]:
+    yield Report(
+        f"{event.operation} gives each sample a shape of its own, which vmap cannot batch",
+        "Pass `num_classes`."
+        if "one_hot" in event.operation
+        else "Keep every element, and mask with `torch.where(mask, x, 0)` or `x.masked_fill(mask, value)`.",
+    )

@@ -1,0 +1,50 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import UnbatchedWrite
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG104",
+    "unbatched-write",
+    on=UnbatchedWrite,
+    summary="A batched value is written into an unbatched tensor",
+    why="""
+    A tensor from `torch.zeros`, from outside the mapped function or from an argument with `in_dims=None` has
+    room for one sample. Writing a batched value into it, by item assignment, `+=` or an in-place method,
+    raises. Under nested vmaps the target needs every batch dimension that the value has.
+
+    `x.new_zeros(...)` and `torch.zeros_like(x)` are batched as `x` is. `.to(x)` and `.type_as(x)` are not.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            def translation(offset):
+                pose = torch.zeros(4, 4)
+                pose[:3, 3] = offset  # VG104
+                return pose
+
+            torch.vmap(translation)(torch.randn(5, 3))
+            """,
+            good="""
+            import torch
+
+            def translation(offset):
+                pose = offset.new_zeros(4, 4)
+                pose[:3, 3] = offset
+                return pose
+
+            torch.vmap(translation)(torch.randn(5, 3))
+            """,
+        ),
+    ],
+)
+def unbatched_write(event: UnbatchedWrite, context: Context) -> Iterator[Report]:
+    source = event.batched_name or "x"
+    yield Report(
+        f"{event.operation} writes a batched value into a tensor that is not batched",
+        f"Make the target from a batched tensor, as in `{source}.new_zeros(shape)`, or compute the result "
+        "out of place: `a = a + b`, `torch.stack`, `index_put`.",
+    )

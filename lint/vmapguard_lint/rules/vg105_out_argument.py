@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import OutArgument
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG105",
+    "out-argument",
+    on=OutArgument,
+    summary="`out=` with a batched tensor",
+    why="""
+    No `out=` form of an op has a batching rule, and the slow fallback does not take them either. The call
+    raises if any of its tensors is batched, the output included.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            def decay(x):
+                result = torch.empty_like(x)
+                torch.exp(-x, out=result)  # VG105
+                return result
+
+            torch.vmap(decay)(torch.randn(4, 3))
+            """,
+            good="""
+            import torch
+
+            def decay(x):
+                return torch.exp(-x)
+
+            torch.vmap(decay)(torch.randn(4, 3))
+            """,
+        ),
+    ],
+)
+def out_argument(event: OutArgument, context: Context) -> Iterator[Report]:
+    yield Report(
+        f"`{event.operation}` cannot take `out=` under vmap",
+        "Leave out `out=`, and use the result of the call.",
+    )

@@ -1,0 +1,57 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import RandomDraw
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+_DRAW_OUTSIDE = "draw the numbers outside, and pass them in as an argument."
+
+
+@rule(
+    "VG106",
+    "forbidden-randomness",
+    on=RandomDraw,
+    summary="Random numbers that the `randomness=` setting forbids",
+    why="""
+    vmap cannot know whether you want one draw for each sample or one for all, so by default any random op
+    raises, dropout in training mode included. Each of several nested vmaps needs the setting, and so does
+    `jacfwd`. `hessian` and the legacy vmap allow no randomness.
+
+    With `randomness="different"`, an op that fills an unbatched tensor in place still raises.
+    `Normal.rsample` is one.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            def jitter(point):
+                return point + torch.randn(3)  # VG106
+
+            torch.vmap(jitter)(torch.zeros(5, 3))
+            """,
+            good="""
+            import torch
+
+            def jitter(point):
+                return point + torch.randn(3)
+
+            torch.vmap(jitter, randomness="different")(torch.zeros(5, 3))
+            """,
+        ),
+    ],
+)
+def randomness(event: RandomDraw, context: Context) -> Iterator[Report]:
+    draws = f"`{event.operation}` draws random numbers"
+    if event.randomness in ("same", "different"):
+        yield Report(
+            f'{draws} in a way that `randomness="{event.randomness}"` does not allow',
+            f"Use an out-of-place op, as in `mean + std * torch.randn_like(mean)`. Or {_DRAW_OUTSIDE}",
+        )
+    elif event.transform in ("vmap", "jacfwd"):
+        yield Report(
+            f"{draws}, which {event.transform} forbids by default",
+            f'Pass `randomness="different"` or `"same"` to each {event.transform} around it, '
+            f"or switch the module to eval mode. Or {_DRAW_OUTSIDE}",
+        )
+    else:
+        yield Report(f"{draws}, which {event.transform} does not allow", _DRAW_OUTSIDE.capitalize())

@@ -1,0 +1,51 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import AutogradCall
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+_USE_TORCH_FUNC = "Take the derivative with `torch.func.grad`, `vjp` or `jacrev`, which compose with vmap."
+_HELP = {
+    "data": "Use `.detach()` to read, and `copy_` under `torch.no_grad()` to write.",
+    "checkpoint": "Call the function directly. To save memory, pass `chunk_size` to the transform.",
+}
+
+
+@rule(
+    "VG107",
+    "autograd-in-transform",
+    on=AutogradCall,
+    summary="An autograd call that the transform forbids",
+    why="""
+    Inside vmap, `jacrev`, `jacfwd` and `hessian`, torch refuses `backward()`, `requires_grad_()`,
+    `retain_grad()` and all of `torch.autograd.functional`. vmap also refuses `.data`. Reentrant checkpointing
+    fails under each of them, and the other kind under `grad` and `jacrev`.
+
+    `torch.autograd.grad` of a graph that was built outside is fine, also with batched `grad_outputs`.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            def force(position):
+                position = position.detach().requires_grad_()  # VG107
+                return -torch.autograd.grad((position**4).sum(), position)[0]  # VG107
+
+            torch.vmap(force)(torch.randn(5, 3))
+            """,
+            good="""
+            import torch
+
+            def force(position):
+                return -torch.func.grad(lambda q: (q**4).sum())(position)
+
+            torch.vmap(force)(torch.randn(5, 3))
+            """,
+        ),
+    ],
+)
+def autograd(event: AutogradCall, context: Context) -> Iterator[Report]:
+    yield Report(
+        f"{event.operation} is not allowed inside a `torch.func` transform",
+        _HELP.get(event.feature, _USE_TORCH_FUNC),
+    )

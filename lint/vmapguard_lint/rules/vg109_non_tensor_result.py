@@ -1,0 +1,42 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import NonTensorResult
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG109",
+    "non-tensor-result",
+    on=NonTensorResult,
+    summary="A mapped function returns something that is not a tensor",
+    why="""
+    vmap stacks the results of all samples, so each must be a tensor, or tuples, lists, dicts and named tuples
+    of tensors. A number, a string, `None` or an instance of a class that is not registered as a pytree
+    raises, unless its entry in `out_dims` is `None`.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            def smooth(x):
+                return x.cumsum(0), len(x)  # VG109
+
+            torch.vmap(smooth)(torch.randn(4, 6))
+            """,
+            good="""
+            import torch
+
+            def smooth(x):
+                return x.cumsum(0), len(x)
+
+            torch.vmap(smooth, out_dims=(0, None))(torch.randn(4, 6))
+            """,
+        ),
+    ],
+)
+def non_tensor_result(event: NonTensorResult, context: Context) -> Iterator[Report]:
+    yield Report(
+        f"The mapped function returns {event.described}, and vmap can stack only tensors",
+        "Return tensors, alone or in a tuple, dict or NamedTuple, or give this result `None` in `out_dims`.",
+    )

@@ -1,0 +1,50 @@
+from collections.abc import Iterator
+
+from pytest_vmapguard.catalog import remedy
+from vmapguard_lint.flow.events import UnmappableModule
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG110",
+    "unmappable-module",
+    on=UnmappableModule,
+    summary="A module that vmap cannot run",
+    why="""
+    In training mode, BatchNorm updates its running statistics in place from a batched input, which raises
+    unless the buffers are batched too. So does InstanceNorm with `track_running_stats=True`. The fused
+    kernels of `RNN`, `GRU` and `LSTM` have no batching rule and cannot fall back.
+
+    The rule follows `eval()` and `train()`, submodules, `functional_call` and `stack_module_state`. It is
+    silent where the mode of the module is not known.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+            from torch import nn
+
+            net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.BatchNorm1d(2))
+
+            torch.vmap(net)(torch.randn(4, 2, 1, 8))  # VG110
+            """,
+            good="""
+            import torch
+            from torch import nn
+
+            net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.GroupNorm(1, 2))
+
+            torch.vmap(net)(torch.randn(4, 2, 1, 8))
+            """,
+        ),
+    ],
+)
+def unmappable_module(event: UnmappableModule, context: Context) -> Iterator[Report]:
+    if event.updates_statistics:
+        yield Report(
+            f"`{event.spelling}` updates unbatched running statistics from a batched input",
+            "Call `.eval()`, pass `track_running_stats=False`, or use GroupNorm or LayerNorm. "
+            "For an ensemble, map over the buffers from `stack_module_state` too.",
+        )
+    else:
+        yield Report(f"`{event.spelling}` cannot run under vmap", remedy(event.spelling))

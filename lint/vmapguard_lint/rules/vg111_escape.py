@@ -1,0 +1,48 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import Escape
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG111",
+    "batched-value-escapes",
+    on=Escape,
+    summary="A batched value escapes from vmap",
+    why="""
+    A batched tensor means something only while its vmap runs. One that is kept in an outer list or dict, in
+    an attribute or in a global variable raises when it is used afterwards, far from the line that kept it.
+
+    The rule reports the line that stores the value, once it has seen a use after the vmap has ended.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+
+            hidden = []
+
+            def layer(x):
+                hidden.append(x.tanh())  # VG111
+                return x * 2
+
+            torch.vmap(layer)(torch.randn(4, 3))
+            hidden[0].mean()
+            """,
+            good="""
+            import torch
+
+            def layer(x):
+                return x * 2, x.tanh()
+
+            output, hidden = torch.vmap(layer)(torch.randn(4, 3))
+            hidden.mean()
+            """,
+        ),
+    ],
+)
+def escape(event: Escape, context: Context) -> Iterator[Report]:
+    yield Report(
+        f"A batched value is kept in {event.place}, and used after its vmap has ended",
+        "Return it from the mapped function, and store what vmap gives back.",
+    )

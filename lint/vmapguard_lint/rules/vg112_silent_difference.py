@@ -1,0 +1,50 @@
+from collections.abc import Iterator
+
+from vmapguard_lint.flow.events import SilentDifference
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG112",
+    "differs-from-a-loop",
+    on=SilentDifference,
+    summary="Code that gives another result under vmap than in a loop, without an error",
+    why="""
+    vmap runs the function once. A number from `random` or `numpy.random` is therefore drawn once and shared
+    by all samples, whatever `randomness=` says; the rule is silent under `randomness="same"`, which asks for
+    that. And `.requires_grad` of a batched tensor reads False, and `.grad_fn` None, even when the batch
+    requires grad.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import random
+            import torch
+
+            def jitter(point):
+                return point + random.random()  # VG112
+
+            torch.vmap(jitter)(torch.zeros(4, 2))
+            """,
+            good="""
+            import torch
+
+            def jitter(point, noise):
+                return point + noise
+
+            torch.vmap(jitter)(torch.zeros(4, 2), torch.rand(4))
+            """,
+        ),
+    ],
+)
+def silent_difference(event: SilentDifference, context: Context) -> Iterator[Report]:
+    if event.kind == "random":
+        yield Report(
+            f"{event.operation} is drawn once, and every sample gets the same number",
+            'Draw with torch and pass `randomness="different"`, or draw outside vmap and map over the numbers.',
+        )
+    else:
+        yield Report(
+            f"{event.operation} of a batched tensor hides that the batch requires grad",
+            "Read it before the vmap call, and pass the answer in as a flag.",
+        )

@@ -1,0 +1,65 @@
+from collections.abc import Iterator
+
+from pytest_vmapguard.catalog import remedy
+from vmapguard_lint.flow.events import OpProblem
+from vmapguard_lint.rule import Context, Example, Report, rule
+
+
+@rule(
+    "VG202",
+    "backward-fallback",
+    on=OpProblem,
+    summary="An op whose derivative falls back to a loop",
+    why="""
+    `vmap(grad(f))`, `jacrev`, `jacfwd` and `hessian` batch the derivative of each op, which may use an op
+    that has no batching rule even where the op itself has one. The rule reports calls between the
+    differentiated input and the output.
+
+    `vectorize=True` and `is_grads_batched=True` use the legacy vmap, under which most backward formulas fall
+    back. There the finding is on the call that asks for it.
+    """,
+    examples=[
+        Example(
+            bad="""
+            import torch
+            from torch.func import grad, vmap
+
+            def roughness(signal):
+                windows = signal.unfold(0, 2, 1)  # VG202
+                return windows.var(dim=1).sum()
+
+            vmap(grad(roughness))(torch.randn(3, 8))
+            """,
+            good="""
+            import torch
+            from torch.func import grad, vmap
+
+            def roughness(signal):
+                windows = torch.stack([signal[:-1], signal[1:]], dim=1)
+                return windows.var(dim=1).sum()
+
+            vmap(grad(roughness))(torch.randn(3, 8))
+            """,
+        ),
+        Example(
+            bad="""
+            import torch
+
+            x = torch.randn(4)
+            torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True)  # VG202
+            """,
+            good="""
+            import torch
+
+            x = torch.randn(4)
+            torch.func.jacrev(torch.tanh)(x)
+            """,
+        ),
+    ],
+)
+def backward_fallback(event: OpProblem, context: Context) -> Iterator[Report]:
+    if event.problem == "backward fallback":
+        yield Report(
+            f"The derivative of {event.subject} has no batching rule, so it runs as a loop",
+            remedy(event.op or event.spelling, legacy=event.legacy),
+        )
