@@ -32,6 +32,12 @@ def disarm() -> None:
         watch.stop()
 
 
+def torch_version() -> str | None:
+    """Such as `2.13.0`, if torch has been imported."""
+    torch = sys.modules.get("torch")
+    return str(torch.__version__).partition("+")[0] if torch else None
+
+
 @contextmanager
 def when_torch_is_imported(action: Callable[[], object]) -> Iterator[None]:
     """Run `action` once torch is there. To import it here would run ahead of code that sets `OMP_NUM_THREADS`."""

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.errors import BlindGuardError, InputError
 
 # Each module has `main(argv) -> int`, and is imported only when it runs: most need no torch.
 COMMANDS = {
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _survive_unencodable_text()
     try:
         status: int = import_module(COMMANDS[name][0]).main(argv[1:])
-    except InputError as error:
+    except (InputError, BlindGuardError) as error:
         print(f"vmapguard {name}: error: {error}", file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:

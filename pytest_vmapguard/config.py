@@ -17,6 +17,17 @@ else:
 KEYS = ("mode", "legacy-mode", "strict", "allow", "devices", "baseline", "torch-version", "lint")
 
 
+class UnreadableError(InputError):
+    """A pyproject.toml that is not TOML, and so may or may not hold our table."""
+
+    def __init__(self, cause: InputError, path: Path) -> None:
+        super().__init__(str(cause))
+        try:
+            self.mentions_vmapguard = b"tool.vmapguard" in path.read_bytes()
+        except OSError:
+            self.mentions_vmapguard = False
+
+
 @dataclass(frozen=True)
 class Table:
     """A TOML table whose getters check the type, and whose errors name the file and the key."""
@@ -87,7 +98,10 @@ def load(start: Path) -> Table:
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         if path.is_file():
-            tools = read_toml(path).get("tool")
+            try:
+                tools = read_toml(path).get("tool")
+            except InputError as error:
+                raise UnreadableError(error, path) from None
             if isinstance(tools, dict) and "vmapguard" in tools:
                 settings = Table(path, "tool", tools).table("vmapguard")
                 settings.refuse_unknown(KEYS)

@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from pytest_vmapguard.records import Fallback
 
 DescribeArguments = Callable[[], Mapping[str, Any]]
+_key = attrgetter("op", "file", "line", "backward", "legacy", "device", "allowed_by", "phase", "fixture")
 
 
 @dataclass
@@ -26,16 +28,7 @@ class Tally:
         self._lock = threading.Lock()
 
     def add(self, seen: Fallback, arguments: DescribeArguments) -> None:
-        key = (
-            seen.op,
-            seen.file,
-            seen.line,
-            seen.backward,
-            seen.legacy,
-            seen.device,
-            seen.allowed_by,
-            seen.fixture,
-        )
+        key = _key(seen)
         with self._lock:
             count = self._counts.get(key)
             if count is None:

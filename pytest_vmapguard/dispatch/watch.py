@@ -37,6 +37,7 @@ class _Watch:
         self.refresh()
         selfcheck.prove(lambda enabled: muting.follow_setting(self.undo, enabled))
         self._hook_legacy_vmap()
+        self.entries = 0
 
     @hidden_from_compile
     def refresh(self) -> None:

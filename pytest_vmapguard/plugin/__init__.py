@@ -1,1 +1,72 @@
-"""The pytest plugin."""
+"""The pytest plugin's entry point. Every pytest run loads it, so it imports no torch."""
+
+from collections.abc import Generator
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from pytest_vmapguard import arming, ownership
+from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.plugin import hookspecs, markers, options
+from pytest_vmapguard.plugin.collection import Collection
+from pytest_vmapguard.plugin.devices import Devices
+from pytest_vmapguard.plugin.runner import Runner
+from pytest_vmapguard.plugin.session import Session
+from pytest_vmapguard.plugin.unsupported import Unsupported
+
+_COLLECTION = pytest.StashKey[Collection]()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_to(parser)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    collection = _collection(early_config)
+    # A bad setting is reported by `pytest_configure`, which `--help` gets past.
+    with suppress(InputError):
+        collection.watch_imports(options.resolve(early_config, early_config.known_args_namespace))
+    with collection.intercepting():
+        return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    markers.register(config)
+    if config.option.help:
+        return
+    collection = _collection(config)
+    try:
+        settings = options.resolve(config, config.option)
+        session = Session(config, settings, collection)
+    except InputError as error:
+        raise pytest.UsageError(f"vmapguard: {error}") from None
+    collection.watch_imports(settings)
+    parts = [
+        collection,
+        Devices(settings),
+        Runner(settings, collection.markers, session.baseline),
+        Unsupported(),
+        session,
+    ]
+    if settings.audit:
+        from pytest_vmapguard.plugin.audit import AuditPlugin
+
+        parts.append(AuditPlugin(config))
+    for part in parts:
+        config.pluginmanager.register(part, f"vmapguard-{type(part).__name__.lower()}")
+
+
+def _collection(config: pytest.Config) -> Collection:
+    if _COLLECTION not in config.stash:
+        collection = config.stash[_COLLECTION] = Collection()
+        undo = ExitStack()
+        config.add_cleanup(undo.close)
+        undo.enter_context(ownership.project_at(config.rootpath))
+        undo.callback(arming.disarm)
+        undo.callback(collection.stop_watching)
+    return config.stash[_COLLECTION]

@@ -27,6 +27,10 @@ def place(file: str | None, line: int | None) -> str:
     return "no line of the project" if file is None else printable(f"{shown(file)}:{line}")
 
 
+def source_line(file: str | None, line: int | None) -> str:
+    return printable(linecache.getline(file, line).strip().expandtabs()) if file and line else ""
+
+
 def direction(fallback: Fallback) -> str:
     return ("backward" if fallback.backward else "forward") + (", legacy vmap" if fallback.legacy else "")
 
@@ -143,8 +147,8 @@ def _location(location: Location) -> str:
 
 def _source(label: str, location: Location) -> Iterator[str]:
     yield f"  {label} {_location(location)}"
-    if code := linecache.getline(location.file, location.line).strip():
-        yield f"    | {printable(code)}"
+    if code := source_line(location.file, location.line):
+        yield f"    | {code}"
 
 
 def _op_names(fallbacks: Iterable[Fallback]) -> list[str]:

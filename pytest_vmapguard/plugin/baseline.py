@@ -1,0 +1,83 @@
+"""The guard's baseline: the fallbacks that a project had when it turned the guard on."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from pytest_vmapguard import arming
+from pytest_vmapguard.formats.baseline import Baseline, Entry
+from pytest_vmapguard.ownership import shown
+from pytest_vmapguard.plugin import devices
+from pytest_vmapguard.plugin.extent import Extent
+from pytest_vmapguard.plugin.options import Settings
+from pytest_vmapguard.records import Fallback
+from pytest_vmapguard.report.text import printable
+
+_FIELDS = ("test", "op", "device", "function")
+_FIXTURE = "fixture "
+
+
+def entry_for(fallback: Fallback) -> Entry:
+    # Which test sets a shared fixture up depends on the order, and a backward line on --vmapguard-trace.
+    test = f"{_FIXTURE}{fallback.fixture}" if fallback.fixture else fallback.test
+    function = "(backward)" if fallback.backward else fallback.function
+    return (test or "", fallback.op, fallback.device or "", function or "")
+
+
+class KnownFallbacks:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._stored = Baseline.load(settings.baseline, "fallbacks", _FIELDS)
+
+    @cached_property
+    def _torch(self) -> str:
+        return ".".join((arming.torch_version() or "").split(".")[:2])
+
+    @cached_property
+    def _known(self) -> frozenset[Entry]:
+        return self._stored.known(self._torch)
+
+    def accepts(self, fallback: Fallback) -> bool:
+        return self._settings.update_baseline or entry_for(fallback) in self._known
+
+    def header(self) -> str | None:
+        if not self._stored.by_torch:
+            return None
+        borrowed = "" if self._torch in self._stored.by_torch else ", from other versions of torch"
+        return f"baseline {self._name} ({_entries(len(self._known))}{borrowed})"
+
+    def conclude(self, fallbacks: Iterable[Fallback], extent: Extent) -> Iterator[str]:
+        """Update the file if asked to, and say what has changed or is gone."""
+        seen = {entry_for(fallback) for fallback in fallbacks if fallback.allowed_by == "baseline"}
+        gone = self._stored.gone(self._torch, seen, lambda entry: _was_looked_for(entry, extent))
+        if self._settings.update_baseline:
+            dropped = set() if extent.is_partial else gone
+            # Read again: another job may have written its share since this run began.
+            current = Baseline.load(self._settings.baseline, "fallbacks", _FIELDS)
+            updated = current.updated(self._torch, seen, dropped.__contains__)
+            updated.save(self._settings.baseline)
+            yield (
+                f"Wrote {self._name}: {_entries(len(updated.known(self._torch)))} for torch {self._torch}, "
+                f"{len(seen - self._known)} added, {len(dropped)} removed."
+                + (" The run was partial, so it could only add." if extent.is_partial else "")
+            )
+        elif gone and self._torch in self._stored.by_torch:
+            yield f"Gone from this run, {_entries(len(gone))} of {self._name}; --vmapguard-update-baseline removes them:"
+            for test, op, device, function in sorted(gone):
+                yield printable(f"  {test}: {op} in {function or '?'}" + (f" on {device}" if device else ""))
+
+    @property
+    def _name(self) -> str:
+        return printable(shown(str(self._settings.baseline)))
+
+
+def _was_looked_for(entry: Entry, extent: Extent) -> bool:
+    test, _, device, _ = entry
+    if device and devices.absence(device):
+        return False
+    if test.startswith(_FIXTURE):
+        return extent.is_whole_suite and all(map(extent.completed, extent.collected))
+    return extent.completed(test) or (not extent.is_partial and extent.no_longer_exists(test))
+
+
+def _entries(number: int) -> str:
+    return f"{number} {'entry' if number == 1 else 'entries'}"

@@ -1,0 +1,81 @@
+"""The markers, and the allowances that they give a test."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pytest
+
+from pytest_vmapguard import allowances, decorators
+from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.errors import InputError
+
+
+def register(config: pytest.Config) -> None:
+    for line in (
+        "allow_fallback(*ops, device=None, reason=None): let vmap run these ops, or all, as a loop",
+        "vmap_unsupported(reason): expect the test to die of one of vmap's refusals",
+    ):
+        config.addinivalue_line("markers", line)
+
+
+def opts_in(item: pytest.Item) -> bool:
+    """Whether `no_fallback` is on the test or its class."""
+    return any(decorators.is_guarded(holder) for holder in _holders(item))
+
+
+def unsupported_reason(item: pytest.Item) -> str | None:
+    mark = item.get_closest_marker("vmap_unsupported")
+    if mark is None:
+        return None
+    given = [*mark.args, *mark.kwargs.values()]
+    if unknown := set(mark.kwargs) - {"reason"}:
+        raise InputError(
+            f"{item.nodeid}: vmap_unsupported: unknown argument {min(unknown)!r}; it takes a reason"
+        )
+    if len(given) != 1 or not isinstance(given[0], str) or not given[0].strip():
+        raise InputError(
+            f'{item.nodeid}: vmap_unsupported needs one reason, as in vmap_unsupported("branches on the norm"), '
+            f"not {tuple(given)!r}"
+        )
+    return given[0]
+
+
+class Markers:
+    """Reads each marker once, so that one which many tests share stays one allowance."""
+
+    def __init__(self) -> None:
+        # By identity, since marks are not hashable. Each entry keeps its mark alive.
+        self._read: dict[int, tuple[object, tuple[Allowance, ...]]] = {}
+
+    def allowances(self, item: pytest.Item) -> list[Allowance]:
+        found: list[Allowance] = []
+        for declaration, owner in _declarations(item):
+            if id(declaration) not in self._read:
+                owned = tuple(replace(allowance, owner=owner) for allowance in _parse(declaration, item))
+                self._read[id(declaration)] = (declaration, owned)
+            found += self._read[id(declaration)][1]
+        return found
+
+
+def _holders(item: pytest.Item) -> list[object]:
+    return [item.function, item.cls] if isinstance(item, pytest.Function) else []
+
+
+def _declarations(item: pytest.Item) -> Iterator[tuple[pytest.Mark | Allowance, str]]:
+    function = item.nodeid.removesuffix(item.name) + getattr(item, "originalname", item.name)
+    parameters_marks = item.callspec.marks if hasattr(item, "callspec") else ()
+    for node, mark in item.iter_markers_with_node("allow_fallback"):
+        on_function = node is item and not any(mark is other for other in parameters_marks)
+        yield mark, function if on_function else node.nodeid
+    for holder, owner in zip(_holders(item), (function, function.rpartition("::")[0]), strict=False):
+        for allowance in decorators.decorated_allowances(holder):
+            yield allowance, owner
+
+
+def _parse(declaration: pytest.Mark | Allowance, item: pytest.Item) -> tuple[Allowance, ...]:
+    if isinstance(declaration, Allowance):
+        return (declaration,)
+    try:
+        return allowances.parse(declaration.args, declaration.kwargs, "marker")
+    except InputError as error:
+        raise InputError(f"{item.nodeid}: allow_fallback: {error}") from None

@@ -1,0 +1,155 @@
+"""The plugin's settings, from the command line and from `[tool.vmapguard]`."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_vmapguard import allowances, config
+from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.records import Fallback
+
+MODES = ("fail", "warn", "off")
+DEFAULT_BASELINE = "vmapguard-baseline.json"
+
+_FLAGS = {
+    "strict": "fail the run if an allowance is unused",
+    "update-baseline": "record this run's fallbacks in the baseline, and do not fail on them",
+    "trace": "show the kernels under vmap in failures, and find the forward lines of backward fallbacks",
+    "repair": "run with batching rules for the built-in ops that vmapguard can repair",
+    "measure": "replay each fallback, and print the speed-up of its repair",
+    "audit": "run check_op on each custom op that the tests call",
+}
+_PATHS = {
+    "baseline": f"fail only on fallbacks that are not in this file (default: {DEFAULT_BASELINE}, if there is one)",
+    "report": "write every fallback to this JSON file",
+    "trace-dir": "write a trace for Perfetto into this folder for each test that runs vmap",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str
+    legacy_mode: str | None
+    """None follows the mode."""
+    allowances: tuple[Allowance, ...]
+    devices: tuple[str, ...] | None
+    baseline: Path
+    report: Path | None
+    trace_dir: Path | None
+    annotations: str
+    strict: bool
+    update_baseline: bool
+    trace: bool
+    repair: bool
+    measure: bool
+    audit: bool
+
+    @property
+    def guards_all(self) -> bool:
+        return self.mode != "off"
+
+    def counts(self, fallback: Fallback) -> bool:
+        return not (fallback.legacy and self.legacy_mode == "off")
+
+    def fails(self, fallback: Fallback, *, opted_in: bool) -> bool:
+        """A test that asks for the guard by itself fails in every mode."""
+        if fallback.legacy and self.legacy_mode is not None:
+            return self.legacy_mode == "fail"
+        return opted_in or self.mode == "fail"
+
+
+def add_to(parser: pytest.Parser) -> None:
+    add = parser.getgroup("vmapguard", "fallbacks of torch.vmap").addoption
+    add("--vmapguard", choices=MODES, help="what a fallback does to its test (-p vmapguard means fail)")
+    add("--vmapguard-legacy", choices=MODES, help="the same for is_grads_batched=True and vectorize=True")
+    add("--vmapguard-devices", metavar="LIST", help="devices of the vmap_device fixture, with commas")
+    add(
+        "--vmapguard-annotations",
+        choices=("auto", "always", "never"),
+        default="auto",
+        help="print GitHub annotations (default: when running in GitHub Actions)",
+    )
+    for name, description in _FLAGS.items():
+        add(f"--vmapguard-{name}", action="store_true", help=description)
+    for name, description in _PATHS.items():
+        add(f"--vmapguard-{name}", metavar="PATH", help=description)
+
+
+def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> Settings:
+    implied = _implied_mode(given)
+    table = _load_table(pytest_config.rootpath, wanted=bool(implied or given.vmapguard))
+    configured_mode, configured_legacy = table.text("mode", MODES), table.text("legacy-mode", MODES)
+    mode = given.vmapguard or configured_mode or implied or "off"
+    if given.vmapguard_update_baseline and mode == "off":
+        raise InputError("--vmapguard-update-baseline needs the guard, whose mode is off")
+
+    def path(option: str | None) -> Path | None:
+        return None if option is None else pytest_config.invocation_params.dir / Path(option).expanduser()
+
+    return Settings(
+        mode=mode,
+        legacy_mode=given.vmapguard_legacy or configured_legacy,
+        allowances=allowances.from_config(table),
+        devices=_devices(given.vmapguard_devices, table),
+        baseline=_baseline(path(given.vmapguard_baseline), table, may_be_new=given.vmapguard_update_baseline),
+        report=path(given.vmapguard_report),
+        trace_dir=path(given.vmapguard_trace_dir),
+        annotations=given.vmapguard_annotations,
+        strict=bool(table.flag("strict") or given.vmapguard_strict),
+        update_baseline=given.vmapguard_update_baseline,
+        trace=given.vmapguard_trace or given.vmapguard_trace_dir is not None,
+        repair=given.vmapguard_repair,
+        measure=given.vmapguard_measure,
+        audit=given.vmapguard_audit,
+    )
+
+
+def _implied_mode(given: argparse.Namespace) -> str | None:
+    """An option that needs the guard switches it on. One that only observes does not fail tests."""
+    if "vmapguard" in given.plugins or given.vmapguard_strict or given.vmapguard_update_baseline:
+        return "fail"
+    if given.vmapguard_baseline:
+        return "fail"
+    observing = (
+        given.vmapguard_report,
+        given.vmapguard_trace,
+        given.vmapguard_trace_dir,
+        given.vmapguard_measure,
+    )
+    return "warn" if any(observing) or given.vmapguard_legacy in ("fail", "warn") else None
+
+
+def _load_table(root: Path, *, wanted: bool) -> config.Table:
+    try:
+        return config.load(root)
+    except config.UnreadableError as error:
+        if wanted or error.mentions_vmapguard:
+            raise
+        # Installed alone, the plugin must not stop a run over a file that pytest itself does not read.
+        return config.Table(root / "pyproject.toml", "tool.vmapguard", {})
+
+
+def _devices(option: str | None, table: config.Table) -> tuple[str, ...] | None:
+    configured = table.texts("devices")
+    names = configured if option is None else option.split(",")
+    if names is None:
+        return None
+    if devices := tuple(dict.fromkeys(name.strip() for name in names if name.strip())):
+        return devices
+    raise (
+        table.error("devices", "names no device")
+        if option is None
+        else InputError("--vmapguard-devices names no device")
+    )
+
+
+def _baseline(option: Path | None, table: config.Table, *, may_be_new: bool) -> Path:
+    configured = table.text("baseline")
+    if option is not None and not may_be_new and not option.exists():
+        raise InputError(
+            f"--vmapguard-baseline: {option} does not exist; --vmapguard-update-baseline writes it"
+        )
+    return option or table.root / (configured or DEFAULT_BASELINE)

@@ -1,0 +1,63 @@
+"""What the guard adds to pytest's report of a test phase."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_vmapguard import scopes
+from pytest_vmapguard.dispatch import refusals
+from pytest_vmapguard.guarding import FallbackError
+from pytest_vmapguard.records import Fallback
+from pytest_vmapguard.report import text
+
+
+class EndedPhase(NamedTuple):
+    facts: dict[str, Any]
+    """Plain values, which ride on the report from an xdist worker to the main process."""
+    failure: FallbackError | None
+
+
+ENDED_PHASE = pytest.StashKey[EndedPhase]()
+
+
+def failure_text(fallbacks: Sequence[Fallback], test: scopes.Recorder) -> str:
+    return f"{text.failure(fallbacks, test.allowances, test.last_trace)}\n\n{text.marker_hint(fallbacks)}"
+
+
+def properties(fallbacks: Iterable[Fallback]) -> list[tuple[str, object]]:
+    """One for each record. JUnit XML shows them, also for tests that pass."""
+    return [
+        ("vmap_fallback", f"{text.headline(found)} at {text.place(found.file, found.line)}")
+        for found in fallbacks
+    ]
+
+
+def complete(report: pytest.TestReport, call: pytest.CallInfo[None], ended: EndedPhase) -> None:
+    error = call.excinfo.value if call.excinfo else None
+    report.vmapguard = {**ended.facts, "ran_through": error is None or error is ended.failure}  # type: ignore[attr-defined]
+    if ended.failure is None:
+        return
+    if error is not ended.failure:
+        _add_section(report, "vmapguard: the test also fell back", str(ended.failure))
+    elif crash := getattr(report.longrepr, "reprcrash", None):
+        # The short summary, `--tb=line` and editors show this place, which would be in the plugin.
+        first = ended.failure.fallbacks[0]
+        crash.message = str(ended.failure).partition("\n")[0]
+        crash.path, crash.lineno = first.file or report.location[0], first.line or 0
+
+
+def explain_error(report: pytest.TestReport, error: BaseException) -> None:
+    if report.failed and (explanation := refusals.explain(error)):
+        lines = [text.wrapped("cause", explanation.cause, ""), text.wrapped("remedy", explanation.remedy, "")]
+        if explanation.is_refusal:
+            lines.append('To expect this for now:\n  @pytest.mark.vmap_unsupported("...")')
+        _add_section(report, "vmapguard: why vmap raised", "\n".join(lines))
+
+
+def _add_section(report: pytest.TestReport, title: str, content: str) -> None:
+    # Sections of the error itself show whatever --show-capture says, and reach JUnit XML.
+    if add := getattr(report.longrepr, "addsection", None):
+        add(title, content)
+    else:
+        report.sections.append((title, content))

@@ -1,0 +1,207 @@
+"""Guarding each test: record during a phase, and fail at its end."""
+
+from collections.abc import Generator
+from contextlib import ExitStack
+from dataclasses import astuple, replace
+from typing import Any
+
+import pytest
+
+from pytest_vmapguard import arming, scopes
+from pytest_vmapguard.errors import BlindGuardError, InputError
+from pytest_vmapguard.guarding import FallbackError, Guard
+from pytest_vmapguard.interception import intercepting
+from pytest_vmapguard.plugin import markers, reports
+from pytest_vmapguard.plugin.baseline import KnownFallbacks
+from pytest_vmapguard.plugin.options import Settings
+from pytest_vmapguard.records import Fallback, Trace
+
+_NEXT_PHASE = {"setup": "call", "call": "teardown", "teardown": "teardown"}
+
+
+class _PhaseFailed(FallbackError, pytest.fail.Exception):  # type: ignore[misc,name-defined]
+    """pytest shows no traceback for this kind, and the hooks' frames would say nothing."""
+
+    def __init__(self, message: str, fallbacks: list[Fallback]) -> None:
+        pytest.fail.Exception.__init__(self, message, pytrace=False)
+        self.fallbacks = fallbacks
+
+
+class _GuardedTest(scopes.Recorder):
+    inherits = False
+
+    def __init__(self, item: pytest.Item, baseline: KnownFallbacks) -> None:
+        super().__init__()
+        self.test = _stable_id(item)
+        self.phase = "setup"
+        self.fixture: str | None = None
+        self.opted_in = self.replaces_decorators = markers.opts_in(item)
+        self.undo = ExitStack()
+        self.entries_before = 0
+        self._baseline = baseline
+
+    def label(self, fallback: Fallback) -> Fallback:
+        return replace(fallback, test=self.test, phase=self.phase, fixture=self.fixture)
+
+    def excuse(self, fallback: Fallback) -> str | None:
+        return super().excuse(fallback) or (
+            "baseline" if self._baseline.accepts(self.label(fallback)) else None
+        )
+
+
+class Runner:
+    def __init__(self, settings: Settings, marks: markers.Markers, baseline: KnownFallbacks) -> None:
+        self._settings = settings
+        self._markers = marks
+        self._baseline = baseline
+        self._test: _GuardedTest | None = None
+        self._phase = "setup"
+
+    @pytest.fixture
+    def vmap_guard(self, request: pytest.FixtureRequest) -> Guard:
+        """Fail this test if vmap falls back. Offers .fallbacks, .allow(*ops) and .trace()."""
+        test = self._test or self._begin(request.node)
+        test.opted_in = True
+        return Guard(test)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        yield from self._run_phase(item, "setup")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        yield from self._run_phase(item, "call")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        try:
+            yield from self._run_phase(item, "teardown")
+        finally:
+            self._end()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        test = self._test
+        if test is None or fixturedef.scope == "function":
+            return (yield)
+        outer, test.fixture = test.fixture, fixturedef.argname
+        try:
+            return (yield)
+        finally:
+            test.fixture = outer
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._test is not None and call.excinfo is not None:
+            reports.explain_error(report, call.excinfo.value)
+        # A subtest's report comes before its phase has ended, and finds nothing here.
+        if ended := item.stash.get(reports.ENDED_PHASE, None):
+            del item.stash[reports.ENDED_PHASE]
+            reports.complete(report, call, ended)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._end()  # After Ctrl-C, the test's teardown has not run.
+
+    def _run_phase(self, item: pytest.Item, phase: str) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._phase = phase
+        if self._test is not None:
+            self._read_markers(self._test, item)
+        elif phase == "setup" and self._is_guarded(item):
+            self._begin(item)
+        try:
+            yield
+        finally:
+            # With the phase's own error, the fallbacks become a section of its report.
+            failure = self._end_phase(item, phase)
+        if failure is not None:
+            raise failure
+
+    def _is_guarded(self, item: pytest.Item) -> bool:
+        return (
+            self._settings.guards_all
+            or "vmap_guard" in getattr(item, "fixturenames", ())
+            or markers.opts_in(item)
+        )
+
+    def _begin(self, item: pytest.Item) -> _GuardedTest:
+        try:
+            arming.arm()
+        except BlindGuardError as error:
+            raise pytest.fail.Exception(f"vmapguard: {error}", pytrace=False) from None
+        from pytest_vmapguard.dispatch import trace, watch
+
+        test = _GuardedTest(item, self._baseline)
+        test.phase = self._phase
+        test.opted_in |= "vmap_guard" in getattr(item, "fixturenames", ())
+        test.entries_before = watch.vmap_entries()
+        self._read_markers(test, item)
+        if self._settings.trace:
+            test.trace = test.last_trace = Trace()
+            test.undo.enter_context(trace.tracing())
+        test.undo.enter_context(intercepting())
+        test.undo.enter_context(scopes.opened(test))
+        self._test = test
+        return test
+
+    def _read_markers(self, test: _GuardedTest, item: pytest.Item) -> None:
+        """Before each phase, since a fixture can add a marker."""
+        try:
+            test.allowances = (*self._markers.allowances(item), *self._settings.allowances)
+        except InputError as error:
+            if self._phase != "teardown":
+                raise pytest.fail.Exception(f"vmapguard: {error}", pytrace=False) from None
+
+    def _end_phase(self, item: pytest.Item, phase: str) -> _PhaseFailed | None:
+        if (test := self._test) is None:
+            return None
+        from pytest_vmapguard.dispatch import watch
+
+        test.phase = _NEXT_PHASE[phase]
+        seen = [fallback for fallback in test.seen.records() if self._settings.counts(fallback)]
+        failing = [
+            found for found in test.take_unanswered() if self._settings.fails(found, opted_in=test.opted_in)
+        ]
+        failure = _PhaseFailed(reports.failure_text(failing, test), failing) if failing else None
+        if phase == "teardown":
+            item.user_properties.extend(reports.properties(seen))
+        facts = {
+            "test": test.test,
+            "fallbacks": [fallback.to_plain() for fallback in seen if fallback.phase == phase],
+            "entered_vmap": bool(seen) or watch.vmap_entries() > test.entries_before,
+            "used": [astuple(allowance) for allowance in test.used],
+            "opted_in": test.opted_in,
+            "problem": self._save_trace(test) if phase == "teardown" else None,
+        }
+        item.stash[reports.ENDED_PHASE] = reports.EndedPhase(facts, failure)
+        return failure
+
+    def _save_trace(self, test: _GuardedTest) -> str | None:
+        if self._settings.trace_dir is not None and test.trace is not None and test.trace.kernels:
+            from pytest_vmapguard.report import trace_file
+
+            try:
+                trace_file.save(test.trace, test.test, self._settings.trace_dir)
+            except InputError as error:
+                return str(error)
+        return None
+
+    def _end(self) -> None:
+        if self._test is not None:
+            self._test.undo.close()
+            self._test = None
+
+
+def _stable_id(item: pytest.Item) -> str:
+    """The node id without the group that xdist's `--dist loadgroup` appends."""
+    grouped = getattr(item.config.option, "loadgroup", False) and item.get_closest_marker("xdist_group")
+    return item.nodeid.rpartition("@")[0] or item.nodeid if grouped else item.nodeid

@@ -1,0 +1,67 @@
+"""The marker `vmap_unsupported`: an expected failure, but only from one of vmap's own refusals."""
+
+from collections.abc import Generator
+from contextlib import suppress
+
+import pytest
+
+from pytest_vmapguard.dispatch import refusals
+from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.plugin.markers import unsupported_reason
+from pytest_vmapguard.report.text import printable
+
+_VERDICT = "not vmappable yet"
+_REFUSED = pytest.StashKey[str]()
+
+
+class Unsupported:
+    def __init__(self) -> None:
+        self._in_call = False
+        self._refused: dict[str, str] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._in_call = True
+        try:
+            return (yield)
+        finally:
+            self._in_call = False
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        reason = None
+        with suppress(InputError):  # Reported at collection.
+            reason = unsupported_reason(item)
+        if reason is None or call.when == "teardown":
+            return report
+        explanation = refusals.explain(call.excinfo.value) if call.excinfo else None
+        # A report made during the call is a subtest's: some of those may pass.
+        test_passed = report.passed and call.when == "call" and not self._in_call
+        if explanation and explanation.is_refusal:
+            item.stash[_REFUSED] = f"{_VERDICT}: {reason} ({explanation.cause.partition(':')[0]})"
+        elif not test_passed:
+            return report
+        if _REFUSED in item.stash:
+            report.outcome, report.wasxfail = "skipped", item.stash[_REFUSED]
+        else:
+            report.outcome = "failed"
+            report.longrepr = (
+                f"The test passes, so vmap can run it now. Remove its marker vmap_unsupported({reason!r})."
+            )
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if getattr(report, "wasxfail", "").startswith(_VERDICT):
+            self._refused[report.nodeid] = report.wasxfail
+
+    # Last, so that it follows pytest-benchmark's table, from which these tests are missing.
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        if self._refused:
+            terminalreporter.section(f"vmapguard: {_VERDICT}", sep="-", yellow=True)
+        for test, verdict in sorted(self._refused.items()):
+            terminalreporter.line(printable(f"{test}: {verdict}"))

@@ -1,0 +1,147 @@
+"""`vmapguard run`: a script or module under the guard, with the summary at its exit."""
+
+import argparse
+import atexit
+import os
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from pytest_vmapguard import allowances, arming, config, ownership, scopes
+from pytest_vmapguard.errors import BlindGuardError, InputError
+from pytest_vmapguard.interception import intercepting
+from pytest_vmapguard.report import summary, text
+from pytest_vmapguard.report.json_report import Report
+
+
+def main(argv: Sequence[str]) -> int:
+    options = _parse(argv)
+    settings = config.load(Path.cwd())
+    observer = _Observer(options, scopes.Recorder(allowances.from_config(settings)), settings.root)
+    target, *arguments = options.program
+    _enter_like_python(target, arguments, as_module=options.module)
+    observer.start()
+    # The program's own threads and exit handlers come first, and may still use vmap.
+    atexit.register(observer.finish)
+    try:
+        if options.module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
+    except (Exception, KeyboardInterrupt) as error:
+        _print_like_python(error)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="vmapguard run",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a program under the guard, and print its fallbacks to stderr when it exits.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--report", type=lambda path: Path(path).absolute(), metavar="PATH", help="write JSON too"
+    )
+    parser.add_argument(
+        "--trace", action="store_true", help="find the forward lines of backward fallbacks (slower)"
+    )
+    parser.add_argument("--repair", action="store_true", help="run with all repairs on")
+    parser.add_argument(
+        "--measure", action="store_true", help="measure what each fallback's repair would gain"
+    )
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(argv)
+    if options.program[:1] == ["--"]:
+        del options.program[0]
+    if not options.program:
+        parser.error("name a script, or a module with -m")
+    return options
+
+
+def _enter_like_python(target: str, arguments: list[str], *, as_module: bool) -> None:
+    folder = Path.cwd() if as_module else Path(target).resolve().parent
+    sys.argv = [target, *arguments]
+    sys.path[:1] = [str(folder)]
+    if as_module and (not target or target.startswith(".") or find_spec(target.partition(".")[0]) is None):
+        raise InputError(f"no module named {target!r}")
+    if not as_module and not Path(target).exists():
+        raise InputError(f"{target}: no such file")
+
+
+def _print_like_python(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+
+
+class _Observer:
+    def __init__(self, options: argparse.Namespace, recorder: scopes.Recorder, root: Path) -> None:
+        self._options = options
+        self._recorder = recorder
+        self._root = root
+        self._pid = os.getpid()
+        self._undo = ExitStack()
+        self._problem: str | None = "the program did not import torch"
+
+    def start(self) -> None:
+        self._undo.enter_context(ownership.project_at(self._root))
+        self._undo.enter_context(intercepting())
+        self._undo.enter_context(scopes.opened(self._recorder))
+        self._undo.enter_context(arming.when_torch_is_imported(self._arm))
+
+    def _arm(self) -> None:
+        try:
+            arming.arm()
+        except BlindGuardError as error:
+            self._problem = str(error)
+            print(f"vmapguard: {error}", file=sys.stderr)
+            return
+        self._problem = None
+        # Before torch's exit handlers, which it has just registered, take its libraries apart.
+        atexit.register(self.finish)
+        if self._options.trace:
+            from pytest_vmapguard.dispatch.trace import forward_stacks
+
+            self._undo.enter_context(forward_stacks())
+        if self._options.repair:
+            from pytest_vmapguard.batching import repaired
+
+            self._undo.enter_context(repaired())
+
+    def finish(self) -> None:
+        atexit.unregister(self.finish)
+        if os.getpid() != self._pid:
+            return  # A forked child.
+        self._undo.close()
+        if sys.stdout and not sys.stdout.closed:
+            with suppress(OSError):
+                sys.stdout.flush()
+        with ownership.project_at(self._root):
+            for line in self._conclusion():
+                print(line, file=sys.__stderr__)
+
+    def _conclusion(self) -> Iterator[str]:
+        if self._problem:
+            yield f"vmapguard: nothing was watched: {self._problem}"
+            return
+        from pytest_vmapguard.dispatch import watch
+
+        fallbacks = self._recorder.seen.records()
+        hotspots = summary.rank(fallbacks)
+        found = f"fallbacks at {text.count(len(hotspots), 'place')}" if hotspots else "no fallback"
+        yield f"vmapguard: {found}, in {text.count(watch.vmap_entries(), 'call')} of vmap"
+        yield from summary.lines(hotspots, measure=self._options.measure)
+        if blind := watch.blind_spots():
+            yield f"vmapguard: {blind}"
+        if self._options.report:
+            try:
+                Report(fallbacks, arming.torch_version()).save(self._options.report)
+            except InputError as error:
+                yield f"vmapguard run: error: {error}"
