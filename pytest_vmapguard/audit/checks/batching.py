@@ -1,0 +1,113 @@
+"""`batching-rule` and `vmap-values`: the op under vmap, against a loop."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from pytest_vmapguard.audit import derivatives
+from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
+from pytest_vmapguard.audit.mappings import Mapping, extremes, mappings
+from pytest_vmapguard.audit.subject import Subject
+from pytest_vmapguard.audit.target import Target
+from pytest_vmapguard.audit.trial import Attempt, Trial, describe, in_dims_of
+from pytest_vmapguard.catalog import remedy
+from pytest_vmapguard.dispatch import ops
+
+_NO_RULE = "Batching rule not implemented"
+# Some of torch's rules exist only to say, in words like these, that the op cannot be batched.
+_BUILTIN_REFUSAL = re.compile(r"^vmap|NYI|not (yet |currently )?(support|implement)", re.IGNORECASE)
+_RULE_REMEDY = (
+    "In the rule, move each batch dim to the front (an in_dim may be None), align the ranks behind it, "
+    "shift dim arguments by one, and return where the batch dim of each output is."
+)
+_POINTWISE_REMEDY = "pytest_vmapguard.batching.register_pointwise(op) gives a pointwise op a correct rule."
+
+
+def check_batching(target: Target, subject: Subject) -> Iterator[Verdict]:
+    tried = mappings(subject.sample, range(len(subject.sample)), subject.written)
+    comparison = replace(subject.comparison, values=subject.is_repeatable)
+    run = partial(subject.call.run, watch=subject.declared)
+    trial = Trial(run, subject.samples, comparison, "different" if subject.is_random else "error")
+    has_rule = ops.has_batching_rule(target.name)
+    missing = None
+    compared = False
+    for attempt in trial.attempts(tried):
+        missing = missing or _missing_rule(target, subject, attempt, has_rule)
+        if missing and not has_rule:
+            break
+        if not _is_refusal(target, attempt, has_rule):
+            compared = True
+            if attempt.problem:
+                yield _wrong_values(target, subject, attempt)
+                break
+    else:
+        if compared:
+            yield from _gradients_through_the_rule(target, subject, trial, extremes(tried))
+            yield from _reservations(subject)
+    if missing:
+        yield missing
+        if not compared:
+            yield Undecided("vmap-values", "there is no rule to hold against the loop")
+    elif not compared:
+        reason = (
+            f"the plain loop fails: {brief(trial.loop_error)}" if trial.loop_error else "no input is a tensor"
+        )
+        yield from (Undecided(check, reason) for check in ("batching-rule", "vmap-values"))
+
+
+def _is_refusal(target: Target, attempt: Attempt, has_rule: bool) -> bool:
+    if attempt.error is None:
+        return False
+    message = str(attempt.error)
+    return (
+        not has_rule or _NO_RULE in message or (target.is_builtin and bool(_BUILTIN_REFUSAL.search(message)))
+    )
+
+
+def _missing_rule(target: Target, subject: Subject, attempt: Attempt, has_rule: bool) -> Finding | None:
+    where = f"with {describe(attempt.mapping, subject.call)}"
+    if attempt.error and _is_refusal(target, attempt, has_rule):
+        culprit, message = target.name, f"vmap refuses the op {where}:\n{brief(attempt.error)}"
+    elif not attempt.fallbacks:
+        return None
+    elif (culprit := attempt.fallbacks[0].op) == target.name:
+        message = "vmap has no rule for the op, and runs it as a loop over the batch"
+    else:
+        message = f"{where}, the op reaches {culprit}, which vmap runs as a loop over the batch"
+    is_easy = target.is_tagged and culprit == target.name and not target.is_builtin and not target.mutated
+    return Finding("batching-rule", message, _POINTWISE_REMEDY if is_easy else remedy(culprit))
+
+
+def _wrong_values(target: Target, subject: Subject, attempt: Attempt, through: str = "") -> Finding:
+    call = subject.call
+    lines = [f"{through}with {describe(attempt.mapping, call)}:", str(attempt.problem)]
+    if all(isinstance(slot.argument, int) for slot in call.slots):
+        given = "args, kwargs" if call.arguments(call.given)[1] else "args"
+        in_dims = in_dims_of(attempt.mapping, call)
+        lines.append(f"reproduce: check_vmap(torch.ops.{target.op}, {given}, in_dims={in_dims})")
+    if target.is_builtin:
+        advice = "The rule is torch's own: report the fault there, and avoid these in_dims."
+    elif through:
+        advice = "Keep the rule differentiable, and let the op's backward take a batch."
+    else:
+        advice = _POINTWISE_REMEDY if target.is_tagged and not target.mutated else _RULE_REMEDY
+    return Finding("vmap-values", "\n".join(lines), advice)
+
+
+def _gradients_through_the_rule(
+    target: Target, subject: Subject, trial: Trial, tried: Sequence[Mapping]
+) -> Iterator[Finding]:
+    if subject.differentiable and not subject.written:
+        through = replace(trial, around=partial(derivatives.gradient_of, names=subject.differentiable))
+        for attempt in through.attempts(tried):
+            if attempt.problem and not _is_refusal(target, attempt, has_rule=True):
+                yield _wrong_values(target, subject, attempt, "in backward() through vmap, ")
+                return
+
+
+def _reservations(subject: Subject) -> Iterator[Undecided]:
+    if not subject.is_repeatable:
+        yield Undecided("vmap-values", f"{subject.why_unrepeatable}: only shapes and dtypes were compared")
+    elif not subject.samples_differ:
+        yield Undecided("vmap-values", "no other valid sample could be derived: pass samples=")

@@ -1,0 +1,170 @@
+"""`gradient`: backward, double backward and forward mode, against finite differences."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from pytest_vmapguard.audit import derivatives
+from pytest_vmapguard.audit.call import Results, Run, Tensors, copies, is_inexact
+from pytest_vmapguard.audit.differences import Direction, Slopes, directions, inner
+from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
+from pytest_vmapguard.audit.subject import Subject
+
+Claim = Callable[[Direction], float]
+"""The slope in a direction, as autograd has it."""
+
+_NOT_OFFERED = (
+    "no autograd formula",
+    "not implemented",
+    "once_differentiable",
+    "must implement",
+    "not support",
+)
+
+
+@dataclass(frozen=True)
+class _Mode:
+    name: str
+    if_wrong: str
+    if_zero: str
+
+
+_FIRST = _Mode(
+    "the first derivative",
+    "Correct the backward formula.",
+    "Give the op a backward formula with torch.library.register_autograd, and return a gradient for this input.",
+)
+_SECOND = _Mode(
+    "the second derivative",
+    "Write backward with differentiable ops on the saved inputs and outputs, not on detached intermediates.",
+    "Write backward with differentiable ops, or mark it @once_differentiable so that it raises instead.",
+)
+_FORWARD = _Mode(
+    "forward mode (jvp, jacfwd, hessian)",
+    "Correct the jvp formula.",
+    "register_autograd cannot give a jvp, and torch then drops the tangent. Call the op from an "
+    "autograd.Function that has a jvp, or pass forward_mode=False if it is never used in forward mode.",
+)
+
+
+def check_gradient(subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
+    names = subject.differentiable
+    if not names:
+        yield Undecided("gradient", "no input of the sample requires grad")
+    elif not subject.is_repeatable:
+        yield Undecided("gradient", subject.why_unrepeatable)
+    else:
+        run = subject.run_for_outputs
+        points = [_in_high_precision(run, sample) for sample in subject.samples[:2]]
+        first = _decide(_FIRST, _backward, run, names, points)
+        if first:
+            yield first
+            return
+        later = [
+            _decide(_SECOND, _backward, derivatives.gradient_of(run, names, create_graph=True), names, points)
+        ]
+        if forward_mode:
+            later.append(_decide(_FORWARD, _forward, run, names, points))
+        yield from filter(None, later)
+
+
+def _decide(
+    mode: _Mode,
+    claims: Callable[[Run, derivatives.Names, Tensors], tuple[Slopes, Claim] | None],
+    run: Run,
+    names: derivatives.Names,
+    points: list[Tensors],
+) -> Verdict | None:
+    """None if the mode is right wherever finite differences can tell, and they can for each input."""
+    confirmed = {index for index in names if points[0][index].numel() == 0}
+    try:
+        for point in points:
+            if (found := claims(run, names, point)) is None:
+                return Undecided("gradient", "the op returns no floating-point tensor")
+            slopes, claim = found
+            for direction in chain(*(directions(index, name, point[index]) for index, name in names.items())):
+                claimed = claim(direction)
+                truth = slopes.judge(direction, claimed)
+                if isinstance(truth, float):
+                    return _finding(mode, direction, claimed, truth)
+                if truth:
+                    confirmed.add(direction.index)
+    except Exception as error:
+        return _raised(mode, error)
+    if unknown := [name for index, name in names.items() if index not in confirmed]:
+        return Undecided("gradient", f"finite differences cannot tell {mode.name} for {', '.join(unknown)}")
+    return None
+
+
+def _finding(mode: _Mode, direction: Direction, claimed: float, truth: float) -> Finding:
+    says = "is silently zero" if claimed == 0 else f"gives {claimed / direction.length:.6g}"
+    message = (
+        f"{mode.name} {says} where finite differences give {truth / direction.length:.6g}, "
+        f"for a weighted sum of the outputs and {direction.words}"
+    )
+    return Finding("gradient", message, mode.if_zero if claimed == 0 else mode.if_wrong)
+
+
+def _raised(mode: _Mode, error: Exception) -> Verdict:
+    """A derivative that is openly missing misleads nobody; a backward that breaks is a fault."""
+    is_missing = isinstance(error, NotImplementedError) or any(words in str(error) for words in _NOT_OFFERED)
+    if is_missing or mode is not _FIRST:
+        return Undecided("gradient", f"{mode.name} is not available: {brief(error)}")
+    return Finding("gradient", f"backward raises {brief(error)}", mode.if_wrong)
+
+
+def _backward(run: Run, names: derivatives.Names, point: Tensors) -> tuple[Slopes, Claim] | None:
+    inputs, outputs = derivatives.traced(run, names, point)
+    _refuse_once_differentiable(list(outputs.values()))
+    if (slopes := _slopes(run, point, outputs)) is None:
+        return None
+    vectors = [slopes.cotangents[label] for label in outputs]
+    gradients = dict(zip(names, derivatives.pull_back(list(outputs.values()), inputs, vectors), strict=True))
+    return slopes, lambda direction: inner(direction.vector, gradients[direction.index])
+
+
+def _forward(run: Run, names: derivatives.Names, point: Tensors) -> tuple[Slopes, Claim] | None:
+    if (slopes := _slopes(run, point, derivatives.traced(run, names, point)[1])) is None:
+        return None
+
+    def claim(direction: Direction) -> float:
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(*copies([point[direction.index], direction.vector]))
+            results = run(derivatives.replaced(point, [direction.index], [dual]))
+            pairs = {label: forward_ad.unpack_dual(results[label]) for label in slopes.cotangents}
+        return slopes.weighted({k: torch.zeros_like(v) if t is None else t for k, (v, t) in pairs.items()})
+
+    return slopes, claim
+
+
+def _slopes(run: Run, point: Tensors, connected: Results) -> Slopes | None:
+    """Outputs beside differentiable ones may be marked non-differentiable. If all are, the zeros count."""
+    labels = list(connected) or [label for label, value in run(point).items() if is_inexact(value)]
+    return Slopes(run, point, labels) if labels else None
+
+
+def _refuse_once_differentiable(outputs: list[Tensor]) -> None:
+    """`backward()` raises at such a node, but `autograd.grad` passes it by, which would look like zeros."""
+    waiting, seen = [output.grad_fn for output in outputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if node.name() == "torch::autograd::Error":
+                raise NotImplementedError("backward is marked @once_differentiable")
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+
+
+def _in_high_precision(run: Run, sample: Tensors) -> Tensors:
+    """In float64 if the kernel takes it, else in float32, else as it is."""
+    for precision in (torch.float64, torch.float32):
+        point = tuple(t.to(torch.promote_types(t.dtype, precision)) if is_inexact(t) else t for t in sample)
+        try:
+            run(point)
+        except Exception:
+            continue
+        return point
+    return sample

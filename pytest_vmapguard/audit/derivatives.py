@@ -1,0 +1,65 @@
+"""Derivatives of a function, as functions of the same tensors."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.audit.call import Results, Run, Tensors, copies, is_inexact
+
+Names = Mapping[int, str]
+"""The tensors to differentiate by: index and name."""
+
+
+def weights(like: Tensor, seed: int = 0) -> Tensor:
+    """An irregular cotangent. It is computed, not drawn, as vmap forbids random numbers."""
+    angles = torch.arange(like.numel(), device="cpu").double() * 2.399963 + seed
+    values = angles.sin() / 2 + torch.where(angles.mul(1.7).cos() > -0.5, 1, -1)
+    if like.is_complex():
+        values = values * torch.exp(1j * angles)
+    return values.view(like.shape).to(device=like.device, dtype=like.dtype)
+
+
+def cotangents(outputs: Sequence[Tensor]) -> list[Tensor]:
+    return [weights(output, seed) for seed, output in enumerate(outputs)]
+
+
+def replaced(tensors: Tensors, indices: Sequence[int], values: Sequence[Tensor]) -> Tensors:
+    new = dict(zip(indices, values, strict=True))
+    return tuple(new.get(index, tensor) for index, tensor in enumerate(tensors))
+
+
+def traced(run: Run, names: Names, tensors: Tensors) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """The inputs that autograd follows, and the results that it connects with any."""
+    inputs = [t if (t := tensors[index]).requires_grad else t.detach().requires_grad_() for index in names]
+    results = run(copies(replaced(tensors, list(names), inputs)))
+    return inputs, {
+        label: value for label, value in results.items() if is_inexact(value) and value.requires_grad
+    }
+
+
+def pull_back(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], vectors: Sequence[Tensor], create_graph: bool = False
+) -> list[Tensor]:
+    """`torch.autograd.grad`, with zeros where the graph does not lead to an input."""
+    found = (
+        torch.autograd.grad(outputs, inputs, vectors, True, create_graph, allow_unused=True)
+        if outputs
+        else [None] * len(inputs)
+    )
+    return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found, strict=True)]
+
+
+def labelled(names: Sequence[str], gradients: Sequence[Tensor]) -> Results:
+    return {f"the gradient for {name}": gradient for name, gradient in zip(names, gradients, strict=True)}
+
+
+def gradient_of(run: Run, names: Names, create_graph: bool = False) -> Run:
+    """The gradient of a weighted sum of the results, by plain autograd."""
+
+    def gradient(tensors: Tensors) -> Results:
+        inputs, connected = traced(run, names, tensors)
+        outputs = list(connected.values())
+        return labelled(list(names.values()), pull_back(outputs, inputs, cotangents(outputs), create_graph))
+
+    return gradient

@@ -1,0 +1,112 @@
+"""`check_op`: runs every check on one op and one sample."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from pytest_vmapguard.audit.call import Call, arguments
+from pytest_vmapguard.audit.checks.batching import check_batching
+from pytest_vmapguard.audit.checks.device import check_device
+from pytest_vmapguard.audit.checks.gradient import check_gradient
+from pytest_vmapguard.audit.checks.memory import check_memory
+from pytest_vmapguard.audit.checks.pointwise import check_tag, tag_check
+from pytest_vmapguard.audit.compare import Comparison
+from pytest_vmapguard.audit.findings import (
+    AuditError,
+    Finding,
+    Report,
+    Undecided,
+    Verdict,
+    brief,
+    refuse_unknown_checks,
+)
+from pytest_vmapguard.audit.isolation import isolated
+from pytest_vmapguard.audit.subject import SampleError, Subject
+from pytest_vmapguard.audit.target import Target
+from pytest_vmapguard.dispatch.kernels import ContiguousInputs
+from pytest_vmapguard.errors import InputError
+
+
+def check_op(
+    op: object,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    raise_exception: bool = True,
+    samples: Iterable[Sequence[Any]] | None = None,
+    skip: Collection[str] = (),
+    forward_mode: bool = True,
+    device: str | torch.device | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Audit a custom op or an aten overload on one unbatched sample, and return the list of findings.
+
+    Args:
+        op: A `custom_op`, an overload or a packet from `torch.ops`, or a name such as `"mylib::squash"`.
+        args: The sample. Gradients are checked for the tensors that require grad.
+        raise_exception: Whether to raise `AuditError`, an AssertionError, if a finding is an error.
+        samples: More tuples like `args`, to use instead of the samples that would be derived from it.
+        skip: Names of checks to leave out.
+        forward_mode: Whether the gradient check includes forward mode.
+        device: What to compare the CPU with. By default CUDA, if it is available.
+    """
+    __tracebackhide__ = True
+    skip = [skip] if isinstance(skip, str) else skip
+    refuse_unknown_checks(skip)
+    target = Target.resolve(op, *arguments(args, kwargs))
+    call = Call(target.op, args, kwargs, target.parameters)
+    other_device = _other_device(device, call)
+    checks = ["batching-rule", "vmap-values", tag_check(target), "layout", "gradient", "mutation", "device"]
+    with isolated(call):
+        try:
+            subject = Subject(call, samples, Comparison(rtol, atol), target.declared_writes(call))
+        except SampleError as error:
+            if raise_exception:
+                raise
+            verdicts: list[Verdict] = [Undecided(check, str(error)) for check in checks]
+        else:
+            verdicts = _run_checks(target, subject, set(skip), forward_mode, other_device)
+    verdicts = [verdict for verdict in verdicts if verdict.check not in skip]
+    verdicts += [Undecided(check, "skipped") for check in checks if check in skip]
+    report = Report(target.name, checks, sorted(verdicts, key=lambda verdict: checks.index(verdict.check)))
+    if raise_exception and report.errors:
+        raise AuditError(report)
+    return report
+
+
+def _run_checks(
+    target: Target, subject: Subject, skip: set[str], forward_mode: bool, device: torch.device | None
+) -> list[Verdict]:
+    verdicts: list[Verdict] = []
+
+    def run(check: Iterator[Verdict], *names: str) -> None:
+        try:
+            verdicts.extend(() if skip.issuperset(names) else check)
+        except Exception as error:
+            verdicts.extend(Undecided(name, f"the check could not run: {brief(error)}") for name in names)
+
+    run(check_memory(target, subject), "layout", "mutation")
+    # A rule hands the kernel views. If the kernel mishandles those, the fault is not the rule's.
+    mishandles_views = any(isinstance(verdict, Finding) for verdict in verdicts) and not target.is_builtin
+    with ContiguousInputs(target.op) if mishandles_views else nullcontext():
+        run(check_batching(target, subject), "batching-rule", "vmap-values")
+    run(check_tag(target, subject), tag_check(target))
+    run(check_gradient(subject, forward_mode), "gradient")
+    run(check_device(subject, device), "device")
+    return verdicts
+
+
+def _other_device(device: str | torch.device | None, call: Call) -> torch.device | None:
+    if device is None:
+        own = [tensor.device for tensor in call.given if tensor.is_cuda]
+        return own[0] if own else torch.device("cuda") if torch.cuda.is_available() else None
+    try:
+        found = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"device={device!r} cannot be used: {brief(error)}") from None
+    if found.type == "cpu":
+        raise InputError("device= names what to compare the CPU with, so it cannot be the CPU")
+    return found

@@ -1,0 +1,80 @@
+"""The function under audit, with its samples and what a first few calls show about it."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from pytest_vmapguard.audit.call import Call, Results, Tensors, copies, is_dense
+from pytest_vmapguard.audit.compare import Comparison, identical
+from pytest_vmapguard.audit.findings import brief
+from pytest_vmapguard.audit.isolation import random_state
+from pytest_vmapguard.audit.variation import varied_samples
+from pytest_vmapguard.errors import InputError
+
+
+class SampleError(InputError):
+    """No check can run on this sample."""
+
+
+class Subject:
+    def __init__(
+        self,
+        call: Call,
+        samples: Iterable[Sequence[Any]] | None,
+        comparison: Comparison,
+        declared: Collection[int] = (),
+    ) -> None:
+        """`declared` has the tensors that the function says it writes to."""
+        self.call = call
+        self.comparison = comparison
+        self.declared = frozenset(declared)
+        self.sample = self._private(call.given)
+        given = [self._private(call.tensors_of(args)) for args in samples or ()]
+
+        state = random_state(call)
+        results = self._first_run(self.sample)
+        self.is_random = random_state(call) != state
+        again = self._first_run(self.sample)
+        self.is_repeatable = not self.is_random and not self.differs(again, results, self.sample)
+
+        self.samples = [self.sample, *given] if given else varied_samples(self.run, self.sample, results)
+        self.observed_writes = frozenset(index for sample in self.samples for index in self._writes(sample))
+        self.written = self.declared | self.observed_writes
+
+    def run(self, tensors: Tensors) -> Results:
+        """The outputs and the declared writes of a call on copies of `tensors`."""
+        return self.call.run(copies(tensors), self.declared)
+
+    def run_for_outputs(self, tensors: Tensors) -> Results:
+        return self.call.run(copies(tensors))
+
+    def differs(self, actual: Results, expected: Results, inputs: Tensors) -> str | None:
+        return self.comparison.difference(actual, expected, self.run, inputs)
+
+    @property
+    def differentiable(self) -> dict[int, str]:
+        """The tensors that require grad, with their names."""
+        return {index: slot.name for index, slot in enumerate(self.call.slots) if slot.requires_grad}
+
+    @property
+    def samples_differ(self) -> bool:
+        return not all(all(map(identical, self.sample, other)) for other in self.samples[1:])
+
+    @property
+    def why_unrepeatable(self) -> str:
+        return "it draws random numbers" if self.is_random else "it gives another result at each call"
+
+    def _private(self, tensors: Tensors) -> Tensors:
+        for slot, tensor in zip(self.call.slots, tensors, strict=True):
+            if not is_dense(tensor):
+                raise SampleError(f"{slot.name} is a sparse, nested, quantized or meta tensor")
+        return copies([tensor.detach() for tensor in tensors])
+
+    def _first_run(self, sample: Tensors, watch: Collection[int] | None = None) -> Results:
+        try:
+            return self.call.run(copies(sample), self.declared if watch is None else watch)
+        except Exception as error:
+            raise SampleError(f"the plain call raises on the sample: {brief(error)}") from error
+
+    def _writes(self, sample: Tensors) -> list[int]:
+        results = self._first_run(sample, range(len(sample)))
+        return [i for i, tensor in enumerate(sample) if not identical(results[self.call.after(i)], tensor)]

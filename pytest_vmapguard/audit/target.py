@@ -1,0 +1,77 @@
+"""The op under audit, and what its schema and its registrations say."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_vmapguard.audit.call import Call
+from pytest_vmapguard.dispatch import kernels, ops
+from pytest_vmapguard.errors import InputError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Target:
+    op: ops.OpOverload
+
+    @classmethod
+    def resolve(cls, op: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Target":
+        """From a custom op, an overload, a packet or a name."""
+        if isinstance(op, ops.OpOverloadPacket):
+            try:
+                return cls(kernels.overload_for(op, args, kwargs))
+            except RuntimeError:
+                raise InputError(f"no overload of torch.ops.{op} takes these arguments") from None
+        if isinstance(op, ops.OpOverload):
+            return cls(op)
+        name = op if isinstance(op, str) else ops.name_of(op)
+        if name is None:
+            raise InputError(
+                f"{op!r} is not a dispatcher op. Pass a custom op or one from torch.ops, "
+                "or use check_vmap, which takes any function"
+            )
+        found = ops.find(name.removesuffix(".default"))
+        if found is None:
+            raise InputError(f"there is no op named {name!r}.{did_you_mean(name, ops.all_names())}")
+        return cls(found)
+
+    @property
+    def name(self) -> str:
+        return self.op.name()
+
+    @property
+    def schema(self) -> ops.FunctionSchema:
+        schema = ops.schema(self.name)
+        if schema is None:
+            raise InputError(f"{self.name} is not in torch's dispatcher, so vmap never sees it")
+        return schema
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.name.startswith("aten::")
+
+    @property
+    def is_tagged(self) -> bool:
+        return torch.Tag.pointwise in self.op.tags
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the op's business is its input's memory rather than its values."""
+        aliases = (result.alias_info for result in self.schema.returns)
+        return torch.Tag.inplace_view in self.op.tags or any(
+            alias and not alias.is_write for alias in aliases
+        )
+
+    @property
+    def parameters(self) -> list[str]:
+        return [argument.name for argument in self.schema.arguments]
+
+    @property
+    def mutated(self) -> list[str]:
+        """The arguments that the schema says are written to."""
+        return [each.name for each in self.schema.arguments if each.alias_info and each.alias_info.is_write]
+
+    def declared_writes(self, call: Call) -> list[int]:
+        mutated = {*self.mutated, *map(self.parameters.index, self.mutated)}
+        return [index for index, slot in enumerate(call.slots) if slot.argument in mutated]

@@ -1,0 +1,137 @@
+"""Runs a function under vmap and in a plain loop, and compares the two."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.audit.call import Call, Results, Run, Tensors, copies, outline
+from pytest_vmapguard.audit.compare import Comparison
+from pytest_vmapguard.audit.findings import brief
+from pytest_vmapguard.audit.mappings import Level, Mapping
+from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.records import Fallback
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What came of one mapping."""
+
+    mapping: Mapping
+    fallbacks: tuple[Fallback, ...]
+    error: Exception | None = None
+    difference: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        if self.error is not None:
+            return f"vmap raises where the loop does not: {brief(self.error)}"
+        return self.difference and f"vmap differs from the loop: {self.difference}"
+
+
+@dataclass
+class Trial:
+    run: Run
+    samples: Sequence[Tensors]
+    comparison: Comparison
+    randomness: str
+    around: Callable[[Run], Run] = lambda run: run
+    """Applied to the whole vmap and to the whole loop, to compare gradients through them."""
+    loop_error: Exception | None = None
+    """Why the last mapping that was left out has no loop to compare with."""
+
+    def attempts(self, mappings: Iterable[Mapping]) -> Iterator[Attempt]:
+        loops: dict[object, tuple[Tensors, Results]] = {}
+        for mapping in mappings:
+            loop = self.around(partial(self._looped, mapping.levels))
+            # Where the batch dims lie makes no difference to the loop.
+            key = tuple((level.size, *(dim is None for dim in level.dims)) for level in mapping.levels)
+            try:
+                if key not in loops:
+                    batch = self._batch(mapping.levels)
+                    loops[key] = batch, loop(batch)
+            except Exception as error:
+                self.loop_error = error
+            else:
+                yield self._attempt(mapping, loop, *loops[key])
+
+    def _attempt(self, mapping: Mapping, loop: Run, batch: Tensors, expected: Results) -> Attempt:
+        error, actual = None, {}
+        with capture() as captured:
+            try:
+                actual = self.around(partial(self._mapped, mapping))(batch)
+            except Exception as raised:
+                error = raised
+        difference = None if error else self.comparison.difference(actual, expected, loop, batch)
+        return Attempt(mapping, tuple(captured.fallbacks), error, difference)
+
+    def _batch(self, levels: Sequence[Level]) -> Tensors:
+        """Each tensor with its batch dims in front."""
+        batch = []
+        for index, tensor in enumerate(self.samples[0]):
+            sizes = [level.size for level in levels if level.dims[index] is not None]
+            rows = [self.samples[row % len(self.samples)][index] for row in range(prod(sizes))]
+            batch.append(torch.stack(rows).view((*sizes, *tensor.shape)))
+        return tuple(batch)
+
+    def _looped(self, levels: Sequence[Level], batch: Tensors) -> Results:
+        if not levels:
+            return _tensors_only(self.run(copies(batch)))
+        level, *inner = levels
+        rows = [
+            self._looped(
+                inner, tuple(t if d is None else t[row] for t, d in zip(batch, level.dims, strict=True))
+            )
+            for row in range(level.size)
+        ]
+        return {label: torch.stack([row[label] for row in rows]) for label in rows[0]}
+
+    def _mapped(self, mapping: Mapping, batch: Tensors) -> Results:
+        def mapped(*tensors: Tensor) -> Results:
+            return _tensors_only(self.run(tensors))
+
+        for level in reversed(mapping.levels):
+            mapped = torch.vmap(mapped, level.dims, mapping.out_dim, self.randomness)
+        results = mapped(*copies(_placed(batch, mapping.levels)))
+        return {label: tensor.movedim(mapping.out_dim, 0) for label, tensor in results.items()}
+
+
+def describe(mapping: Mapping, call: Call) -> str:
+    """The mapping as the arguments of `torch.vmap`, and the tensors that it was given."""
+    text = " over ".join(f"in_dims={call.in_dims(level.dims)}" for level in mapping.levels)
+    if len(mapping.levels) > 1:
+        text = f"nested vmap, {text}"
+    if mapping.out_dim:
+        text += f", out_dims={mapping.out_dim}"
+    shapes = []
+    for index, (slot, tensor) in enumerate(zip(call.slots, call.given, strict=True)):
+        shape = list(tensor.shape)
+        for level in reversed(mapping.levels):
+            if (dim := level.dims[index]) is not None:
+                shape.insert(dim, level.size)
+        shapes.append(f"{slot.name}: {outline(torch.empty(shape, dtype=tensor.dtype, device='meta'))}")
+    return f"{text} on {', '.join(shapes[:6])}{', ...' * (len(shapes) > 6)}"
+
+
+def in_dims_of(mapping: Mapping, call: Call) -> object:
+    """The `in_dims` with which `check_vmap` tries this mapping alone."""
+    levels = [call.in_dims(level.dims) for level in mapping.levels]
+    return levels if len(levels) > 1 else levels[0]
+
+
+def _placed(batch: Tensors, levels: Sequence[Level]) -> list[Tensor]:
+    """Move the batch dims from the front to where `in_dims` says that they are."""
+    placed = []
+    for index, tensor in enumerate(batch):
+        dims = [dim for level in levels if (dim := level.dims[index]) is not None]
+        for depth, dim in reversed(list(enumerate(dims))):
+            tensor = tensor.movedim(depth, depth + dim)
+        placed.append(tensor)
+    return placed
+
+
+def _tensors_only(results: Results) -> Results:
+    return {label: value for label, value in results.items() if isinstance(value, Tensor)}

@@ -1,0 +1,144 @@
+"""Makes differing samples from one, without leaving the domain that it shows."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Generator, Tensor
+
+from pytest_vmapguard.audit.call import Results, Run, Tensors, is_inexact, outline
+from pytest_vmapguard.audit.compare import widened
+
+COUNT = 7
+Variation = Callable[[Tensor, Generator], Tensor]
+
+
+def varied_samples(run: Run, sample: Tensors, results: Results) -> list[Tensors]:
+    """`sample`, whose results are given, and others like it. A tensor that cannot vary stays as it is."""
+    generator = Generator().manual_seed(0)
+    samples = [sample] * (COUNT - 1)
+    for index, tensor in enumerate(sample):
+        for vary in _variations(tensor):
+            try:
+                candidates = [
+                    (*other[:index], vary(tensor.cpu(), generator).to(tensor), *other[index + 1 :])
+                    for other in samples
+                ]
+                if all(_in_domain(run(candidate), results) for candidate in candidates):
+                    samples = candidates
+                    break
+            except Exception:
+                continue  # The function refuses these values; the next variation is gentler.
+    return [sample, *samples]
+
+
+def is_symmetric(tensor: Tensor) -> bool:
+    return _is_square(tensor) and torch.allclose(widened(tensor), widened(tensor).mH)
+
+
+def _in_domain(results: Results, original: Results) -> bool:
+    return results.keys() == original.keys() and all(
+        outline(results[label]) == outline(value) and (_is_finite(results[label]) or not _is_finite(value))
+        for label, value in original.items()
+        if isinstance(value, Tensor)
+    )
+
+
+def _variations(tensor: Tensor) -> Iterator[Variation]:
+    """The ways to vary a tensor, boldest first."""
+    if tensor.numel() == 0:
+        return
+    if tensor.dtype == torch.bool:
+        yield from (_coin_flips, _shuffled)
+    elif not is_inexact(tensor):
+        yield from (_counted_down,) if _is_constant(tensor) else (_redrawn, _shuffled)
+    else:
+        if _is_constant(tensor):
+            yield _scattered
+        elif not (is_symmetric(tensor) or _is_triangular(tensor)):
+            yield from (_blended, _rows_shuffled)
+        yield from (_shrunk, _grown)
+
+
+def _coin_flips(tensor: Tensor, generator: Generator) -> Tensor:
+    return _uniform(tensor.shape, generator) < 0.5
+
+
+def _shuffled(tensor: Tensor, generator: Generator) -> Tensor:
+    return tensor.flatten()[_order(tensor.numel(), generator)].view(tensor.shape)
+
+
+def _rows_shuffled(tensor: Tensor, generator: Generator) -> Tensor:
+    """Keeps what holds along the last dim: sums of one, unit norms, order."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    if len(rows) == 1:
+        return _shuffled(tensor, generator)
+    return rows[_order(len(rows), generator)].view(tensor.shape)
+
+
+def _redrawn(tensor: Tensor, generator: Generator) -> Tensor:
+    """Integers drawn from the sample's own, so that indices stay in range."""
+    values = tensor.flatten()
+    picks = (_uniform(values.shape, generator) * len(values)).long()
+    if _is_sorted(tensor) and not bool((tensor.diff() == 1).all()):
+        # Offsets, which a kernel may trust to rise from the same first to the same last value.
+        picks[0], picks[-1] = 0, len(values) - 1
+        return values[picks.sort().values]
+    if tensor.ndim == 1 and len(set(values.tolist())) == len(values):
+        return _shuffled(tensor, generator)
+    return values[picks].view(tensor.shape)
+
+
+def _counted_down(tensor: Tensor, generator: Generator) -> Tensor:
+    """Up to three nearer to zero, which only a one may reach."""
+    values = tensor.long()
+    room = torch.where(values.abs() == 1, 1, (values.abs() - 1).clamp(0, 3))
+    return values - values.sign() * (_uniform(tensor.shape, generator) * (room + 1)).long()
+
+
+def _blended(tensor: Tensor, generator: Generator) -> Tensor:
+    """New values in new places, between the sample's least and greatest."""
+    first, second = (_shuffled(widened(tensor), generator) for _ in range(2))
+    blend = first + (second - first) * _uniform(tensor.shape, generator) / 3
+    blend = torch.where(blend.isfinite(), blend, first)
+    return blend.sort().values if _is_sorted(tensor) else blend
+
+
+def _scattered(tensor: Tensor, generator: Generator) -> Tensor:
+    values, shares = widened(tensor), _uniform(tensor.shape, generator) / 2
+    return torch.where(values == 0, shares, values * (1 - shares))
+
+
+def _shrunk(tensor: Tensor, generator: Generator) -> Tensor:
+    return widened(tensor) * (1 - _uniform((), generator) / 2)
+
+
+def _grown(tensor: Tensor, generator: Generator) -> Tensor:
+    return widened(tensor) * (1 + _uniform((), generator) / 2)
+
+
+def _uniform(shape: tuple[int, ...], generator: Generator) -> Tensor:
+    return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+
+def _order(length: int, generator: Generator) -> Tensor:
+    return torch.randperm(length, generator=generator, device="cpu")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not is_inexact(tensor) or bool(widened(tensor).isfinite().all())
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return bool((tensor == tensor.flatten()[0]).all())
+
+
+def _is_sorted(tensor: Tensor) -> bool:
+    return tensor.ndim == 1 and not tensor.is_complex() and bool((widened(tensor).diff() >= 0).all())
+
+
+def _is_square(tensor: Tensor) -> bool:
+    return tensor.ndim >= 2 and tensor.shape[-1] == tensor.shape[-2] > 1
+
+
+def _is_triangular(tensor: Tensor) -> bool:
+    return _is_square(tensor) and not (widened(tensor).triu(1).any() and widened(tensor).tril(-1).any())
