@@ -48,6 +48,8 @@ class Context:
     no_grad: bool = False
     errors_caught: bool = False
     """Whether the code around expects a RuntimeError and deals with it."""
+    avoided: tuple[str, ...] = ()
+    """Patterns of the ops that a `with` block has repaired, or steered torch away from."""
     seeded: bool = False
     """Whether the mapped function has seeded Python's or numpy's generator, as each pass of a loop would."""
 

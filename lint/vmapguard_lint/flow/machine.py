@@ -93,6 +93,8 @@ class Machine(ABC):
         self.entry_call: Spot | None = None
         """The call through which the innermost transform was entered."""
         self.validates_distributions = True
+        self.avoided: list[str] = []
+        """As `Context.avoided`, for settings that stay."""
 
     @abstractmethod
     def evaluate(self, node: cst.BaseExpression) -> Value: ...
@@ -175,7 +177,7 @@ class Machine(ABC):
             if not isinstance(leaf, Tensor) or outlived[-1] not in leaf.levels:
                 return leaf
             event = replace(escape, chain=self.context.chain, origin=leaf.origin)
-            return replace(leaf, escape=(outlived[-1], event))
+            return replace(leaf, escape=(self.context.levels.index(outlived[-1]) + 1, event))
 
         return map_leaves(mark, value)
 
@@ -183,7 +185,7 @@ class Machine(ABC):
         """Note that these values are computed with, which fails for one that has escaped its vmap."""
         for value in values:
             for leaf in leaves(value):
-                if isinstance(leaf, Data) and leaf.escape and leaf.escape[0] not in self.context.levels:
+                if isinstance(leaf, Data) and leaf.escape and leaf.escape[0] > len(self.context.levels):
                     self.emit(leaf.escape[1])
 
 

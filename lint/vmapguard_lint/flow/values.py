@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from vmapguard_lint.flow.context import NO_LEVELS, OUTSIDE, Context, Level, Levels
+from vmapguard_lint.flow.context import NO_LEVELS, OUTSIDE, Context, Levels
 from vmapguard_lint.flow.events import Escape, Spot, Step
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ class Data(Value):
 
     maybe: Levels = NO_LEVELS
     """It is batched at no level but these."""
-    escape: tuple[Level, Escape] | None = None
-    """What to report if it is used once that level has ended."""
+    escape: tuple[int, Escape] | None = None
+    """What to report if it is used under fewer transforms than this."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,16 +91,19 @@ class Tensor(Data):
 class Record:
     """A differentiable call, kept until a backward pass reaches it."""
 
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[tuple[Tensor, bool], ...]
+    """Each with whether the formula for its gradient brings in a batched value."""
     replay: Callable[[Backward], None]
 
 
 @dataclass(frozen=True)
 class Backward:
-    """A backward pass whose gradients are batched."""
+    """A backward pass under vmap."""
 
     wanted: frozenset[object]
     """The sources with respect to which it differentiates."""
+    is_batched: bool = True
+    """Whether the incoming gradient is. That of `grad` starts as a plain 1."""
     no_grad: bool = False
     legacy_at: Spot | None = None
     """The call that asks for the legacy vmap, if that is what batches it."""
@@ -223,12 +226,18 @@ class Partial(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Manager(Value):
+    """A context manager, by the fields of the context that it changes."""
+
+    changes: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Wrapped(Value):
     """A function under a decorator such as `torch.no_grad()`."""
 
     function: Value
-    changes: dict[str, bool]
-    """To the context."""
+    changes: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ def silent_difference(event: SilentDifference, context: Context) -> Iterator[Rep
     if event.kind == "random":
         yield Report(
             f"{event.operation} is drawn once, and every sample gets the same number",
-            'Draw with torch and pass `randomness="different"`, or draw outside vmap and map over the numbers.',
+            'Draw with torch and pass `randomness="different"`, or draw outside vmap and map over them.',
         )
     else:
         yield Report(

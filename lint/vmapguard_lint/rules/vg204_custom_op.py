@@ -15,7 +15,7 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     it once for each sample, and says so only on the C++ stderr. If the op mutates an argument, or returns
     anything but tensors, the call raises.
 
-    A rule in any file of the project counts, and so does a `CompositeImplicitAutograd` kernel.
+    A rule in any file of the project counts. A `CompositeImplicitAutograd` kernel helps only under `grad`.
     """,
     examples=[
         Example(

@@ -18,6 +18,7 @@ from vmapguard_lint.flow.library import (
     functional_call,
     host,
     layers,
+    managers,
     stdlib,
     tensor_members,
     tensors,
@@ -53,6 +54,7 @@ __all__ = [
     "factories",
     "flex_attention",
     "functional_call",
+    "managers",
 ]
 
 _PACKAGES = frozenset({"torch", "functorch", "numpy", "scipy", "jax", "math", "functools", "typing"})
@@ -133,7 +135,7 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
 def call_instance(m: Machine, instance: Instance, given: Invocation) -> Value:
     if layers.is_module(instance):
         return layers.call(m, instance, given)
-    return stdlib.decorate_with(instance, given) or unresolved.call(m, given.after(instance))
+    return unresolved.call(m, given.after(instance))
 
 
 def member(m: Machine, owner: Value, name: str, spot: Spot) -> Value:

@@ -6,7 +6,7 @@ from functools import partial
 import libcst as cst
 
 from pytest_vmapguard.catalog import Outcome
-from vmapguard_lint.flow.context import FUNCTORCH_BATCHING, REVERSE, Context, Level, Mode
+from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, REVERSE, Context, Level, Mode
 from vmapguard_lint.flow.events import CustomOpCall, FunctionApply, OpProblem, Step
 from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known
 from vmapguard_lint.flow.lattice import map_leaves, sure_levels
@@ -81,7 +81,9 @@ def _call_aten(m: Machine, name: str, call: Invocation, is_overload: bool) -> Va
 def _call_custom(m: Machine, op: CustomOp, call: Invocation) -> Value:
     m.use(*call.values)
     returns_tensors = bool(op.returns) and all(kind == "Tensor" for kind in op.returns or ())
-    if sure_levels(*call.values) & m.context.mapping and not op.has_vmap_rule and not op.is_composite:
+    # Only autograd splits a composite op into its parts before vmap sees it.
+    is_split = m.context.has(DIFFERENTIATING) and op.is_composite
+    if sure_levels(*call.values) & m.context.mapping and not op.has_vmap_rule and not is_split:
         can_loop = not op.mutated and (returns_tensors or op.returns is None)
         m.emit(CustomOpCall(spot=call.spot, op=op.name, can_loop=can_loop), *call.values)
     if not returns_tensors:
@@ -116,7 +118,9 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
             m.call_method(
                 cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)
             )
-    tracked = results.derive(m, call.values, replay=partial(_run_backward, m, cls, ctx, call, m.context))
+    tracked = results.derive(
+        m, call.values, linearity="none", replay=partial(_run_backward, m, cls, ctx, call, m.context)
+    )
     return map_leaves(
         lambda v: replace(v, sources=tracked.sources, tape=tracked.tape) if isinstance(v, Tensor) else v,
         output,
@@ -136,7 +140,7 @@ def _run_backward(
     m: Machine, cls: Class, ctx: Instance, call: Invocation, then: Context, backward: Backward
 ) -> None:
     """A Function's own `backward` gets batched gradients."""
-    if backward.legacy_at is not None:
+    if backward.legacy_at is not None or not backward.is_batched:
         return
     level, step = (
         Level(Mode.VMAP, "the backward pass"),

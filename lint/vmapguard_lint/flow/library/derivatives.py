@@ -41,7 +41,7 @@ def run(m: Machine, transformed: Transformed, level: Level, call: Invocation) ->
     output, aux = _split(m, result, has_aux)
     if level.mode is Mode.JACREV or (level.mode is Mode.GRAD and sure_levels(output)):
         no_grad = m.context.no_grad and transformed.entry == "jacrev"
-        results.run_backward(output, Backward(frozenset({level}), no_grad))
+        results.run_backward(output, Backward(frozenset({level}), level.mode is Mode.JACREV, no_grad))
     is_gradient = transformed.entry.startswith("grad")
     derivative = map_leaves(
         lambda n: _derivative(m, level, _argument(m, call, n), output, is_gradient), argnums
@@ -61,7 +61,7 @@ def _vjp(m: Machine, call: Invocation) -> Value:
 
     def pull_back(cotangents: Invocation) -> Value:
         if sure_levels(*cotangents.values) & m.context.mapping:
-            results.run_backward(output, Backward(frozenset({level}), m.context.no_grad))
+            results.run_backward(output, Backward(frozenset({level}), no_grad=m.context.no_grad))
         inputs = Seq("tuple", list(primals.positional), primals.rest)
         return _derivative(m, level, inputs, Seq("tuple", cotangents.values), True)
 

@@ -8,6 +8,9 @@ from pytest_vmapguard.catalog import Argument, Cause, Effect, Spelling, Stack
 from vmapguard_lint.flow import events
 from vmapguard_lint.flow.context import DIFFERENTIATING, MAPPING, REVERSE, Context, Level, Mode
 from vmapguard_lint.flow.lattice import leaves, possible_levels, sure_levels, tensors, vague
+from vmapguard_lint.flow.library import remedies
+from vmapguard_lint.flow.library.registry import listed
+from vmapguard_lint.flow.library.results import Linearity
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.values import (
     NUMBER,
@@ -24,6 +27,11 @@ from vmapguard_lint.flow.values import (
 )
 
 Sources = frozenset[object]
+_SUMS = listed(
+    "sum mean add radd iadd sub rsub isub neg stack cat reshape flatten clone contiguous to float double "
+    "cumsum flip roll pad trace diag diag_embed tril triu repeat"
+)
+_PRODUCTS = listed("mul rmul imul truediv div matmul rmatmul mm mv bmm dot outer einsum linear Linear where")
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,11 @@ class TorchCall:
     def values(self) -> list[Value]:
         built_from = [] if self.constructor is None else self.constructor.values
         return [*self.call.values, *built_from, self.parameters, self.buffers]
+
+    @property
+    def linearity(self) -> Linearity:
+        name = self.spelling.name.rpartition(".")[2].strip("_")
+        return "each" if name in _PRODUCTS else "all" if name in _SUMS or self.spelling.view else "none"
 
     def predict(
         self, stack: Stack, level: Level | None, wanted: Sources, randomness: str | None
@@ -59,8 +72,9 @@ def report_forward(m: Machine, op: TorchCall) -> bool:
     """Emit what the call itself runs into, and tell whether it raises."""
     raises = False
     for level, effect in _forward_effects(m.context, op):
-        m.emit(_event(op, effect, level), *op.values)
-        raises |= effect.cause is not None
+        if not remedies.is_mended(m, m.context, effect):
+            m.emit(_event(op, effect, level), *op.values)
+            raises |= effect.cause is not None
     return raises
 
 
@@ -68,7 +82,7 @@ def report_backward(m: Machine, op: TorchCall, then: Context, backward: Backward
     """Emit what the derivative of a call, made in the context `then`, runs into."""
     for stack, level in _backward_stacks(op, then, backward):
         for effect in op.predict(stack, level, backward.wanted, "different"):
-            if not effect.backward:
+            if not effect.backward or remedies.is_mended(m, then, effect):
                 continue
             event = replace(_event(op, effect, level), chain=then.chain or m.context.chain)
             if backward.legacy_at is not None and isinstance(event, events.OpProblem):
@@ -118,7 +132,10 @@ def _backward_stacks(
         return
     batched = sure_levels(*op.values)
     outer = [level for level in then.levels if level in batched and then.has(REVERSE, inside=level)]
-    yield from ((Stack.VMAP_GRAD, level) for level in outer)
+    if backward.is_batched or op.linearity != "all":
+        yield from ((Stack.VMAP_GRAD, level) for level in outer)
+    if not backward.is_batched:
+        return
     sources = {source for tensor in tensors(*op.values) for source in tensor.sources}
     if any(level.mode is Mode.JACFWD and level in sources for level in then.levels):
         yield Stack.HESSIAN, None

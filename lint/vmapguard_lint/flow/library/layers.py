@@ -42,6 +42,7 @@ WEIGHT, STATISTICS = "weight", "running_mean"
 _SEQUENTIAL = "torch.nn.Sequential"
 _LISTS = (_SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList")
 _DICTS = ("torch.nn.ModuleDict", "torch.nn.ParameterDict")
+_STACKS = ("torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
 _HAS_RANDOM_WEIGHTS = re.compile("Linear|Bilinear|Conv|Embedding|RNN|GRU|LSTM|Attention|Transformer")
 _KEEPS_RANK = re.compile("Linear|Conv|Norm|Pool|Dropout|max$|Pad")
 
@@ -113,6 +114,10 @@ def _initialise(m: Machine, module: Instance, given: Invocation) -> Value:
     module.attributes["training"] = TRUE
     if base in _DICTS:
         module.attributes[ITEMS] = m.call(External("builtins.dict"), given)
+    elif base in _STACKS:  # Of copies of one layer.
+        module.attributes["layer"] = m.call(
+            External("copy.deepcopy"), given.given(given.get(0, "encoder_layer", "decoder_layer"))
+        )
     elif base in _LISTS:
         module.attributes[ITEMS] = _listed(m, module, base, given)
     elif _HAS_RANDOM_WEIGHTS.search(base) or "Norm" in base or "PReLU" in base:
@@ -157,6 +162,8 @@ def _forward(m: Machine, module: Instance, given: Invocation) -> Value:
         for layer in items.items:
             value = m.call(layer, given.given(value))
         return value if items.rest is None else join(value, m.call(items.rest, given.given(value)))
+    if base in _STACKS and "layer" in module.attributes:
+        return m.call(module.attributes["layer"], given.given(*given.positional))
     if base == "torch.nn.Identity":
         return given.get(0, "input")
     if base == MODULE and isinstance(module.cls, External):  # Known only from an annotation.

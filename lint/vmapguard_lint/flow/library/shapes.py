@@ -171,6 +171,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("matmul", "mm", "mv", "bmm"), _multiplied),
     **dict.fromkeys(("linear", "scaled_dot_product_attention"), _last_changed),
     **dict.fromkeys(
-        listed("permute movedim narrow pad conv1d conv2d conv3d index_select gather"), _same_rank
+        listed("permute movedim narrow pad conv1d conv2d conv3d index_select gather chunk split topk sort"),
+        _same_rank,
     ),
 }

@@ -3,16 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
-from vmapguard_lint.flow.hierarchy import external_base
 from vmapguard_lint.flow.lattice import join_all, leaves, map_leaves
 from vmapguard_lint.flow.library import unresolved
 from vmapguard_lint.flow.library.registry import listed, model, named_model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host
 from vmapguard_lint.flow.values import (
-    FALSE,
     NONE,
-    TRUE,
     Class,
     Const,
     Descriptor,
@@ -20,13 +17,13 @@ from vmapguard_lint.flow.values import (
     External,
     Instance,
     Invocation,
+    Manager,
     Native,
     Partial,
     Scope,
     Seq,
     Tensor,
     Value,
-    Wrapped,
     text,
 )
 
@@ -38,41 +35,10 @@ _IDENTITY = Native(lambda call: call.get(0))
 def call(m: Machine, name: str, given: Invocation) -> Value:
     """A call into a library that has no model."""
     if name.rpartition(".")[2] in _EXPECT_ERRORS:
-        return Instance(External("errors caught"))
+        return Manager({"errors_caught": True})
     if name.startswith(("builtins.", "logging.", "warnings.", "typing.")):
         return m.unknown()
     return unresolved.call(m, given)
-
-
-def effect_of_entering(manager: Value) -> dict[str, bool]:
-    """The changes to the context inside `with manager:`."""
-    if external_base(manager) == "errors caught":
-        return {"errors_caught": True}
-    if isinstance(manager, Instance) and external_base(manager) == "grad mode":
-        return {"no_grad": manager.attributes["enabled"] == FALSE}
-    return {}
-
-
-def decorate_with(manager: Instance, given: Invocation) -> Value | None:
-    is_manager = external_base(manager) in ("grad mode", "neutral context")
-    return Wrapped(given.get(0), effect_of_entering(manager)) if is_manager else None
-
-
-@named_model("torch", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
-def _grad_mode(name: str, _: Machine, given: Invocation) -> Value:
-    enabled = given.get(0, "mode") if name == "set_grad_enabled" else TRUE if name == "enable_grad" else FALSE
-    manager = Instance(External("grad mode"), attributes={"enabled": enabled})
-    is_bare_decorator = (
-        name != "set_grad_enabled" and given.positional and not isinstance(given.get(0), Const)
-    )
-    return Wrapped(given.get(0), effect_of_entering(manager)) if is_bare_decorator else manager
-
-
-@model("torch", "autocast")
-@model("torch.amp", "autocast")
-@model("torch.profiler", "record_function")
-def _neutral_context(_: Machine, __: Invocation) -> Value:
-    return Instance(External("neutral context"))
 
 
 @model("torch", "compile")

@@ -8,13 +8,12 @@ import libcst as cst
 
 from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.lattice import join
-from vmapguard_lint.flow.library import stdlib
 from vmapguard_lint.flow.machine import Machine, Names
 from vmapguard_lint.flow.protocols import truth
 from vmapguard_lint.flow.python import names, operators
 from vmapguard_lint.flow.python.assignments import assign
 from vmapguard_lint.flow.syntax import statements_of, walk
-from vmapguard_lint.flow.values import Instance, Invocation, Value
+from vmapguard_lint.flow.values import Instance, Invocation, Manager, Value
 
 Path = Callable[[], bool]
 _CATCH_VMAP_ERRORS = frozenset({"BaseException", "Exception", "RuntimeError", "ValueError"})
@@ -61,7 +60,7 @@ def run_match(m: Machine, node: cst.Match) -> bool:
     subject = m.evaluate(node.subject)
     paths: list[Path] = []
     for case in node.cases:
-        matches = _matches(m, subject, case.pattern, node)
+        matches = _matches(m, subject, case.pattern)
         if matches is not False:
             paths.append(partial(_run_case, m, case))
         if matches and case.guard is None:
@@ -93,7 +92,7 @@ def run_with(m: Machine, node: cst.With) -> bool:
     changes = {}
     for item in node.items:
         manager = m.evaluate(item.item)
-        changes.update(stdlib.effect_of_entering(manager))
+        changes.update(manager.changes if isinstance(manager, Manager) else {})
         entered: Value = m.unknown()
         if isinstance(manager, Instance) and find_member(manager.cls, "__enter__"):
             entered = m.call_method(manager, "__enter__", Invocation(m.spot(item.item)))
@@ -113,15 +112,15 @@ def _swallows_errors(handler: cst.ExceptHandler | cst.ExceptStarHandler) -> bool
     return not reraises and (handler.type is None or not _CATCH_VMAP_ERRORS.isdisjoint(caught))
 
 
-def _matches(m: Machine, subject: Value, pattern: cst.MatchPattern, node: cst.Match) -> bool | None:
+def _matches(m: Machine, subject: Value, pattern: cst.MatchPattern) -> bool | None:
     match pattern:
         case cst.MatchAs(pattern=None):
             return True
         case cst.MatchValue():
-            equal = operators.compare(m, "eq", subject, m.evaluate(pattern.value), m.spot(node.subject))
-            return truth(m, equal, m.spot(node.subject), "`match`")
+            equal = operators.compare(m, "eq", subject, m.evaluate(pattern.value), m.spot(pattern))
+            return truth(m, equal, m.spot(pattern), "`case`")
         case cst.MatchOr():
-            answers = {_matches(m, subject, option.pattern, node) for option in pattern.patterns}
+            answers = {_matches(m, subject, option.pattern) for option in pattern.patterns}
             return True if True in answers else None if None in answers else False
     return None
 

@@ -20,6 +20,7 @@ from vmapguard_lint.flow.values import (
     Function,
     Instance,
     Invocation,
+    Manager,
     Native,
     Partial,
     Seq,
@@ -68,6 +69,8 @@ def call(m: Machine, callee: Value, given: Invocation) -> Value:
             return (
                 m.call_method(callee, "__call__", given) if known else library.call_instance(m, callee, given)
             )
+        case Manager():
+            return Wrapped(given.get(0), callee.changes)
         case Wrapped():
             with m.within(**callee.changes):
                 return call(m, callee.function, given)

@@ -7,16 +7,13 @@ import libcst as cst
 from vmapguard_lint.flow import library
 from vmapguard_lint.flow.hierarchy import all_fields, external_bases, find_member, is_fully_known, lineage
 from vmapguard_lint.flow.machine import Frame, Machine
-from vmapguard_lint.flow.python import names
-from vmapguard_lint.flow.python.functions import decorate
+from vmapguard_lint.flow.python.functions import bind_definition, decorate
 from vmapguard_lint.flow.syntax import statements_of
 from vmapguard_lint.flow.values import Class, Instance, Invocation, Native, Scope, Seq, Value
 
 
 def run_definition(m: Machine, node: cst.ClassDef) -> None:
-    define = partial(_define, m, node)
-    value = define() if m.frame.scope.kind == "function" else names.later(m, define)
-    names.store(m, node.name.value, value, m.spot(node))
+    bind_definition(m, node, partial(_define, m, node))
 
 
 def instantiate(m: Machine, cls: Class, call: Invocation) -> Value:

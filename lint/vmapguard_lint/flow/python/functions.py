@@ -1,6 +1,6 @@
 """Defining and running the project's functions."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -33,9 +33,14 @@ MAX_CALLS = 150
 
 
 def run_definition(m: Machine, node: cst.FunctionDef) -> None:
-    define = partial(_define, m, node)
-    value = define() if m.frame.scope.kind == "function" else names.later(m, define)
-    names.store(m, node.name.value, value, m.spot(node))
+    bind_definition(m, node, partial(_define, m, node))
+
+
+def bind_definition(m: Machine, node: cst.FunctionDef | cst.ClassDef, define: Callable[[], Value]) -> None:
+    """Outside functions a definition waits until it is needed, unless it puts itself in a registry."""
+    called = (d.decorator.func if isinstance(d.decorator, cst.Call) else d.decorator for d in node.decorators)
+    is_due = m.frame.scope.kind == "function" or any("register" in names.dotted_name(f) for f in called)
+    names.store(m, node.name.value, define() if is_due else names.later(m, define), m.spot(node))
 
 
 def make_function(m: Machine, node: cst.FunctionDef | cst.Lambda) -> Function:

@@ -1,0 +1,20 @@
+"""Context managers that change what the code in their block does. Each is also a decorator."""
+
+from vmapguard_lint.flow.library.registry import model, named_model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.values import FALSE, TRUE, Const, Invocation, Manager, Value, Wrapped
+
+
+@named_model("torch", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
+def _grad_mode(name: str, _: Machine, call: Invocation) -> Value:
+    enabled = call.get(0, "mode") if name == "set_grad_enabled" else TRUE if name == "enable_grad" else FALSE
+    changes = {"no_grad": enabled == FALSE}
+    is_bare_decorator = name != "set_grad_enabled" and call.positional and not isinstance(call.get(0), Const)
+    return Wrapped(call.get(0), changes) if is_bare_decorator else Manager(changes)
+
+
+@model("torch", "autocast")
+@model("torch.amp", "autocast")
+@model("torch.profiler", "record_function")
+def _neutral(_: Machine, __: Invocation) -> Value:
+    return Manager({})
