@@ -20,6 +20,13 @@ Starts = Mapping[Module, frozenset[str] | None]
 
 
 @dataclass(frozen=True)
+class Search:
+    project: Project
+    targets: Iterable[Module]
+    wrappers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Start:
     module: Module
     leads: frozenset[str] | None
@@ -32,12 +39,15 @@ class Analysis:
     """`starts` must work without libcst, which a run that the cache answers does not load."""
 
     name: str
-    starts: Callable[[Project, tuple[str, ...]], Starts]
+    starts: Callable[[Search], Starts]
     run: Callable[[Start, Context], Seen]
 
 
-def _reaching_a_transform(project: Project, wrappers: tuple[str, ...]) -> Starts:
-    return prefilter.reaching(project, [*flow.TRIGGER_WORDS, *(name.rpartition(".")[2] for name in wrappers)])
+def _reaching_a_transform(search: Search) -> Starts:
+    wrappers = (name.rpartition(".")[2] for name in search.wrappers)
+    starts = prefilter.reaching(search.project, [*flow.TRIGGER_WORDS, *wrappers])
+    relevant = prefilter.depending_on(search.project, search.targets)
+    return {module: leads for module, leads in starts.items() if module in relevant}
 
 
 def _follow_batched_values(start: Start, context: Context) -> Seen:
@@ -59,8 +69,8 @@ def _find_aliases(start: Start, context: Context) -> Seen:
     return aliased_mutations(start.module, context.project, context.catalog), ()
 
 
-def _naming_an_old_vmap(project: Project, _: tuple[str, ...]) -> Starts:
-    return {m: None for m in project.mentioning("functorch", "_vmap_internals") if m.mentions("vmap")}
+def _naming_an_old_vmap(search: Search) -> Starts:
+    return {m: None for m in search.project.mentioning("functorch", "_vmap_internals") if m.mentions("vmap")}
 
 
 def _find_old_vmaps(start: Start, context: Context) -> Seen:
@@ -71,7 +81,7 @@ def _find_old_vmaps(start: Start, context: Context) -> Seen:
 
 ANALYSES = (
     Analysis("flow", _reaching_a_transform, _follow_batched_values),
-    Analysis("kernels", lambda project, _: dict.fromkeys(words.declaring(project)), _judge_kernels),
-    Analysis("aliases", lambda project, _: dict.fromkeys(words.compiling(project)), _find_aliases),
+    Analysis("kernels", lambda search: dict.fromkeys(words.declaring(search.project)), _judge_kernels),
+    Analysis("aliases", lambda search: dict.fromkeys(words.compiling(search.project)), _find_aliases),
     Analysis("imports", _naming_an_old_vmap, _find_old_vmaps),
 )

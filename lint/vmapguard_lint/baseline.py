@@ -26,13 +26,10 @@ class KnownFindings:
         known = self._baseline.known(self._version)
         return [f for f in findings if f.code == UNREADABLE or self._entry(f, project) not in known]
 
-    def gone(self, findings: Iterable[Finding], project: Project) -> list[Entry]:
+    def gone(self, findings: list[Finding], project: Project) -> list[Entry]:
         """The entries that the run looked for and did not find."""
-        findings = list(findings)
-        # A file that was not read may hold the vmap call behind any entry.
-        if any(f.code == UNREADABLE for f in findings) or any(module.problem for module in project.modules):
-            return []
-        return sorted(self._baseline.gone(self._version, self._entries(findings, project), self._was_checked))
+        gone = self._baseline.gone(self._version, self._entries(findings, project), self._was_checked)
+        return sorted(gone) if gone and self._saw_everything(findings, project) else []
 
     def update(self, findings: list[Finding], project: Project) -> tuple[int, int]:
         """Save the findings, and return how many entries were added and how many dropped."""
@@ -51,6 +48,14 @@ class KnownFindings:
         file = Path(os.path.relpath(span.path, self._job.settings.root)).as_posix()
         text = project.module(span.path).source.between(span.row, span.column, span.end_row, span.end_column)
         return file, finding.function, finding.code, lexing.on_one_line(text)
+
+    def _saw_everything(self, findings: list[Finding], project: Project) -> bool:
+        """A file that was left out or not understood may hold the vmap call behind any entry."""
+        if self._job.settings.has_extra_excludes or any(finding.code == UNREADABLE for finding in findings):
+            return False
+        return all(
+            module.check_syntax() for module in project.modules if module.path not in self._job.targets
+        )
 
     def _was_checked(self, entry: Entry) -> bool:
         file, _, code, _ = entry

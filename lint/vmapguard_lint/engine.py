@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from pytest_vmapguard import catalog
-from vmapguard_lint.analyses import ANALYSES, Analysis, Start, Starts
+from vmapguard_lint.analyses import ANALYSES, Analysis, Search, Start, Starts
 from vmapguard_lint.cache import Cache
 from vmapguard_lint.findings import Finding, Outcome, Site, Span, in_order, unreadable
-from vmapguard_lint.project import Module, Project, prefilter
+from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.parsing import with_room_for_trees
 from vmapguard_lint.registry import Registry, load_registry
 from vmapguard_lint.rule import Context
@@ -25,7 +25,7 @@ def lint(project: Project, targets: Collection[Path], settings: Settings, regist
     ]
     cache.save()
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    concerned = (f for f in findings if any(s.path in targets for s in (f.span, *(n.span for n in f.chain))))
+    concerned = (f for f in findings if any(s.path in targets for s in (f.span, *(n.span for n in f.notes))))
     shown = unsuppressed(_distinct(concerned), project, targets, settings, registry.rules)
     sites = (site for outcome in outcomes for site in outcome.sites if site.span.path in targets)
     return Outcome(tuple(in_order(shown)), _best_sites(sites))
@@ -43,15 +43,14 @@ def _tasks(
     project: Project, targets: Collection[Path], settings: Settings, registry: Registry
 ) -> Iterator[tuple[str, Module, Callable[[], Outcome]]]:
     """Module by module, so that a tree serves all its analyses before it may be dropped."""
-    relevant = set(project.modules)
-    starts: dict[Analysis, Starts] = dict.fromkeys(ANALYSES, dict.fromkeys(relevant))
+    starts: dict[Analysis, Starts] = dict.fromkeys(ANALYSES, dict.fromkeys(project.modules))
     if settings.prefilter:
-        relevant = prefilter.depending_on(project, map(project.module, targets))
-        starts = {analysis: analysis.starts(project, settings.wrappers) for analysis in ANALYSES}
+        search = Search(project, [project.module(path) for path in targets], settings.wrappers)
+        starts = {analysis: analysis.starts(search) for analysis in ANALYSES}
     for module in project.modules:
         if module.path in targets:
             yield "syntax", module, partial(_check_syntax, module)
-        for analysis in ANALYSES if module in relevant else ():
+        for analysis in ANALYSES:
             if module in starts[analysis]:
                 leads = starts[analysis][module]
                 start = Start(module, leads, settings.wrappers)

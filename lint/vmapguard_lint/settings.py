@@ -29,6 +29,8 @@ class Settings:
     per_file_ignores: tuple[tuple[Patterns, tuple[str, ...]], ...] = ()
     exclude: tuple[Patterns, ...] = ()
     default_exclude: bool = True
+    has_extra_excludes: bool = False
+    """Whether the command line leaves out more than the project does."""
     force_exclude: bool = False
     respect_gitignore: bool = True
     src: tuple[Path, ...] = ()
@@ -62,6 +64,7 @@ def read_settings(config: Table, root: Path, args: Namespace, codes: Collection[
         per_file_ignores=tuple(_per_file_ignores(table.table("per-file-ignores"), args, codes)),
         exclude=tuple(_excludes(table, args)),
         default_exclude=args.exclude is None and table.texts("exclude") is None,
+        has_extra_excludes=bool(args.exclude or args.extend_exclude),
         force_exclude=switch("force-exclude", False),
         respect_gitignore=switch("respect-gitignore", True),
         src=tuple(_source_folders(table)),

@@ -41,46 +41,42 @@ CLEAN = [
 ]
 
 
-@pytest.fixture(scope="module")
-def ops():
-    names = {}
-    exec(OPS, names)
-    return names
-
-
-def clones_or_differs(function):
+def clones_or_differs(function, monkeypatch):
     from functorch.compile import make_boxed_func
     from torch._inductor import compile_fx, config
     from torch._inductor.fx_passes import post_grad
     from torch._inductor.virtualized import V
 
-    cloned = []
+    cloned, decompose = [], post_grad.decompose_auto_functionalized
+
+    def noting_clones(graph):
+        cloned.extend(node for node in graph.nodes if node.meta.get("only_clone_these_tensors"))
+        decompose(graph)
 
     def passes_only(graph, inputs, **_):
         post_grad.view_to_reshape(graph)
         with torch.no_grad(), V.set_fake_mode(compile_fx.fake_tensor_prop(graph, inputs)):
             post_grad.post_grad_passes(graph, is_inference=True)
-        cloned.extend(node for node in graph.graph.nodes if node.target is torch.ops.aten.clone.default)
-        written = {node.args[0] for node in graph.graph.nodes if node.target is torch.ops.aten.copy_.default}
-        cloned[:] = [node for node in cloned if node.meta["val"].numel() == 16 or node in written]
         return make_boxed_func(graph.forward)
 
     eager, compiled = torch.arange(16.0).view(4, 4).clone(), torch.arange(16.0).view(4, 4).clone()
     function(eager)
-    with config.patch(force_disable_caches=True):
+    with monkeypatch.context() as patch, config.patch(force_disable_caches=True):
+        patch.setattr(post_grad, "decompose_auto_functionalized", noting_clones)
         torch.compile(function, backend=lambda *given: compile_fx.compile_fx(*given, passes_only))(compiled)
     return bool(cloned) or not torch.equal(eager, compiled)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="the cases were chosen for torch 2.9 and newer")
-def test_labels_hold_for_the_real_compiler(ops):
-    def function(body):
-        names = dict(ops)
+def test_labels_hold_for_the_real_compiler(monkeypatch):
+    names = {}
+    exec(OPS, names)
+    faulty = []
+    for body in FAULTY + CLEAN:
         exec(f"def step(x): {body}", names)
-        return names["step"]
-
-    assert [body for body in FAULTY + CLEAN if clones_or_differs(function(body))] == FAULTY
+        faulty += [body] if clones_or_differs(names["step"], monkeypatch) else []
+    assert faulty == FAULTY
 
 
 def test_short_cases(workspace):

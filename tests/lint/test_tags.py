@@ -88,7 +88,7 @@ POINTWISE_BUT_NOT_EVIDENTLY = [
     "out = torch.empty_like(x)\nfor i in range(len(x)):\n    out[i] = x[i] * y[i]\nreturn out",
     "out = torch.empty_like(x)\nout[:2] = x[:2] * y[:2]\nout[2:] = x[2:] * y[2:]\nreturn out",
     "return torch.from_numpy(x.numpy() * y.numpy())",
-    "total = x.sum()\nprint(total)\nreturn x * y",
+    "total = x.sum()\nrepr(total)\nreturn x * y",
     "if (x > 100).any():\n    x = x.clamp(max=100)\nreturn x * y",
     "return x + torch.broadcast_tensors(x, y)[1]",
     "return x * y + torch.zeros(x.shape, dtype=x.dtype)",
@@ -121,11 +121,13 @@ def behaves_pointwise(body):
     x, y = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(0))
     with torch.random.fork_rng():
         whole = names["op"](x, y, 2.0)
+        if whole.shape != x.shape:
+            return False
         alone = [
             names["op"](a.view(1, 1), b.view(1, 1), 2.0) for a, b in zip(x.view(-1), y.view(-1), strict=True)
         ]
-    is_shaped = whole.shape == x.shape and all(one.shape == (1, 1) for one in alone)
-    return is_shaped and torch.allclose(whole.view(-1), torch.cat(alone).view(-1), atol=1e-5)
+    is_shaped = all(one.shape == (1, 1) for one in alone)
+    return is_shaped and torch.allclose(whole.reshape(-1), torch.cat(alone).view(-1), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +196,8 @@ SPELLINGS = {
     "two calls, inside a function": """
         def register():
             def kernel(x): return {result}
-            return torch.library.custom_op("a::op", mutates_args=(), schema="(Tensor x) -> Tensor"{tags})(kernel)  # HERE
+            schema = "(Tensor x) -> Tensor"
+            return torch.library.custom_op("a::op", mutates_args=(), schema=schema{tags})(kernel)  # HERE
     """,
 }
 
@@ -239,7 +242,7 @@ def test_kernel_in_another_file(workspace):
         "def op(x: Tensor) -> Tensor: return x.clone()",
         "def op(x: Tensor, more: list[Tensor]) -> Tensor: return x.sin()",
         "def op(x: Tensor) -> Tensor: return op(x).sin()",
-        "def op(x: Tensor) -> Tensor: return x.sin()\n@op.register_kernel('cuda')\ndef _(x): return launch(x)",
+        "def op(x: Tensor) -> Tensor: return -x\n@op.register_kernel('cuda')\ndef _(x): return launch(x)",
     ],
     ids=["unused input", "copy", "list", "recursion", "second kernel"],
 )

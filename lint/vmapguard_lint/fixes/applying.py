@@ -63,8 +63,7 @@ class Rewrites:
         if not module.has_bytes(source.encoded()):
             return False  # Some encodings have two spellings of one character.
         fixed = Module(module.path, module.name, data=source.edited(edits).encode(source.encoding))
-        fixed.check_syntax()
-        if fixed.problem or fixed.digest == module.digest:
+        if fixed.digest == module.digest or not fixed.check_syntax():
             return False
         rewrite = self.files.setdefault(module.path, Rewrite(module.path, source, fixed.source))
         rewrite.after = fixed.source

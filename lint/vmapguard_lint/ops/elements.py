@@ -60,9 +60,10 @@ _MIXING_FAMILIES = ("torch.fft.", "torch.linalg.", "torch.nn.functional.conv", "
 _MOVING = _words("""
     T mT t transpose permute movedim swapaxes swapdims flatten ravel flip fliplr flipud roll rot90 narrow
     select gather index_select take take_along_dim masked_select diagonal diag pad pixel_shuffle view reshape
+    chunk split unbind
 """)
 _GROWING = _words("cat concat hstack vstack stack unsqueeze repeat repeat_interleave tile unfold")
-_RESHAPING_LIKE = _words("view_as reshape_as squeeze")
+_STILL_MIXED = _words("view_as reshape_as squeeze expand expand_as item")
 _POSITIONS = _words("arange linspace logspace eye")
 
 
@@ -89,6 +90,13 @@ def moved(operands: Sequence[Elements], spot: Spot, kind: Kind = Kind.MOVED) -> 
     return UNKNOWN
 
 
+def attribute(owner: Elements, name: str, spot: Spot) -> Elements:
+    if name in ("T", "mT"):
+        return moved([owner], spot)
+    keeps = owner == CONSTANT or (owner.kind is Kind.MIXED and name in ("values", "indices", "real"))
+    return owner if keeps else UNKNOWN
+
+
 def applied(spelling: str, operands: Sequence[Elements], spot: Spot, catalog: Catalog) -> Elements:
     """The result of a function such as `torch.sin` or `torch.Tensor.sum`."""
     name = spelling.rpartition(".")[2]
@@ -102,7 +110,7 @@ def applied(spelling: str, operands: Sequence[Elements], spot: Spot, catalog: Ca
         return mixed([each for each in tensors if each.inputs] if tensors[:1] != [UNKNOWN] else [], spot)
     if plain in _MOVING or plain in _GROWING:
         return moved(first, spot, Kind.GROWN if plain in _GROWING else Kind.MOVED)
-    if name in _RESHAPING_LIKE:
+    if name in _STILL_MIXED:
         return operands[0] if first and operands[0].kind is Kind.MIXED and operands[0].inputs else UNKNOWN
     if name in _POSITIONS:
         return Elements(Kind.MIXED, cause=spot)

@@ -53,12 +53,13 @@ class Module:
     def has_bytes(self, data: bytes) -> bool:
         return _digest(data) == self.digest
 
-    def check_syntax(self) -> None:
-        """Set `problem` if the file would not parse, at much less than the cost of `tree`."""
+    def check_syntax(self) -> bool:
+        """Whether the file can be used, at much less than the cost of `tree`. If not, `problem` is set."""
         try:
             parsing.check_syntax(self.source.text)
         except Unreadable as problem:
             self.problem = problem
+        return self.problem is None
 
     @cached_property
     def code_words(self) -> set[bytes]:

@@ -62,9 +62,14 @@ class Scope:
         self.children: dict[cst.CSTNode, Scope] = {}
         self.nodes: list[cst.CSTNode] = []
         self._subjects: dict[cst.BaseExpression, cst.CSTNode | None] = {}
-        for parameter in parameters(node) if isinstance(node, Function) else ():
+        self.parameters = parameters(node) if isinstance(node, Function) else []
+        for parameter in self.parameters:
             self.bindings[parameter.name.value].append(None)
         self._scan(node if isinstance(node, cst.Module) else node.body)
+
+    @property
+    def name(self) -> str:
+        return self.node.name.value if isinstance(self.node, cst.FunctionDef | cst.ClassDef) else "lambda"
 
     def with_inner(self) -> Iterator[Scope]:
         yield self
@@ -106,7 +111,7 @@ class Scope:
         for decorator in node.decorators:
             self._subjects[decorator.decorator] = node
             self._scan(decorator)
-        for parameter in parameters(node) if isinstance(node, cst.FunctionDef) else ():
+        for parameter in self.children[node].parameters:
             if parameter.default:
                 self._scan(parameter.default)
 

@@ -1,0 +1,127 @@
+"""The prefilter and the cache change no result."""
+
+import os
+
+import pytest
+
+from tests.lint.workspace import BRANCH, CALLER, HELPER
+from vmapguard_lint.project import Project, prefilter
+from vmapguard_lint.project import project as project_module
+
+WRAPPER = "import torch\ndef batched(fn):\n    return torch.vmap(fn)\n"
+ROUTES = {
+    "wrapper": ({"pkg/a.py": WRAPPER}, "from pkg.a import batched"),
+    "attribute": ({"pkg/a.py": WRAPPER}, "import pkg.a\nbatched = pkg.a.batched"),
+    "renamed re-export": (
+        {"pkg/__init__.py": "from torch import vmap as each"},
+        "from pkg import each as batched",
+    ),
+    "star imports": ({"pkg/a.py": WRAPPER, "pkg/__init__.py": "from .a import *"}, "from pkg import *"),
+    "own package": (
+        {"pkg/__init__.py": WRAPPER, "pkg/b.py": "from . import batched as again"},
+        "from pkg.b import again as batched",
+    ),
+    "guarded alias": (
+        {"pkg/a.py": "import torch\ntry:\n    each: object = torch.vmap\nexcept AttributeError:\n    raise"},
+        "from pkg.a import each as batched",
+    ),
+    "wrapper of a wrapper": (
+        {
+            "pkg/a.py": WRAPPER,
+            "pkg/b.py": "from .a import (\n    batched,\n)\ndef outer(f): return inner(f)\ninner = batched",
+        },
+        "from pkg.b import outer as batched",
+    ),
+    "method": (
+        {"pkg/a.py": "import torch\nclass Maps:\n    def over(self, fn):\n        return torch.vmap(fn)"},
+        "from pkg import a\nbatched = a.Maps().over",
+    ),
+    "partial at the margin": (
+        {"pkg/a.py": "import functools, torch\neach = functools.partial(\ntorch.vmap,\nin_dims=0)"},
+        "from pkg.a import each as batched",
+    ),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_file_that_reaches_vmap_only_through_the_project(workspace, route):
+    files, opening = ROUTES[route]
+    user = CALLER.replace("torch.vmap", f"{opening}\nbatched")
+    workspace.write({"pkg/__init__.py": "", **files, "helper.py": HELPER, "run.py": user})
+    assert workspace.found() == ["helper.py:2 VG101"]
+    assert workspace.json() == workspace.json("--no-prefilter", "--no-cache") == workspace.json("helper.py")
+
+
+def test_prefilter_leaves_out_what_cannot_reach_vmap(workspace):
+    files = {
+        "tools.py": WRAPPER + "def plain(x): return x",
+        "prose.py": '"""About vmap."""\n# vmap\nvmapped = my_vmap = 1',
+        "uses_plain.py": "from tools import plain",
+        "same_name.py": "from itertools import batched",
+        "user.py": "import tools\ntools.batched(f)",
+    }
+    workspace.write(files)
+    assert {module.name for module in prefilter.reaching(Project(workspace.root), ["vmap"])} == {
+        "tools",
+        "user",
+    }
+
+
+def test_either_file_alone_shows_a_fault_that_spans_both(workspace):
+    workspace.write({"helper.py": HELPER, "run.py": CALLER, "again.py": CALLER, "other.py": "x = 1"})
+    assert (
+        workspace.found()
+        == workspace.found("helper.py")
+        == workspace.found("run.py")
+        == ["helper.py:2 VG101"]
+    )
+    assert workspace.found("other.py") == []
+
+
+def test_cache_follows_each_kind_of_change(workspace):
+    op = """
+        import torch
+        @torch.library.custom_op("a::total", mutates_args=())
+        def relu(x: torch.Tensor) -> torch.Tensor: return x.cumsum(0)
+    """
+    steps = [
+        ({"run.py": CALLER, "rules.py": ""}, []),
+        ({"helper.py": HELPER}, ["helper.py:2 VG101"]),
+        ({"helper.py": HELPER.replace("x > 0", "1 > 0")}, []),
+        ({"helper.py": op}, ["run.py:4 VG204"]),
+        ({"rules.py": 'import torch\ntorch.library.register_vmap("a::total", rule)'}, []),
+        ({"rules.py": ""}, ["run.py:4 VG204"]),
+    ]
+    for files, expected in steps:
+        workspace.write(files)
+        for name in files:
+            os.utime(name, (0, 0))
+        assert workspace.found() == expected
+        assert workspace.json() == workspace.json("--no-cache")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:50], lambda text: text.replace("[", "[[1],"), lambda _: "[]"]
+)
+def test_damaged_cache_is_ignored(workspace, damage):
+    workspace.write({"a.py": BRANCH})
+    expected = workspace.json()
+    [file] = (workspace.root / ".vmapguard_cache").glob("*.json")
+    file.write_text(damage(file.read_text()))
+    assert workspace.json() == expected
+
+
+def test_where_the_cache_is_written(workspace):
+    workspace.write({"a.py": BRANCH})
+    assert workspace.found("--no-cache") == workspace.found("--cache-dir=a.py/cannot") == ["a.py:4 VG101"]
+    assert sorted(path.name for path in workspace.root.iterdir()) == [".git", "a.py"]
+    workspace.lint()
+    assert workspace.read(".vmapguard_cache/.gitignore") == "*\n"
+
+
+def test_dropping_trees_changes_nothing(workspace, monkeypatch):
+    workspace.write({"helper.py": HELPER, "a.py": CALLER, "b.py": CALLER + BRANCH})
+    expected = workspace.json("--no-cache")
+    monkeypatch.setattr(project_module, "_MAX_PARSED_CHARACTERS", 0)
+    assert len(expected) == 2
+    assert workspace.json("--no-cache") == expected
