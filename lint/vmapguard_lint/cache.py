@@ -17,6 +17,7 @@ from vmapguard_lint.findings import Edit, Finding, Fix, Note, Outcome, Site, Spa
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.settings import Settings
 
+_WHOLE_RUN = "last run"
 _DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -27,7 +28,6 @@ class Cache:
         self._project = project
         self._digests = {str(module.path): module.digest for module in project.modules}
         self._entries: dict[str, Any] = {}
-        self._is_changed = False
         self._path = None
         if settings.cache_dir is not None:
             variant = _digest(settings.root, settings.torch_version, settings.coverage, sys.version_info[:2])
@@ -39,6 +39,17 @@ class Cache:
             with suppress(*_DAMAGE):
                 self._entries = dict(json.loads(self._path.read_bytes())[self._key])
 
+    def whole_run(self, question: object, work: Callable[[], Outcome]) -> Outcome:
+        """If no file at all has changed since the same question, even the search for starts is spared."""
+        state = _digest(question, self._digests)
+        with suppress(*_DAMAGE):
+            if self._entries[_WHOLE_RUN]["state"] == state:
+                return _outcome(*self._entries[_WHOLE_RUN]["outcome"])
+        outcome = work()
+        self._entries[_WHOLE_RUN] = {"state": state, "outcome": astuple(outcome)}
+        self._save()
+        return outcome
+
     def outcome(self, name: str, start: Module, work: Callable[[], Outcome]) -> Outcome:
         with suppress(*_DAMAGE):
             if self._holds(entry := self._entries[name]):
@@ -47,11 +58,10 @@ class Cache:
             outcome = work()
         files = {str(module.path): module.digest for module in reads.modules}
         self._entries[name] = {"files": files, "words": sorted(reads.words), "outcome": astuple(outcome)}
-        self._is_changed = True
         return outcome
 
-    def save(self) -> None:
-        if self._path is None or not self._is_changed:
+    def _save(self) -> None:
+        if self._path is None:
             return
         with suppress(InputError, OSError):
             if not self._path.parent.exists():

@@ -19,16 +19,14 @@ from vmapguard_lint.suppressions import unsuppressed
 def lint(project: Project, targets: Collection[Path], settings: Settings, registry: Registry) -> Outcome:
     """What lies in a target, or is reached through one. Call it through `with_room_for_trees`."""
     cache = Cache(project, settings, registry.files)
-    outcomes = [
-        cache.outcome(f"{name} {module.path}", module, work)
-        for name, module, work in _tasks(project, targets, settings, registry)
-    ]
-    cache.save()
-    findings = [finding for outcome in outcomes for finding in outcome.findings]
-    concerned = (f for f in findings if any(s.path in targets for s in (f.span, *(n.span for n in f.notes))))
-    shown = unsuppressed(_distinct(concerned), project, targets, settings, registry.rules)
-    sites = (site for outcome in outcomes for site in outcome.sites if site.span.path in targets)
-    return Outcome(tuple(in_order(shown)), _best_sites(sites))
+
+    def analyse() -> Outcome:
+        tasks = _tasks(project, targets, settings, registry)
+        return _merged([cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks], targets)
+
+    outcome = cache.whole_run((sorted(map(str, targets)), settings.prefilter), analyse)
+    shown = unsuppressed(outcome.findings, project, targets, settings, registry.rules)
+    return Outcome(tuple(in_order(shown)), outcome.sites)
 
 
 def lint_folder(root: Path, torch_version: str = "2.13") -> list[Finding]:
@@ -84,12 +82,19 @@ def _analyse(
     return Outcome((*findings, *_problems(start.module)), placed)
 
 
-def _distinct(findings: Iterable[Finding]) -> list[Finding]:
+def _merged(outcomes: list[Outcome], targets: Collection[Path]) -> Outcome:
+    findings = (finding for outcome in outcomes for finding in outcome.findings)
+    concerned = (f for f in findings if any(s.path in targets for s in (f.span, *(n.span for n in f.notes))))
+    sites = (site for outcome in outcomes for site in outcome.sites if site.span.path in targets)
+    return Outcome(_distinct(concerned), _best_sites(sites))
+
+
+def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Several starts may lead to one fault. The shortest chain stands for all."""
     first: dict[tuple[Span, str, str], Finding] = {}
     for finding in in_order(findings):
         first.setdefault((finding.span, finding.code, finding.message), finding)
-    return list(first.values())
+    return tuple(first.values())
 
 
 def _best_sites(sites: Iterable[Site]) -> tuple[Site, ...]:

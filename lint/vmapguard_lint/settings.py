@@ -128,8 +128,12 @@ def _files(base: Path, pattern: str, source: str) -> Patterns:
 
 def _excludes(table: Table, args: Namespace) -> Iterator[Patterns]:
     for key in ("extend-exclude",) if args.exclude else ("exclude", "extend-exclude"):
-        yield _patterns(table.root, table.texts(key) or (), f"{table.path}: {table.name}.{key}")
-    yield _patterns(Path.cwd(), [*(args.exclude or ()), *(args.extend_exclude or ())], "--exclude")
+        if lines := table.texts(key):
+            yield _patterns(table.root, lines, f"{table.path}: {table.name}.{key}")
+    if given := [*(args.exclude or ()), *(args.extend_exclude or ())]:
+        yield _patterns(Path.cwd(), given, "--exclude")
+        # A bare name holds at any depth, also in a project that lies outside the current folder.
+        yield Patterns(table.root, [line for line in given if "/" not in line.rstrip("/")])
 
 
 def _patterns(base: Path, lines: Iterable[str], source: str) -> Patterns:

@@ -96,7 +96,7 @@ BODIES = [
     "if x.sum() > 0:\n    return x\nreturn -x",
     "if n < 1:\n    return x * 0  # flat\nelif 1 <= n < 3:\n    return x**2\nelse:\n    return 2 * x - 1",
     "if n > 3 or n < 1 and x[0] > 0:\n    return x\nif not n == 2:\n    return x.sin()\nreturn x.cos()",
-    "if x.ndim > 1:\n    return x\nelif n:\n    return x + 1\nreturn x",
+    "if x is None:\n    return x\nelif n:\n    return x + 1\nreturn x",
     "if (x > 0).any(): return x.max()\nelse: return torch.tensor(0.0)",
     "out = torch.zeros(4)\nout[:3] = x\nreturn out",
     "out = torch.ones((2, 3), dtype=torch.float64)\nout[0] += x\nreturn out",
@@ -104,10 +104,10 @@ BODIES = [
     "out = torch.full((4,), -1.5)\nout[1:] = x\nreturn out",
     "w = torch.arange(3.0)\nout = torch.zeros_like(w)\nout += x\nreturn out",
     "y = x * 2\ny.clamp_(-1, 1)\nreturn y",
-    "return (x + 1).pow_(2)",
+    "return (x + 1).clamp_(max=2)",
     "y = x.clone()\nhead = y[:2]\ny.clamp_(min=0)\nreturn head",
-    "y = x.clone()\ny[1:].pow_(2)\nreturn y",
-    "y = x.clone()\ny **= 1 + 1\nreturn y",
+    "y = x.clone()\ny[1:].cumsum_(0)\nreturn y",
+    "y = x.clone()\ny %= 1 + 1\nreturn y",
     "y = x.clone()\ntorch.clamp_(y, max=0.5)\nreturn y",
 ]
 
@@ -155,7 +155,7 @@ def test_layout_of_a_long_chain(workspace):
         "if n > 0:\n    return f(x, n - 1)\nreturn x",
         "if n > 0:\n    return x\nelif x.ndim == 1:\n    return -x\nreturn x",
         "if x is not None and n > 0:\n    return x\nreturn -x",
-        "if x.ndim > 1:\n    x = -x\nelif n > 0:\n    return x + 1\nreturn x",
+        "if x is None:\n    x = -x\nelif n > 0:\n    return x + 1\nreturn x",
     ],
 )
 def test_branches_that_where_cannot_replace_stay(workspace, body):

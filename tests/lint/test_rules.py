@@ -22,9 +22,11 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.mark.parametrize(("code", "example"), EXAMPLES)
 def test_example_is_found_and_its_remedy_is_clean(workspace, code, example):
-    workspace.write({"bad/example.py": example.bad, "good/example.py": example.good})
+    workspace.write({"example.py": example.bad})
     assert {mark.split()[1] for mark in workspace.marked()} == {code}
     assert list(dict.fromkeys(workspace.found("--select=ALL"))) == workspace.marked()
+    workspace.write({"example.py": example.good})
+    assert workspace.found("--select=ALL") == []
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="the examples are written for torch 2.9 and newer")

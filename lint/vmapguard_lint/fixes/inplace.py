@@ -2,7 +2,7 @@
 
 import libcst as cst
 
-from pytest_vmapguard.catalog import Catalog, Stack
+from pytest_vmapguard.catalog import Argument, Call, Catalog, Stack
 from vmapguard_lint.findings import Edit, Fix
 from vmapguard_lint.fixes.editing import Surroundings, operand
 from vmapguard_lint.flow.events import Event, OpProblem
@@ -43,7 +43,7 @@ def _is_batched(spelling: str, catalog: Catalog) -> bool:
     known = catalog.spelling(spelling)
     if known is None or known.view or Stack.VMAP not in known.effects or spelling.endswith(_OTHER_MEANING):
         return False
-    return all(case.condition or case.effect.backward for case in known.effects[Stack.VMAP])
+    return not known.predict(Stack.VMAP, Call([Argument(batched=True, kind="tensor")], complete=False))
 
 
 def _for_operator(node: cst.AugAssign, scope: Scope, catalog: Catalog) -> tuple[Edit, ...]:

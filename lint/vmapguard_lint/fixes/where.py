@@ -34,14 +34,14 @@ class _Chain:
 
 
 def use_where(event: Event, around: Surroundings) -> Fix | None:
-    if not isinstance(event, TruthTest) or event.statement is None:
+    module, first = event.spot.module, _branch_of(event)
+    if first is None:
         return None
-    module, first = event.spot.module, event.statement
     scope = module.scope.holding(first)
     chain, torch, indent = _chain(first, scope), torch_name(scope, first), indent_of(module, first)
     if chain is None or chain.last.value is None or torch is None or indent is None:
         return None
-    batched = {other.statement for other in around.events if isinstance(other, TruthTest)}
+    batched = set(map(_branch_of, around.events))
     conditions = [
         _condition(module, branch.test) if branch in batched else None for branch, _ in chain.branches
     ]
@@ -59,6 +59,17 @@ def use_where(event: Event, around: Surroundings) -> Fix | None:
     call = _nested(f"{torch[0]}.where", list(filter(None, conditions)), texts, indent, step, len("return "))
     lines = [*opening, *comments, f"return {call}"]
     return Fix("Use `torch.where`", (*torch[1], replace(edit, text=f"\n{indent}".join(lines))))
+
+
+def _branch_of(event: Event) -> cst.If | None:
+    """The `if` that a batched value decides, if need be through a chained comparison."""
+    if not isinstance(event, TruthTest):
+        return None
+    node = event.spot.node
+    if event.statement or not isinstance(node, cst.Comparison):
+        return event.statement
+    branches = (each for each in event.spot.module.scope.holding(node).nodes if isinstance(each, cst.If))
+    return next((branch for branch in branches if branch.test is node), None)
 
 
 def _chain(first: cst.If, scope: Scope) -> _Chain | None:

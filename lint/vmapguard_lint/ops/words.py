@@ -2,14 +2,14 @@
 
 import re
 
-from vmapguard_lint.project import Module, Project, lexing, prefilter
+from vmapguard_lint.project import Module, Project, lexing
 
 DECORATORS = ("custom_op", "triton_op")
 KERNEL_WORDS = ("impl", "register_kernel", "py_impl")
 VMAP_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Vmap")
 VMAP_REGISTRARS = ("register_vmap", "register_pointwise")
 
-_COMPILE = re.compile(r"(?<!\bre\.)\bcompile\b")
+_COMPILE = re.compile(r"\.(?<!\bre\.)compile\b|from torch import (?:\([^)]*|.*)\bcompile\b")
 
 
 def declaring(project: Project) -> list[Module]:
@@ -24,12 +24,8 @@ def compiling(project: Project) -> list[Module]:
     """The modules that may compile a function which calls a mutating op of the project."""
     if not any(map(_may_mutate, declaring(project))):
         return []
-    reaching = prefilter.reaching(project, [*DECORATORS, "ops"])
-    return [
-        m
-        for m in project.mentioning("compile")
-        if m in reaching and _COMPILE.search(lexing.code_only(m.source.text))
-    ]
+    found = project.mentioning("compile")
+    return [module for module in found if _COMPILE.search(lexing.code_only(module.source.text))]
 
 
 def _may_mutate(module: Module) -> bool:

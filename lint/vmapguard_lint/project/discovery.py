@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pathspec import GitIgnoreSpec
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 SUFFIXES = (".py", ".ipynb")
 DEFAULT_EXCLUDE = (
@@ -22,7 +24,7 @@ class Patterns:
 
     def __init__(self, base: Path, lines: Iterable[str]) -> None:
         self._base = base
-        self._spec = GitIgnoreSpec.from_lines(line[1:] if line.startswith("./") else line for line in lines)
+        self._spec = _compiled(line[1:] if line.startswith("./") else line for line in lines)
 
     def verdict(self, path: Path, is_folder: bool = False) -> bool | None:
         """True if a line names the path, False if a `!` line takes it back, None if no line applies."""
@@ -100,9 +102,15 @@ class Discovery:
         return found
 
 
+def _compiled(lines: Iterable[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # It would be a tenth of a run that the cache answers.
+
+    return GitIgnoreSpec.from_lines(lines)
+
+
 def is_pattern(line: str) -> bool:
     try:
-        GitIgnoreSpec.from_lines([line])
+        _compiled([line])
     except (ValueError, re.error):
         return False
     return True

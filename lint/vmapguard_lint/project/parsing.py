@@ -9,7 +9,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
 from vmapguard_lint.project import lexing
@@ -43,20 +42,30 @@ def parse(text: str) -> cst.Module:
         problem = Unreadable(_PARSER_NOISE.sub("", error.message), error.raw_line, error.raw_column + 1)
     except (cst.CSTValidationError, cst.CSTLogicError, SyntaxError, ValueError) as error:
         problem = Unreadable(str(error))
+    if (problem.row, problem.column) == (1, 1):  # Where libcst puts an error that it cannot place.
+        problem = _pythons_complaint(text) or problem
     if conflict := lexing.CONFLICT.search(text):
         raise Unreadable.at("Unresolved merge conflict", text, conflict.start())
     raise Unreadable(f"Syntax error: {problem.reason}", problem.row, problem.column)
 
 
 def check_syntax(text: str) -> None:
-    """Raise as `parse` would, at a tenth of its cost: libcst is asked only about what this Python refuses."""
+    """Raise as `parse` would, at much less cost: libcst is asked only about what this Python refuses."""
     _refuse_depth(text)
+    if _pythons_complaint(text):
+        parse(text)
+
+
+def _pythons_complaint(text: str) -> Unreadable | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        parse(text)
+    except SyntaxError as error:
+        return Unreadable(error.msg, error.lineno or 1, max(error.offset or 1, 1))
+    except (ValueError, RecursionError, MemoryError) as error:
+        return Unreadable(str(error))
+    return None
 
 
 def _refuse_depth(text: str) -> None:
@@ -103,23 +112,29 @@ def with_room_for_trees(work: Callable[[], T]) -> T:
 
     Trees are millions of objects without cycles, which the collector would scan again and again.
     """
-    outcome: Future[T] = Future()
+    results: list[T] = []
+    errors: list[BaseException] = []
 
     def run() -> None:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(_RECURSION_LIMIT)
         try:
-            outcome.set_result(work())
+            results.append(work())
         except BaseException as error:
-            outcome.set_exception(error)
+            errors.append(error)
+        finally:
+            sys.setrecursionlimit(limit)
 
-    limit, thresholds, stack = sys.getrecursionlimit(), gc.get_threshold(), threading.stack_size(_STACK_BYTES)
-    sys.setrecursionlimit(_RECURSION_LIMIT)
+    thresholds, stack = gc.get_threshold(), threading.stack_size(_STACK_BYTES)
     gc.set_threshold(500_000, 10, 10)
     thread = threading.Thread(target=run, daemon=True)  # So that Ctrl-C need not wait for it.
     try:
         thread.start()
-        return outcome.result()
+        while thread.is_alive():
+            thread.join(0.5)  # On Windows, Ctrl-C does not interrupt a wait without an end.
     finally:
         threading.stack_size(stack)
         gc.set_threshold(*thresholds)
-        if outcome.done():
-            sys.setrecursionlimit(limit)
+    if errors:
+        raise errors[0]
+    return results[0]

@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 from vmapguard_lint.project import lexing
 from vmapguard_lint.project.module import Module
@@ -16,7 +18,8 @@ _ANNOTATED = re.compile(r"^[ \t]*(\w+)[ \t]*[:\[][^=\n]*=", re.MULTILINE)
 _GLOBAL = re.compile(r"\bglobal ([\w, ]+)")
 _FROM_IMPORT = re.compile(r"\bfrom\b[ \t]*[\w.]+[ \t]+import\b[ \t]*(\([^)]*\)|(?:[^\n;\\]|\\\n)*)")
 _IMPORTED = re.compile(r"(\w+)(?:\s+as\s+(\w+))?")
-_FROM_OWN_PACKAGE = re.compile(r"\bfrom *\.+ *import\b")
+_FROM_OWN_PACKAGE = re.compile(r"from *(\.+) *import\b")
+_STAR = re.compile(r"from *([\w.]+) +import *\*")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def reaching(project: Project, words: Iterable[str]) -> dict[Module, frozenset[s
 
     That follows wrappers, aliases and re-exports, through any number of files.
     """
-    words = set(words)
+    words, importers = set(words), _Importers(project)
     outlines: dict[Module, _Outline] = {}
     passed_on: dict[tuple[str, Module], set[str]] = defaultdict(set)
     pending = [(module, words, False) for module in project.mentioning(*words)]
@@ -58,11 +61,11 @@ def reaching(project: Project, words: Iterable[str]) -> dict[Module, frozenset[s
         module, used, by_star = pending.pop()
         outline = outlines[module] = outlines.get(module) or _Outline(module)
         names = outline.mark_users(used) | (used if by_star else set())
-        for importer in _importers(project, module) if names else ():
+        for importer in importers.of(module) if names else ():
             news = names - passed_on[_stem(module), importer]
             passed_on[_stem(module), importer] |= news
-            by_star = bool(news) and _has_star_import(importer, module)
-            if by_star or (news := {name for name in news if importer.mentions(name)}):
+            by_star = importers.takes_all(importer, module)
+            if news := {name for name in news if by_star or name.encode() in importer.code_words}:
                 pending.append((importer, news, by_star))
     return {module: frozenset(outline.used | outline.marked) for module, outline in outlines.items()}
 
@@ -70,29 +73,38 @@ def reaching(project: Project, words: Iterable[str]) -> dict[Module, frozenset[s
 def depending_on(project: Project, modules: Iterable[Module]) -> set[Module]:
     """The modules themselves, and all that may import one of them, directly or not."""
     found = set(modules)
-    pending = list(found) if len(found) < len(project.modules) else []
-    while pending:
-        news = set(_importers(project, pending.pop())) - found
-        found |= news
-        pending += news
+    if len(found) < len(project.modules):
+        importers, pending = _Importers(project), list(found)
+        while pending:
+            news = set(importers.of(pending.pop())) - found
+            found |= news
+            pending += news
     return found
+
+
+class _Importers:
+    """Code that imports a module has the last part of its name, or else says `from . import`."""
+
+    def __init__(self, project: Project) -> None:
+        self._mentioning = cache(project.mentioning)
+        self._from_package: dict[Path, list[Module]] = defaultdict(list)
+        self._starred: dict[Module, set[str]] = {}
+        for module in project.modules:
+            for dots in set(_FROM_OWN_PACKAGE.findall(module.source.text)):
+                for package in list(module.path.parents)[len(dots) - 1 : len(dots)]:
+                    self._from_package[package / "__init__.py"].append(module)
+            self._starred[module] = {name.rpartition(".")[2] for name in _STAR.findall(module.source.text)}
+
+    def of(self, module: Module) -> list[Module]:
+        return [*self._mentioning(_stem(module)), *self._from_package.get(module.path, ())]
+
+    def takes_all(self, importer: Module, module: Module) -> bool:
+        starred = self._starred[importer]
+        return _stem(module) in starred or (module.is_package and "" in starred)
 
 
 def _stem(module: Module) -> str:
     return module.name.rpartition(".")[2]
-
-
-def _importers(project: Project, module: Module) -> list[Module]:
-    found = project.mentioning(_stem(module))
-    if module.is_package:
-        inside = (other for other in project.modules if other.name.startswith(f"{module.name}."))
-        found += [other for other in inside if _FROM_OWN_PACKAGE.search(other.source.text)]
-    return found
-
-
-def _has_star_import(importer: Module, module: Module) -> bool:
-    stem = rf"(?:{re.escape(_stem(module))}|\.)" if module.is_package else re.escape(_stem(module))
-    return "*" in importer.source.text and bool(re.search(rf"{stem}\s+import\s*\*", importer.source.text))
 
 
 def _statements(code: str) -> Iterator[str]:
