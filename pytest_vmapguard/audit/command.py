@@ -20,11 +20,10 @@ _HEADINGS = ("op", "batching rule", "pointwise tag", "mutates")
 
 def main(argv: Sequence[str]) -> int:
     options = _parser().parse_args(argv)
-    before = set(ops.all_names())
+    before = _custom_ops()
     for module in options.modules:
         _load(module)
-    new = sorted(name for name in set(ops.all_names()) - before if op_calls.is_custom(name))
-    targets = [Target(op) for name in new if (op := ops.find(name))]
+    targets = [Target(op) for name in sorted(_custom_ops() - before) if (op := ops.find(name))]
     without_rule = [target for target in targets if not ops.has_batching_rule(target.name)]
     if options.output_format == "json":
         print(json.dumps([_facts(target) for target in targets], indent=2))
@@ -51,6 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--output-format", choices=("table", "json"), default="table")
     parser.add_argument("--strict", action="store_true", help="exit with 1 if an op has no batching rule")
     return parser
+
+
+def _custom_ops() -> set[str]:
+    return {name for name in ops.all_names() if op_calls.is_custom(name) and ops.schema(name)}
 
 
 def _load(module: str) -> None:

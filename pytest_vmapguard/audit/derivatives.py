@@ -44,7 +44,7 @@ def pull_back(
     """`torch.autograd.grad`, with zeros where the graph does not lead to an input."""
     found = (
         torch.autograd.grad(outputs, inputs, vectors, True, create_graph, allow_unused=True)
-        if outputs
+        if outputs and inputs
         else [None] * len(inputs)
     )
     return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found, strict=True)]
@@ -60,6 +60,8 @@ def gradient_of(run: Run, names: Names, create_graph: bool = False) -> Run:
     def gradient(tensors: Tensors) -> Results:
         inputs, connected = traced(run, names, tensors)
         outputs = list(connected.values())
-        return labelled(list(names.values()), pull_back(outputs, inputs, cotangents(outputs), create_graph))
+        # @once_differentiable shows itself only to cotangents that require grad.
+        vectors = [vector.requires_grad_(create_graph) for vector in cotangents(outputs)]
+        return labelled(list(names.values()), pull_back(outputs, inputs, vectors, create_graph))
 
     return gradient

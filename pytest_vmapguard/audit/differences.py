@@ -11,7 +11,7 @@ from torch import Tensor
 from pytest_vmapguard.audit.call import Run, Tensors
 from pytest_vmapguard.audit.compare import widened
 from pytest_vmapguard.audit.derivatives import replaced, weights
-from pytest_vmapguard.audit.variation import is_symmetric
+from pytest_vmapguard.audit.variation import is_symmetric, is_triangular
 
 # The larger steps serve kernels that take float64 and compute in less.
 _STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2)
@@ -105,12 +105,15 @@ def inner(a: Tensor, b: Tensor) -> float:
 def directions(index: int, name: str, tensor: Tensor) -> Iterator[Direction]:
     """Single elements, which a kink elsewhere does not spoil, then all at once if some were left out."""
     values = widened(tensor)
-    finite = values.isfinite()
-    if not finite.any():
+    # The zeros of a triangular matrix are its structure, and kernels may never read them.
+    movable = (
+        values.isfinite() & (values != 0) if is_triangular(tensor) and values.any() else values.isfinite()
+    )
+    if not movable.any():
         return
-    sizes = values.abs().where(finite, 0)
-    sizes = sizes.clamp(min=float(sizes.mean()) / 10 or 1.0) * finite
-    by_value = values.real.where(finite, torch.inf).flatten().argsort()[: int(finite.sum())]
+    sizes = values.abs().where(movable, 0)
+    sizes = sizes.clamp(min=float(sizes.mean()) / 10 or 1.0) * movable
+    by_value = values.real.where(movable, torch.inf).flatten().argsort()[: int(movable.sum())]
     ranks = torch.linspace(0, len(by_value) - 1, min(_ELEMENTS, len(by_value)), device="cpu").long()
 
     def direction(words: str, vector: Tensor, length: float) -> Direction:

@@ -57,7 +57,9 @@ def check_vmap(
     with isolated(call):
         subject = Subject(call, samples, Comparison(rtol, atol))
         tried = (
-            pinned(subject.sample, levels) if levels else mappings(subject.sample, mappable, subject.written)
+            pinned(subject.sample, levels)
+            if levels
+            else mappings(subject.sample, mappable, subject.written, crossed=False)
         )
         check = FunctionCheck(subject, tried, randomness, allowed, ", ".join(spelled))
         report = check.report(f"check_vmap({call.name})", gradients)

@@ -1,5 +1,6 @@
 """`check_inplacing`: a function that calls mutating ops, compiled, against eager."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -42,8 +43,10 @@ def check_inplacing(
         max_cloned_bytes: How much one call may clone, in all, to stand in for the writes of custom ops.
     """
     __tracebackhide__ = True
-    # Inductor takes seconds to import, and no other audit needs it.
-    from pytest_vmapguard.dispatch import inductor
+    # Inductor takes seconds to import, and warns about torch's own deprecations meanwhile.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from pytest_vmapguard.dispatch import inductor
 
     if not isinstance(max_cloned_bytes, int | float) or max_cloned_bytes < 0:
         raise InputError(f"max_cloned_bytes must be a number of bytes, not {max_cloned_bytes!r}")
@@ -54,7 +57,7 @@ def check_inplacing(
 
     def eager(tensors: Tensors) -> Results:
         with torch.compiler.set_stance("force_eager"):
-            return _observe(call, tensors)
+            return _observe(call, fn, tensors)
 
     try:
         expected = eager(call.given)
@@ -62,7 +65,7 @@ def check_inplacing(
         raise InputError(f"the eager call raises on the sample: {brief(error)}") from error
     verdicts: list[Verdict] = []
     try:
-        actual = _observe(call.through(lambda *a, **k: compilation.run(fn, a, k)), call.given)
+        actual = _observe(call, lambda *a, **k: compilation.run(fn, a, k), call.given)
     except Exception as error:
         remedy = "Give each custom op that returns something a fake kernel, with register_fake."
         verdicts.append(Finding("compiled-values", f"the function does not compile: {brief(error)}", remedy))
@@ -84,12 +87,12 @@ def check_inplacing(
     return report
 
 
-def _observe(call: Call, tensors: Tensors) -> Results:
+def _observe(call: Call, fn: Callable[..., Any], tensors: Tensors) -> Results:
     """The outputs of a call on copies, and then its inputs, their bases and the buffers of its modules."""
     wants_grad = torch.is_grad_enabled() and any(slot.requires_grad for slot in call.slots)
     with isolated(call), torch.set_grad_enabled(wants_grad):
         views, bases = _aliased_copies(tensors)
-        results = call.run(views, range(len(views)))
+        results = call.through(fn).run(views, range(len(views)))
         results |= {f"the base of {call.after(index)}": base for index, base in bases.items()}
         for module in modules(call):
             results |= {

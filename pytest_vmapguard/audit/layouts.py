@@ -29,7 +29,7 @@ class Layout:
     def base(self, tensor: Tensor, filler: Tensor) -> Tensor:
         """Memory that holds `tensor` in this layout, and `filler`'s values around it.
 
-        There is room for a kernel that takes the view for contiguous, so it reads wrong values, not wild ones.
+        A kernel that takes the view for contiguous reads wrong values, but stays inside this memory.
         """
         extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, self.strides, strict=True)) + 1
         length = self.offset + max(extent, tensor.numel()) + _MARGIN

@@ -26,11 +26,16 @@ class Level:
 class Mapping:
     levels: tuple[Level, ...]
     """Outermost first."""
-    out_dim: int = 0
+    out_dims_last: bool = False
 
 
-def mappings(sample: Tensors, mappable: Sequence[int], written: Collection[int]) -> list[Mapping]:
-    """Tensors that are written to are always mapped: vmap cannot write a batch into one sample."""
+def mappings(
+    sample: Tensors, mappable: Sequence[int], written: Collection[int], crossed: bool
+) -> list[Mapping]:
+    """Tensors that are written to are always mapped: vmap cannot write a batch into one sample.
+
+    `crossed` adds nested vmaps that map different tensors, which tests a rule rather than its callers.
+    """
 
     def dims(chosen: dict[int, int]) -> Dims:
         chosen = {index: 0 for index in written if index in mappable} | chosen
@@ -44,12 +49,14 @@ def mappings(sample: Tensors, mappable: Sequence[int], written: Collection[int])
     size = usual_size(sample)
     flat = sorted(map(dims, _choices(behind)), key=_simplicity)
     found = [Mapping((Level(each, size),)) for each in flat]
-    found.append(Mapping((Level(dims(front), size),), out_dim=-1))
+    found.append(Mapping((Level(dims(front), size),), out_dims_last=True))
     for odd_size in odd_sizes(sample):
         found += [Mapping((Level(dims(each), odd_size),)) for each in (*singles, front, behind)]
     outermost_behind = {index: dim + 1 for index, dim in behind.items()}
-    pairs = [(front, front), (behind, front), (outermost_behind, behind), *permutations(singles[:3], 2)]
-    pairs += [pair for single in singles[:3] for pair in ((front, single), (single, front))]
+    pairs = [(front, front), (behind, front), (outermost_behind, behind)]
+    if crossed:
+        pairs += permutations(singles[:3], 2)
+        pairs += [pair for single in singles[:3] for pair in ((front, single), (single, front))]
     found += [nested([dims(outer), dims(inner)]) for outer, inner in pairs]
     return list(dict.fromkeys(found))
 
@@ -59,7 +66,7 @@ def pinned(sample: Tensors, levels: Sequence[Dims]) -> list[Mapping]:
     if len(levels) > 1:
         return [nested(levels)]
     usual, *odd = (Level(levels[0], size) for size in (usual_size(sample), *odd_sizes(sample)))
-    return [Mapping((usual,)), Mapping((usual,), out_dim=-1), *(Mapping((level,)) for level in odd)]
+    return [Mapping((usual,)), Mapping((usual,), out_dims_last=True), *(Mapping((level,)) for level in odd)]
 
 
 def extremes(tried: Sequence[Mapping]) -> list[Mapping]:

@@ -73,16 +73,22 @@ class Recording:
         if op_calls.in_forward_mode():
             self._in_forward_mode.add(name)
         leaves, spec = pytree.tree_flatten((args, kwargs))
+        # Inside an autograd.Function, or under no_grad, nobody relies on the op's own gradient.
+        grad_mode = torch.is_grad_enabled()
         with op_calls.unseen():
             tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-            kind = tuple((t.ndim, t.dtype, t.device, t.requires_grad, t.numel() > 1) for t in tensors)
-            requires_grad = any(t.requires_grad for t in tensors)
+            kind = tuple(
+                (t.ndim, t.dtype, t.device, grad_mode and t.requires_grad, t.numel() > 1) for t in tensors
+            )
+            requires_grad = grad_mode and any(t.requires_grad for t in tensors)
             if not self._has_room_for(name, kind, requires_grad):
                 return None
             size = sum(t.numel() * t.element_size() for t in tensors)
             if reason := self._why_not(leaves, size):
                 return partial(self._miss, name, reason)
-            copied = [op_calls.one_sample(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            copied = [
+                op_calls.one_sample(leaf, grad_mode) if isinstance(leaf, Tensor) else leaf for leaf in leaves
+            ]
         args, kwargs = pytree.tree_unflatten(copied, spec)
         sample = _Sample(args, kwargs, str(target.schema), self.test, size, requires_grad)
         return partial(self._keep, name, kind, sample)

@@ -36,6 +36,7 @@ class Subject:
         again = self._first_run(self.sample)
         self.is_repeatable = not self.is_random and not self.differs(again, results, self.sample)
 
+        self.samples_are_given = bool(given)
         self.samples = [self.sample, *given] if given else varied_samples(self.run, self.sample, results)
         self.observed_writes = frozenset(index for sample in self.samples for index in self._writes(sample))
         self.written = self.declared | self.observed_writes

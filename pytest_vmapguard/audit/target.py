@@ -38,7 +38,7 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.op.name()
+        return str(self.op.name())
 
     @property
     def schema(self) -> ops.FunctionSchema:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,10 +94,18 @@ class Trial:
         def mapped(*tensors: Tensor) -> Results:
             return _tensors_only(self.run(tensors))
 
-        for level in reversed(mapping.levels):
-            mapped = torch.vmap(mapped, level.dims, mapping.out_dim, self.randomness)
-        results = mapped(*copies(_placed(batch, mapping.levels)))
-        return {label: tensor.movedim(mapping.out_dim, 0) for label, tensor in results.items()}
+        def call(out_dims: Any) -> Results:
+            fn = mapped
+            for level in reversed(mapping.levels):
+                fn = torch.vmap(fn, level.dims, out_dims, self.randomness)
+            return fn(*copies(_placed(batch, mapping.levels)))
+
+        results = call(0)
+        if not mapping.out_dims_last:
+            return results
+        # torch can put the batch dim only in front of an output that does not depend on the batch.
+        last = {label: tensor.ndim - 1 if tensor.stride(0) else 0 for label, tensor in results.items()}
+        return {label: tensor.movedim(last[label], 0) for label, tensor in call(last).items()}
 
 
 def describe(mapping: Mapping, call: Call) -> str:
@@ -104,8 +113,8 @@ def describe(mapping: Mapping, call: Call) -> str:
     text = " over ".join(f"in_dims={call.in_dims(level.dims)}" for level in mapping.levels)
     if len(mapping.levels) > 1:
         text = f"nested vmap, {text}"
-    if mapping.out_dim:
-        text += f", out_dims={mapping.out_dim}"
+    if mapping.out_dims_last:
+        text += ", out_dims last,"
     shapes = []
     for index, (slot, tensor) in enumerate(zip(call.slots, call.given, strict=True)):
         shape = list(tensor.shape)

@@ -35,6 +35,10 @@ def is_symmetric(tensor: Tensor) -> bool:
     return _is_square(tensor) and torch.allclose(widened(tensor), widened(tensor).mH)
 
 
+def is_triangular(tensor: Tensor) -> bool:
+    return _is_square(tensor) and not (widened(tensor).triu(1).any() and widened(tensor).tril(-1).any())
+
+
 def _in_domain(results: Results, original: Results) -> bool:
     return results.keys() == original.keys() and all(
         outline(results[label]) == outline(value) and (_is_finite(results[label]) or not _is_finite(value))
@@ -54,7 +58,7 @@ def _variations(tensor: Tensor) -> Iterator[Variation]:
     else:
         if _is_constant(tensor):
             yield _scattered
-        elif not (is_symmetric(tensor) or _is_triangular(tensor)):
+        elif not (is_symmetric(tensor) or is_triangular(tensor)):
             yield from (_blended, _rows_shuffled)
         yield from (_shrunk, _grown)
 
@@ -138,7 +142,3 @@ def _is_sorted(tensor: Tensor) -> bool:
 
 def _is_square(tensor: Tensor) -> bool:
     return tensor.ndim >= 2 and tensor.shape[-1] == tensor.shape[-2] > 1
-
-
-def _is_triangular(tensor: Tensor) -> bool:
-    return _is_square(tensor) and not (widened(tensor).triu(1).any() and widened(tensor).tril(-1).any())

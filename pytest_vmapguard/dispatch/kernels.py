@@ -21,7 +21,7 @@ class ContiguousInputs(TorchDispatchMode):
     """Hands one op's kernel contiguous copies of its inputs, and copies back what it writes."""
 
     def __init__(self, op: OpOverload) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._op = op
 
     def __torch_dispatch__(
@@ -48,7 +48,7 @@ def last_result_inside(
 ) -> Any:
     """Run the op's kernel, and return the result of the last op that the kernel itself calls."""
     key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
-    with _LastResult() as mode:
+    with _LastResult() as mode:  # type: ignore[no-untyped-call]
         op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
     return mode.result
 

@@ -16,13 +16,14 @@ Op = OpOverload | OpOverloadPacket
 Observer = Callable[[Op, tuple[Any, ...], dict[str, Any]], Callable[[], None] | None]
 """Called before the op. What it returns is called afterwards, if the op did not raise."""
 
-_TORCH_NAMESPACES = frozenset(
-    """_c10d_functional _c10d_functional_autograd _dtensor _inductor_test _native _quantized _test ao aten
-    bucketing c10d c10d_functional coor debug_mode_ops debugprims export flex_lib fsdp inductor
-    inductor_prims mempool mkl mkldnn mkldnn_prepacked onednn onnx onnx_symbolic prepacked prim prims
-    profiler quantization quantized quantized_decomposed rngprims sparse static_runtime streams symm_mem
-    torch_attn torch_nn""".split()
-)
+_TORCH_NAMESPACES = frozenset({
+    "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "_inductor_test", "_native", "_quantized",
+    "_test", "ao", "aten", "bucketing", "c10d", "c10d_functional", "coor", "debug_mode_ops", "debugprims",
+    "export", "flex_lib", "fsdp", "inductor", "inductor_prims", "mempool", "mkl", "mkldnn",
+    "mkldnn_prepacked", "onednn", "onnx", "onnx_symbolic", "prepacked", "prim", "prims", "profiler",
+    "quantization", "quantized", "quantized_decomposed", "rngprims", "sparse", "static_runtime", "streams",
+    "symm_mem", "torch_attn", "torch_nn",
+})  # fmt: skip
 
 
 @never_compiled
@@ -57,7 +58,7 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
 
 
 @contextmanager
@@ -72,7 +73,7 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def one_sample(tensor: Tensor) -> Tensor:
+def one_sample(tensor: Tensor, keep_requires_grad: bool) -> Tensor:
     """A plain copy, of the first sample under vmap. Call it inside `unseen`."""
     wrappers = [tensor]
     while _functorch.is_functorch_wrapped_tensor(wrappers[-1]):
@@ -84,7 +85,10 @@ def one_sample(tensor: Tensor) -> Tensor:
     for wrapper in reversed(wrappers):
         if _functorch.is_batchedtensor(wrapper):
             value = value.select(_functorch.maybe_get_bdim(wrapper), 0)
-    return value.clone().requires_grad_(any(wrapper.requires_grad for wrapper in wrappers))
+    copy = value.clone()
+    # Not requires_grad_(), which transforms forbid.
+    copy.requires_grad = keep_requires_grad and any(wrapper.requires_grad for wrapper in wrappers)
+    return copy
 
 
 @never_compiled

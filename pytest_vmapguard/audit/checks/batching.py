@@ -16,7 +16,9 @@ from pytest_vmapguard.dispatch import ops
 
 _NO_RULE = "Batching rule not implemented"
 # Some of torch's rules exist only to say, in words like these, that the op cannot be batched.
-_BUILTIN_REFUSAL = re.compile(r"^vmap|NYI|not (yet |currently )?(support|implement)", re.IGNORECASE)
+_BUILTIN_REFUSAL = re.compile(
+    r"^vmap(?!.*is not possible)|NYI|not (yet |currently )?(support|implement|have)", re.IGNORECASE
+)
 _RULE_REMEDY = (
     "In the rule, move each batch dim to the front (an in_dim may be None), align the ranks behind it, "
     "shift dim arguments by one, and return where the batch dim of each output is."
@@ -25,7 +27,7 @@ _POINTWISE_REMEDY = "pytest_vmapguard.batching.register_pointwise(op) gives a po
 
 
 def check_batching(target: Target, subject: Subject) -> Iterator[Verdict]:
-    tried = mappings(subject.sample, range(len(subject.sample)), subject.written)
+    tried = mappings(subject.sample, range(len(subject.sample)), subject.written, crossed=True)
     comparison = replace(subject.comparison, values=subject.is_repeatable)
     run = partial(subject.call.run, watch=subject.declared)
     trial = Trial(run, subject.samples, comparison, "different" if subject.is_random else "error")

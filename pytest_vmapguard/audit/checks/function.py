@@ -46,7 +46,7 @@ class FunctionCheck:
         subject = self.subject
         for label, value in subject.run(subject.sample).items():
             if not isinstance(value, Tensor):
-                message = f"{label} is a {type(value).__name__}, and vmap can return only tensors"
+                message = f"{label} is {value!r}, and vmap can return only tensors"
                 yield Finding(
                     "vmap-values", message, "Return a tensor, or leave the value out of the result."
                 )

@@ -22,6 +22,7 @@ _NOT_OFFERED = (
     "not implemented",
     "once_differentiable",
     "must implement",
+    "ill-defined",
     "not support",
 )
 
@@ -36,7 +37,7 @@ class _Mode:
 _FIRST = _Mode(
     "the first derivative",
     "Correct the backward formula.",
-    "Give the op a backward formula with torch.library.register_autograd, and return a gradient for this input.",
+    "Give the op a backward formula with register_autograd, and return a gradient for this input.",
 )
 _SECOND = _Mode(
     "the second derivative",
@@ -59,7 +60,7 @@ def check_gradient(subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
         yield Undecided("gradient", subject.why_unrepeatable)
     else:
         run = subject.run_for_outputs
-        points = [_in_high_precision(run, sample) for sample in subject.samples[:2]]
+        points = [_in_high_precision(run, point) for point in _points(subject)]
         first = _decide(_FIRST, _backward, run, names, points)
         if first:
             yield first
@@ -70,6 +71,17 @@ def check_gradient(subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
         if forward_mode:
             later.append(_decide(_FORWARD, _forward, run, names, points))
         yield from filter(None, later)
+
+
+def _points(subject: Subject) -> Iterator[Tensors]:
+    """The sample, and another in case a wrong formula is right by chance at this one."""
+    first, second = subject.samples[:2]
+    yield first
+    if subject.samples_are_given:
+        yield second
+    else:
+        # Derived indices may repeat, and scatters are differentiable only for distinct ones.
+        yield tuple(new if is_inexact(new) else old for old, new in zip(first, second, strict=True))
 
 
 def _decide(
@@ -136,7 +148,13 @@ def _forward(run: Run, names: derivatives.Names, point: Tensors) -> tuple[Slopes
             dual = forward_ad.make_dual(*copies([point[direction.index], direction.vector]))
             results = run(derivatives.replaced(point, [direction.index], [dual]))
             pairs = {label: forward_ad.unpack_dual(results[label]) for label in slopes.cotangents}
-        return slopes.weighted({k: torch.zeros_like(v) if t is None else t for k, (v, t) in pairs.items()})
+        # At a singular element, an infinite slope times a tangent of zero gives NaN in every direction.
+        return slopes.weighted(
+            {
+                label: torch.zeros_like(p) if t is None else t.where(~t.isnan(), 0)
+                for label, (p, t) in pairs.items()
+            }
+        )
 
     return slopes, claim
 

@@ -76,7 +76,7 @@ def _try_views(
     except Exception as error:
         yield Finding("layout", f"{when}, the op raises {brief(error)}", _LAYOUT_REMEDY)
         return
-    faults = []
+    faults: list[Finding] = []
     for index, layout in chosen.items():
         if index in subject.declared:
             faults += _declared_write(subject, index, inputs, actual, expected, when, len(chosen) == 1)
@@ -98,18 +98,16 @@ def _try_views(
 def _declared_write(
     subject: Subject, index: int, inputs: Tensors, actual: Results, expected: Results, when: str, alone: bool
 ) -> Iterator[Finding]:
+    """Unless the view is `alone`, wrong values may have come from misreading another one."""
     label = subject.call.after(index)
+    got, want, before = actual[label], expected[label], inputs[index]
     # A random op, such as dropout, may leave a few elements as they are by chance.
-    by_chance = not subject.is_repeatable and inputs[index].numel() < _TOO_MANY_FOR_CHANCE
-    if (
-        identical(actual[label], inputs[index])
-        and not identical(expected[label], inputs[index])
-        and not by_chance
-    ):
+    by_chance = not subject.is_repeatable and before.numel() < _TOO_MANY_FOR_CHANCE
+    difference = alone and subject.is_repeatable and subject.differs({label: got}, {label: want}, inputs)
+    if identical(got, before) and not identical(want, before) and not by_chance:
         yield Finding("mutation", f"{when}, the write to it is lost: its base is unchanged", _WRITE_REMEDY)
-    elif alone and subject.is_repeatable:
-        if difference := subject.differs({label: actual[label]}, {label: expected[label]}, inputs):
-            yield Finding("mutation", f"{when}, other values reach its base:\n{difference}", _WRITE_REMEDY)
+    elif difference:
+        yield Finding("mutation", f"{when}, other values reach its base:\n{difference}", _WRITE_REMEDY)
 
 
 def _undeclared(subject: Subject, index: int, when: str = "") -> Finding:
