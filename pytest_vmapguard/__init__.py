@@ -1,4 +1,7 @@
-"""Find the code that `torch.vmap` runs as a slow loop, or cannot run at all."""
+"""Find the code that `torch.vmap` runs as a slow loop, or cannot run at all.
+
+PYTEST_DONT_REWRITE: else pytest warns when it is started from a program that has imported this package.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -21,9 +21,9 @@ def arm() -> None:
         watch.start()
     except Exception as error:
         raise BlindGuardError(
-            f"the guard cannot see vmap's fallbacks on torch {torch.__version__}, so it would pass everything. "
-            f"Its self-check failed with {type(error).__name__}: {error}. torch's private API has probably "
-            "moved: upgrade pytest-vmapguard, or use a torch from 2.6 to 2.14."
+            f"the guard cannot see vmap's fallbacks on torch {torch.__version__}, so it would pass "
+            f"everything. Its self-check failed with {type(error).__name__}: {error}. torch's private API "
+            "has probably moved: upgrade pytest-vmapguard, or use a torch from 2.6 to 2.14."
         ) from error
 
 
@@ -40,7 +40,7 @@ def torch_version() -> str | None:
 
 @contextmanager
 def when_torch_is_imported(action: Callable[[], object]) -> Iterator[None]:
-    """Run `action` once torch is there. To import it here would run ahead of code that sets `OMP_NUM_THREADS`."""
+    """Run `action` once torch is there. The user may set `OMP_NUM_THREADS` before importing it."""
     finder = _TorchFinder(action)
     if "torch" in sys.modules:
         action()

@@ -152,7 +152,7 @@ def _guard_run(cls: type[unittest.TestCase]) -> None:
     def run(self: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
         # Older versions of torch copy a class's members into the classes for each device.
         holder = cls if isinstance(self, cls) else type(self)
-        proceed = own_run.__get__(self) if own_run else super(holder, self).run  # type: ignore[arg-type]
+        proceed = own_run.__get__(self) if own_run else super(holder, self).run  # type: ignore[misc]
         with ExitStack() as stack:
             stack.enter_context(_guard_for(getattr(self, self._testMethodName, None), type(self)))
             # Cleanups run last to first, so this one follows tearDown, and unittest blames the test.

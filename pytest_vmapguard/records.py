@@ -93,7 +93,7 @@ class Trace:
     LOOP_RESERVE: ClassVar[int] = 1_000
 
     def add(self, kernel: Kernel) -> None:
-        # Loops are what the reader looks for, so they have room left when other kernels have filled the trace.
+        # Loops are what the reader looks for, so they have room left after other kernels.
         if len(self.kernels) < self.KERNEL_LIMIT + (self.LOOP_RESERVE if kernel.loop else 0):
             self.kernels.append(kernel)
         else:

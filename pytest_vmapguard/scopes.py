@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from pytest_vmapguard.allowances import Allowance
@@ -68,6 +68,13 @@ def opened(scope: Scope) -> Iterator[None]:
     finally:
         with _lock:
             _open = tuple(other for other in _open if other is not scope)
+
+
+def suspended() -> AbstractContextManager[None]:
+    """A block in which no open scope hears anything, and torch warns as it does without a guard."""
+    scope = Scope()
+    scope.private = True
+    return opened(scope)
 
 
 def any_open() -> bool:

@@ -41,6 +41,8 @@ class Tally:
     def records(self) -> list[Fallback]:
         with self._lock:
             return [
-                replace(count.first, calls=count.calls, seconds=count.seconds, batch_size=count.batch_size)
+                replace(
+                    count.first, calls=count.calls or 1, seconds=count.seconds, batch_size=count.batch_size
+                )
                 for count in self._counts.values()
             ]

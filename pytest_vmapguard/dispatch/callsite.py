@@ -64,6 +64,11 @@ def locate(frame: FrameType, node: Any) -> Site:
     return site
 
 
+def is_retracing() -> bool:
+    """Whether a later pass of `torch.compile` is going over a graph that Dynamo has already traced."""
+    return torch._guards.TracingContext.try_get() is not None and bool(_stack_on_graph_node())
+
+
 def is_through_torch_ops(frame: FrameType) -> bool:
     return frame.f_code.co_filename == _OPS
 
@@ -122,10 +127,14 @@ def _compiler_stack() -> Iterable[Location]:
     if torch._guards.TracingContext.try_get() is None:
         return ()
     # Dynamo keeps the frames itself; the passes after it find them on the graph's node.
-    if printed := torch.fx.traceback.get_current_meta().get("stack_trace"):
+    if printed := _stack_on_graph_node():
         return _parse_stack([printed])
     traced = torch._guards.TracingContext.extract_stack()
     return [Location(entry.filename, entry.lineno or 0, entry.name) for entry in reversed(traced)]
+
+
+def _stack_on_graph_node() -> str | None:
+    return torch.fx.traceback.get_current_meta().get("stack_trace")
 
 
 def _forward_stack(node: Any) -> Iterable[Location]:

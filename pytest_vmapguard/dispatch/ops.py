@@ -2,6 +2,7 @@
 
 import torch
 from torch._C import FunctionSchema
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
 __all__ = [
@@ -56,10 +57,10 @@ def find(name: str) -> OpOverload | None:
 def name_of(op: object) -> str | None:
     """The name of an overload, a packet or a `custom_op`. None for anything else."""
     if isinstance(op, OpOverload):
-        return op.name()
+        return str(op.name())
     if isinstance(op, OpOverloadPacket):
         return op._qualified_op_name
-    return op._qualname if isinstance(op, torch.library.CustomOpDef) else None
+    return op._qualname if isinstance(op, CustomOpDef) else None
 
 
 def has_kernel(name: str, key: str) -> bool:

@@ -17,7 +17,11 @@ def patch(undo: ExitStack, owner: object, name: str, replacement: object) -> Non
     """Set an attribute until `undo` closes. If someone has patched it since, theirs stays."""
     original = getattr(owner, name)
     setattr(owner, name, replacement)
-    undo.callback(lambda: getattr(owner, name) is replacement and setattr(owner, name, original))
+
+    @undo.callback
+    def restore() -> None:
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, original)
 
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -41,10 +42,10 @@ class Probe:
     @hidden_from_compile
     def __call__(self, keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
         if self._tensor_positions is None:
-            self._tensor_positions = arguments.tensor_positions(self._schema)
+            self._prepare()
         # Else a rule that is registered later would lose to this probe under `torch.compile`.
         forget_python_dispatch(self._name)
-        restored = arguments.with_numbers_wrapped(args, self._tensor_positions)
+        restored = arguments.with_numbers_wrapped(args, self._tensor_positions or ())
         if not self._starts_loop(args, kwargs):
             return self._fallback(keyset, *restored, **kwargs)
         outer, running.loop = running.loop, self._name
@@ -57,6 +58,12 @@ class Probe:
         sightings.report_loop(self._name, self._schema, args, kwargs, started, self._legacy)
         return result
 
+    def _prepare(self) -> None:
+        self._tensor_positions = arguments.tensor_positions(self._schema)
+        if self._name in torch._library.custom_ops.OPDEFS:
+            # Its kernel imports this at its first call, and those seconds are not the loop's.
+            import_module("torch._dynamo")
+
     def _starts_loop(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         # Under nested vmaps, each turn of the inner loop falls back again: that is one event.
         if not scopes.any_open() or running.loop == self._name:
@@ -65,7 +72,7 @@ class Probe:
         return any(map(is_batched, arguments.tensors_in(args, kwargs)))
 
     def _should_mute(self) -> bool:
-        if any(scope.private for scope in scopes.visible()):
+        if any(scope.private and isinstance(scope, scopes.Recorder) for scope in scopes.visible()):
             return True
         if not callsite.is_through_torch_ops(callsite.caller()):
             return False

@@ -23,13 +23,15 @@ _EXPLANATIONS = (
         "Compute both sides and choose with torch.where(condition, a, b), or use torch.cond.",
     ),
     Explanation(
-        r"vmap: It looks like you're calling \.item\(\)|not implemented for aten::(item|_local_scalar_dense)\b",
+        r"vmap: It looks like you're calling \.item\(\)"
+        r"|not implemented for aten::(item|_local_scalar_dense)\b",
         "a batched tensor is turned into one Python number, by .item(), float(), int() or use as an index",
         "Keep it a tensor: torch functions in place of math, torch.stack in place of torch.tensor([...]), "
         "and torch.gather for an index.",
     ),
     Explanation(
-        r"vmap: We do not support batching operators that can \w+ dynamic shape|vmap: Attempted to vmap over `mask`",
+        r"vmap: We do not support batching operators that can \w+ dynamic shape"
+        r"|vmap: Attempted to vmap over `mask`",
         "a data-dependent shape: each sample could give a result of another size",
         "Keep the shape and mask the values, with torch.where or masked_fill.",
     ),
@@ -40,7 +42,7 @@ _EXPLANATIONS = (
     ),
     Explanation(
         r"Cannot access data pointer of Tensor that doesn't have storage",
-        "a batched tensor's memory is read, by .numpy(), .tolist() or an extension, and it has none of its own",
+        "a batched tensor's memory is read, by .numpy(), .tolist() or an extension, and it has none",
         "Use torch functions, or wrap the code in a custom op with register_vmap.",
         needs_vmap_frame=True,
     ),
@@ -48,7 +50,7 @@ _EXPLANATIONS = (
         Explanation(
             pattern,
             "a batched value is written into a tensor that is not batched",
-            "Make the target from a batched tensor, as in x.new_zeros(shape), or use the op that is not in place.",
+            "Make the target from a batched tensor, as in x.new_zeros(shape), or do not write in place.",
             needs_vmap_frame=needs_vmap_frame,
         )
         for pattern, needs_vmap_frame in (
@@ -70,10 +72,10 @@ _EXPLANATIONS = (
         'Use randomness="different" with a form that is not in place, such as torch.randn_like(x).',
     ),
     Explanation(
-        r"inside (of a function being transformed by )?a functorch transform|under vmap transform is not allowed"
-        r"|don't yet support saved tensor hooks",
+        r"inside (of a function being transformed by )?a functorch transform"
+        r"|under vmap transform is not allowed|don't yet support saved tensor hooks",
         "an autograd call that torch.func's transforms forbid",
-        "Use torch.func.grad, vjp or jacrev for derivatives and .detach() for .data, and checkpoint outside them.",
+        "Use torch.func.grad, vjp or jacrev for derivatives, .detach() for .data, and no checkpoint.",
     ),
     Explanation(
         r"it must override the setup_context staticmethod|but it does not have vmap support",

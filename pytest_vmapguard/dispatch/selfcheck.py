@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -16,11 +15,12 @@ from pytest_vmapguard.dispatch.probe_table import ProbeTable
 from pytest_vmapguard.dispatch.probes import HAS_GET_KERNEL
 from pytest_vmapguard.interception import is_fallback_warning
 
+_functorch: Any = torch._C._functorch
 _OP = "vmapguard::without_a_rule"
 
 
 def prove(note_warning_setting: Callable[[bool], None]) -> None:
-    """Raise unless the probes see an op without a rule. On the way, find out whether torch's warning is on."""
+    """Raise unless the probes see an op without a rule. Find out, too, if torch's warning is on."""
     with ExitStack() as stack:
         library = stack.enter_context(torch.library._scoped_library("vmapguard", "FRAGMENT"))
         library.define("without_a_rule(Tensor x) -> Tensor")
@@ -35,7 +35,9 @@ def prove(note_warning_setting: Callable[[bool], None]) -> None:
         stack.enter_context(torch._C.DisableTorchFunction())
         stack.enter_context(_disable_current_modes())
         stack.enter_context(temporarily_clear_interpreter_stack())
-        _fall_back(mapped)
+        # To an outer guard this one would be a fallback like any other.
+        with scopes.suspended():
+            _fall_back(mapped)
         note_warning_setting(any(is_fallback_warning(warning.message) for warning in warned))
         _expect_sighting(mapped)
         if HAS_GET_KERNEL:

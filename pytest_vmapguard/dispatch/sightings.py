@@ -29,18 +29,21 @@ def report_loop(
     frame = callsite.caller(node)
     if legacy and callsite.is_gradchecks_vmap(frame):
         return
+    calls = 0 if callsite.is_retracing() else 1
     tensors = arguments.tensors_in(args, kwargs)
     with torch._C.DisableTorchFunction():
         turns = math.prod(callsite.legacy_batch_sizes(frame)) if legacy else arguments.loop_length(tensors)
         device = arguments.device_of(tensors)
         for scope in scopes.visible():
-            if scope.trace is not None:
+            if scope.trace is not None and calls:
                 shapes = tuple(map(arguments.shape_of, tensors))
                 thread = threading.get_ident()
                 scope.trace.add(
                     Kernel(name, shapes, device, node is not None, started, seconds, thread, turns)
                 )
-    fallback = _located(name, frame, node, legacy=legacy, device=device, batch_size=turns, seconds=seconds)
+    fallback = _located(
+        name, frame, node, legacy=legacy, device=device, batch_size=turns, calls=calls, seconds=seconds
+    )
     scopes.deliver(fallback, lambda: arguments.describe(schema, args, kwargs))
 
 

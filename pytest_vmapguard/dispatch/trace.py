@@ -94,7 +94,7 @@ def _log_kernels_between(undo: ExitStack, entry: tuple[object, str], exit_: tupl
         vars(local).setdefault("levels", []).append(level)
         is_logging = any(isinstance(mode, _KernelLog) for mode in _get_current_dispatch_mode_stack())
         if not is_logging and torch._guards.TracingContext.try_get() is None:
-            level.enter_context(_KernelLog())
+            level.enter_context(_KernelLog())  # type: ignore[no-untyped-call]
         return enter(*args)
 
     @hidden_from_compile

@@ -16,6 +16,7 @@ from pytest_vmapguard.dispatch.probe_table import ProbeTable
 from pytest_vmapguard.dispatch.probes import HAS_GET_KERNEL
 from pytest_vmapguard.interception import intercepting
 
+_C: Any = torch._C
 _lock = threading.RLock()
 
 
@@ -96,15 +97,16 @@ class _Watch:
                     self.tables.append(ProbeTable(legacy=True))
                     self._scanned_at = None
             self.refresh()
-        elif not torch._C._debug_only_are_vmap_fallback_warnings_enabled():
+        elif not _C._debug_only_are_vmap_fallback_warnings_enabled():
             undo.enter_context(intercepting())
-            torch._C._debug_only_display_vmap_fallback_warnings(True)
-            undo.callback(torch._C._debug_only_display_vmap_fallback_warnings, False)
+            _C._debug_only_display_vmap_fallback_warnings(True)
+            undo.callback(_C._debug_only_display_vmap_fallback_warnings, False)
 
     def _hook_registrations(self) -> None:
         """Ops and rules can appear at any time, even inside the mapped function."""
         library: Any = torch.library.Library
-        define, impl, load_library = library.define, library.impl, type(torch.ops).load_library
+        namespaces: Any = type(torch.ops)
+        define, impl, load_library = library.define, library.impl, namespaces.load_library
 
         @functools.wraps(define)
         def defining(lib: Any, schema: str, *args: Any, **kwargs: Any) -> Any:
@@ -126,7 +128,7 @@ class _Watch:
 
         patch(self.undo, library, "define", defining)
         patch(self.undo, library, "impl", implementing)
-        patch(self.undo, type(torch.ops), "load_library", loading)
+        patch(self.undo, namespaces, "load_library", loading)
 
     @hidden_from_compile
     def _cover(self, name: str) -> None:

@@ -61,7 +61,7 @@ class KnownFallbacks:
                 + (" The run was partial, so it could only add." if extent.is_partial else "")
             )
         elif gone and self._torch in self._stored.by_torch:
-            yield f"Gone from this run, {_entries(len(gone))} of {self._name}; --vmapguard-update-baseline removes them:"
+            yield f"{_entries(len(gone))} of {self._name} gone; --vmapguard-update-baseline tidies up:"
             for test, op, device, function in sorted(gone):
                 yield printable(f"  {test}: {op} in {function or '?'}" + (f" on {device}" if device else ""))
 

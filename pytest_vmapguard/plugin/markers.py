@@ -34,7 +34,7 @@ def unsupported_reason(item: pytest.Item) -> str | None:
         )
     if len(given) != 1 or not isinstance(given[0], str) or not given[0].strip():
         raise InputError(
-            f'{item.nodeid}: vmap_unsupported needs one reason, as in vmap_unsupported("branches on the norm"), '
+            f'{item.nodeid}: vmap_unsupported needs one reason, as in vmap_unsupported("uses .item()"), '
             f"not {tuple(given)!r}"
         )
     return given[0]

@@ -23,7 +23,7 @@ _FLAGS = {
     "audit": "run check_op on each custom op that the tests call",
 }
 _PATHS = {
-    "baseline": f"fail only on fallbacks that are not in this file (default: {DEFAULT_BASELINE}, if there is one)",
+    "baseline": f"fail only on fallbacks that are not in this file (default: {DEFAULT_BASELINE})",
     "report": "write every fallback to this JSON file",
     "trace-dir": "write a trace for Perfetto into this folder for each test that runs vmap",
 }

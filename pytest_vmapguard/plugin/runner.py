@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import astuple, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -124,7 +124,7 @@ class Runner:
             # With the phase's own error, the fallbacks become a section of its report.
             failure = self._end_phase(item, phase)
         if failure is not None:
-            raise failure
+            _fail(failure)
 
     def _is_guarded(self, item: pytest.Item) -> bool:
         return (
@@ -199,6 +199,11 @@ class Runner:
         if self._test is not None:
             self._test.undo.close()
             self._test = None
+
+
+def _fail(failure: _PhaseFailed) -> NoReturn:
+    """pytest adds a line of advice to an error whose frames are all hidden, so this one is not."""
+    raise failure
 
 
 def _stable_id(item: pytest.Item) -> str:

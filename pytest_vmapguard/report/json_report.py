@@ -68,7 +68,7 @@ def _order(fallback: Fallback) -> tuple[Any, ...]:
 
 
 def _row(fallback: Fallback) -> dict[str, Any]:
-    row = {"test": None, **fallback.to_plain(), "remedy": text.remedy(fallback)}
+    row: dict[str, Any] = {"test": None, **fallback.to_plain(), "remedy": text.remedy(fallback)}
     del row["seconds"]
     for located in (row, row["vmap_call"], row["inside"]):
         if located and located["file"]:

@@ -24,8 +24,8 @@ def main(argv: Sequence[str]) -> int:
     rows = list(_rows(reports))
     guarded, in_vmap = sum(r.guarded_tests for r in reports), sum(r.tests_in_vmap for r in reports)
     print(
-        f"{text.count(len(reports), 'report')}: {in_vmap} of {text.count(guarded, 'guarded test run')} entered vmap; "
-        f"fallbacks at {text.count(len(rows), 'place')}."
+        f"{text.count(len(reports), 'report')}: {in_vmap} of {text.count(guarded, 'guarded test')} "
+        f"entered vmap; fallbacks at {text.count(len(rows), 'place')}."
     )
     if rows:
         print("", *(_markdown if options.output_format == "markdown" else _aligned)(rows), sep="\n")

@@ -84,7 +84,8 @@ def lines(hotspots: Sequence[Hotspot], *, measure: bool = False) -> Iterator[str
 
 def annotation(hotspot: Hotspot, level: Literal["error", "warning"]) -> str:
     fallback = hotspot.costliest
-    message = f"{fallback.op} has no batching rule, so vmap runs a loop ({hotspot.facts()}).\n{text.remedy(fallback)}"
+    message = f"{fallback.op} has no batching rule, so vmap runs a loop ({hotspot.facts()}).\n"
+    message += text.remedy(fallback)
     if tests := hotspot.tests:
         message += f"\nSeen in {tests[0]}" + (f" and {len(tests) - 1} more" if len(tests) > 1 else "")
     file = project_root() / fallback.file if fallback.file else None
@@ -97,7 +98,8 @@ def _measurement(fallback: Fallback) -> str:
     found = measure(fallback)
     if found.fallback_seconds is None or found.repaired_seconds is None:
         return f"not measured: {found.problem}"
+    before, after = found.fallback_seconds, found.repaired_seconds
     return (
-        f"measured speed-up of its repair: {found.fallback_seconds / found.repaired_seconds:.1f}x at batch size "
-        f"{found.batch_size} ({duration(found.fallback_seconds)} -> {duration(found.repaired_seconds)} a call)"
+        f"measured speed-up of its repair: {before / after:.1f}x at batch size {found.batch_size} "
+        f"({duration(before)} -> {duration(after)} a call)"
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -51,7 +52,9 @@ def headline(fallback: Fallback) -> str:
 
 
 def wrapped(label: str, text: str, indent: str = "  ") -> str:
+    """Filled to 100 columns. Code in backticks stays on one line, so that it can be copied."""
     first, rest = f"{indent}{label}: ", f"{indent}  "
+    text = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
     return textwrap.fill(
         text,
         100,
@@ -59,7 +62,7 @@ def wrapped(label: str, text: str, indent: str = "  ") -> str:
         subsequent_indent=rest,
         break_long_words=False,
         break_on_hyphens=False,
-    )
+    ).replace("\0", " ")
 
 
 def describe(fallbacks: Iterable[Fallback]) -> str:
@@ -122,7 +125,8 @@ def trace_table(trace: Trace) -> str:
 def _trace_row(kernel: Kernel) -> str:
     shapes = " ".join(str(list(shape)) for shape in kernel.shapes)
     loop = f"  <- fallback: a loop of {kernel.loop}" if kernel.loop else ""
-    return f"{'bwd' if kernel.backward else 'fwd'}  {kernel.device or '-':<4}  {kernel.op:<32}  {shapes}{loop}".rstrip()
+    direction = "bwd" if kernel.backward else "fwd"
+    return f"{direction}  {kernel.device or '-':<4}  {kernel.op:<32}  {shapes}{loop}".rstrip()
 
 
 def _lines(fallback: Fallback) -> Iterator[str]:

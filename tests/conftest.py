@@ -1,0 +1,110 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+ALREADY_IMPORTED = "-Wignore::pytest.PytestAssertRewriteWarning"
+PRELUDE = """\
+import pytest, torch
+from torch.func import grad, jacrev, vmap
+from pytest_vmapguard import FallbackError, allow_fallback, guard, no_fallback
+X = torch.linspace(0.1, 2.0, 24).reshape(4, 6)
+def histogram(row):
+    return torch.histc(row, bins=3)
+def slow(): return vmap(histogram)(X)
+def other_slow(): return vmap(lambda row: row.clone().lerp_(row * 2, 0.5))(X)
+def legacy(): return torch.autograd.functional.jacobian(torch.nn.functional.gelu, X[0], vectorize=True)
+def fast(): return vmap(torch.sin)(X)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _outside_ci(monkeypatch):
+    for name in ("GITHUB_ACTIONS", "GITHUB_WORKSPACE", "PYTEST_ADDOPTS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+class Suite:
+    """A user's project in a scratch folder, which real pytest runs in this process or in another."""
+
+    def __init__(self, root, capsys):
+        self.root = root
+        self._capsys = capsys
+
+    def write(self, name, content):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(content), encoding="utf-8")
+        return path
+
+    def tests(self, source, name="test_it.py"):
+        """A test module that has `slow()`, `other_slow()`, `legacy()` and `fast()`."""
+        return self.write(name, PRELUDE + textwrap.dedent(source))
+
+    def configure(self, settings):
+        return self.write("pyproject.toml", f"[tool.vmapguard]\n{textwrap.dedent(settings)}\n")
+
+    def run(self, *args, plugins=(), keep_probes=True):
+        from pytest_vmapguard import scopes
+
+        self._capsys.readouterr()
+        path = list(sys.path)
+        try:
+            # While a scope is open the probes stay in, which saves each run a fifth of a second.
+            with scopes.suspended() if keep_probes else nullcontext():
+                status = pytest.main([*_without_slow_plugins(plugins), *args, ALREADY_IMPORTED])
+        finally:
+            sys.path[:] = path
+            self._forget_modules()
+        return _result(status, *self._capsys.readouterr())
+
+    def spawn(self, *args, plugins=()):
+        return self.python("-m", "pytest", *_without_slow_plugins(plugins), *args)
+
+    def python(self, *args, stdin=""):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        environment |= {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+        done = subprocess.run(
+            [sys.executable, *args],
+            cwd=self.root,
+            env=environment,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+        )
+        return _result(done.returncode, done.stdout, done.stderr)
+
+    def json(self, name):
+        return json.loads((self.root / name).read_text(encoding="utf-8"))
+
+    def _forget_modules(self):
+        # Unlike pytester, keep the modules that torch imported meanwhile: they cannot be imported twice.
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(file, str) and file.startswith(str(self.root)):
+                del sys.modules[name]
+
+
+def _without_slow_plugins(wanted):
+    return [f"-pno:{name}" for name in ("asyncio", "benchmark", "hypothesispytest") if name not in wanted]
+
+
+def _result(status, out, err):
+    result = pytest.RunResult(status, out.splitlines(), err.splitlines(), 0.0)
+    result.text = out + err
+    return result
+
+
+@pytest.fixture
+def suite(tmp_path, monkeypatch, capsys):
+    root = Path(os.path.realpath(tmp_path))
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("COLUMNS", "160")
+    (root / "pytest.ini").write_text("[pytest]\n")
+    return Suite(root, capsys)

@@ -1,0 +1,144 @@
+"""The guard changes no value, gradient or random number, and leaves nothing behind."""
+
+import gc
+import sys
+import tracemalloc
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad, vmap
+
+from pytest_vmapguard import arming, guard
+from pytest_vmapguard.dispatch import watch
+from pytest_vmapguard.errors import BlindGuardError
+from pytest_vmapguard.guarding import capture
+from tests.guard.samples import X, histogram, slow, windows
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
+
+def in_place_floor_division(x, divisor):
+    x = x.clone()
+    x //= divisor
+    return x
+
+
+PROGRAMS = {
+    "forward": slow,
+    "gradient": lambda: vmap(grad(lambda row: windows(row).square().sum()))(X),
+    "random": lambda: vmap(lambda row: histogram(row + torch.rand(6)), randomness="different")(X),
+    "number for a tensor": lambda: vmap(lambda row: in_place_floor_division(row, 0.3))(X),
+    "number for a 0-dim tensor": lambda: vmap(lambda v: in_place_floor_division(v, 0.1))(
+        torch.arange(9.0) / 10
+    ),
+    "number for an integer tensor": lambda: vmap(lambda v: in_place_floor_division(v, 3))(
+        torch.arange(9).to(torch.int8)
+    ),
+    "undefined gradients": lambda: vmap(grad(lambda row: F.bilinear(row, X[0], torch.ones(1, 6, 6)).sum()))(
+        X
+    ),
+    "legacy": lambda: torch.autograd.functional.hessian(
+        lambda x: (F.gelu(x) % 0.7).pow(2).sum(), X[0], vectorize=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_results_and_the_random_stream_are_bit_for_bit_the_same(name):
+    def run():
+        torch.manual_seed(0)
+        return PROGRAMS[name](), torch.get_rng_state()
+
+    arming.disarm()
+    wanted = run()
+    with capture() as seen:
+        torch.testing.assert_close(run(), wanted, rtol=0, atol=0)
+        with seen.trace():
+            torch.testing.assert_close(run(), wanted, rtol=0, atol=0)
+    assert seen.fallbacks
+
+
+def torch_state():
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Batched")
+    owners = (torch._C, torch._C._functorch, torch._functorch.vmap, torch.library.Library, type(torch.ops))
+    owners += (getattr(torch._functorch, "predispatch", torch._C),)
+    return (
+        [sorted(torch._C._dispatch_get_registrations_for_dispatch_key(key)) for key in keys],
+        [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners],
+        torch._C._dispatch_dump_table("aten::histc"),
+        torch.is_anomaly_enabled(),
+        torch._C._debug_only_are_vmap_fallback_warnings_enabled(),
+        (list(warnings.filters), warnings.showwarning, list(sys.meta_path)),
+    )
+
+
+def test_a_pytest_run_undoes_everything(suite):
+    suite.tests("def test_all(): slow(), legacy()")
+    suite.run("--vmapguard=warn", "--vmapguard-trace")  # Lets torch finish its lazy imports.
+    arming.disarm()
+    before = torch_state()
+    suite.run(
+        "-p", "vmapguard", "--vmapguard-trace", "--vmapguard-repair", keep_probes=False
+    ).assert_outcomes(failed=1)
+    assert torch_state() == before
+
+
+def test_memory_does_not_grow_with_the_number_of_fallbacks(capfd):
+    def held(calls):
+        with guard(allow="*") as seen:
+            tracemalloc.start()
+            vmap(lambda row: sum(histogram(row) + torch.ops.aten.histc(row, 3) for _ in range(calls)))(X[:1])
+            gc.collect()
+            size = tracemalloc.get_traced_memory()[0]
+            tracemalloc.stop()
+        assert sum(found.calls for found in seen.fallbacks) == 2 * calls
+        return size
+
+    held(10)
+    assert held(1000) < held(100) + 5_000
+    assert capfd.readouterr().err.count("performance drop") <= 100
+
+
+def test_users_choice_to_silence_torchs_warning_outlives_the_guard():
+    arming.disarm()
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        with capture():
+            slow()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            slow()
+    finally:
+        torch._C._functorch._set_vmap_fallback_warning_enabled(True)
+    assert caught == []
+
+
+def test_first_guard_may_open_under_a_transform():
+    arming.disarm()
+
+    def guarded(row):
+        with capture() as seen:
+            histogram(row.detach())
+        return row.sum() * len(seen.fallbacks)
+
+    assert vmap(grad(guarded))(X).eq(1).all()
+
+
+def test_guard_says_so_when_torchs_private_api_has_moved(monkeypatch, suite):
+    suite.tests("def test_slow(): slow()")
+    arming.disarm()
+    before = torch_state()[0]
+    monkeypatch.setattr(torch._C._functorch, "is_batchedtensor", lambda tensor: False)
+    with pytest.raises(BlindGuardError, match=r"would pass everything.*the probes saw nothing"), guard():
+        pass
+    result = suite.run("--vmapguard=warn")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "would pass everything" in result.text
+    assert "Traceback" not in result.text
+    assert torch_state()[0] == before
+
+
+def test_blind_spots_are_named_exactly_on_an_old_torch():
+    assert (watch.blind_spots() is None) == hasattr(torch.library, "get_kernel")

@@ -1,0 +1,196 @@
+import json
+
+import pytest
+import torch
+
+GUARD = ("-p", "vmapguard")
+UPDATE = "--vmapguard-update-baseline"
+FILE = "vmapguard-baseline.json"
+TORCH = ".".join(torch.__version__.split(".")[:2])
+TWO_SLOW = "def test_a(): slow()\ndef test_b(): other_slow()\n"
+
+
+def entries(suite):
+    return [(row["test"].rpartition("::")[2], row["op"]) for row in suite.json(FILE)["entries"]]
+
+
+def store(suite, *rows, versions=(TORCH,)):
+    defaults = {"op": "aten::histc", "device": "cpu", "function": "histogram", "torch": list(versions)}
+    document = {
+        "version": 1,
+        "kind": "fallbacks",
+        "torch": versions,
+        "entries": [defaults | row for row in rows],
+    }
+    return suite.write(FILE, json.dumps(document, indent=1))
+
+
+@pytest.fixture
+def recorded(suite):
+    suite.tests(TWO_SLOW)
+    suite.run(UPDATE).assert_outcomes(passed=2)
+    return suite
+
+
+def test_file_is_sorted_with_one_entry_a_line(recorded):
+    assert (recorded.root / FILE).read_text().splitlines() == [
+        "{",
+        '  "version": 1,',
+        '  "kind": "fallbacks",',
+        f'  "torch": ["{TORCH}"],',
+        '  "entries": [',
+        '    {"test": "test_it.py::test_a", "op": "aten::histc", "device": "cpu", "function": "histogram", '
+        f'"torch": ["{TORCH}"]}},',
+        '    {"test": "test_it.py::test_b", "op": "aten::lerp_.Scalar", "device": "cpu", "function": "<lambda>", '
+        f'"torch": ["{TORCH}"]}}',
+        "  ]",
+        "}",
+    ]
+
+
+def test_only_new_fallbacks_fail_whatever_the_lines_and_counts(recorded):
+    path = recorded.tests("def test_a(): slow(), slow()\ndef test_b(): other_slow(), slow()")
+    path.write_text("\n\n" + path.read_text())
+    result = recorded.run(*GUARD)
+    result.assert_outcomes(passed=1, failed=1)
+    assert "FAILED test_it.py::test_b - vmap has no batching rule for aten::histc, and" in result.text
+
+
+def test_fixed_and_deleted_tests_are_listed_and_then_removed(recorded):
+    recorded.tests("def test_a(): fast()")
+    before = (recorded.root / FILE).read_bytes()
+    result = recorded.run(*GUARD)
+    result.stdout.fnmatch_lines(
+        ["2 entries of * gone*", "*test_a: aten::histc in histogram on cpu", "*test_b: *"]
+    )
+    assert (result.ret, (recorded.root / FILE).read_bytes()) == (0, before)
+    assert "0 added, 2 removed" in recorded.run(UPDATE).text
+    assert entries(recorded) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "args"),
+    [
+        ("def test_a(): fast()\ndef test_b(): fast()", ["-k", "test_a"]),
+        ("def test_a(): fast()\ndef test_b(): fast()", ["test_it.py::test_a"]),
+        ("def test_a(): fast()\ndef test_b(): fast()", ["--collect-only"]),
+        ("def test_a(): fast()\ndef test_stop(): assert False\ndef test_b(): fast()", ["-x"]),
+        ("def test_a(): fast()\ndef test_b(): raise KeyboardInterrupt", []),
+        ("def test_a(): pytest.skip()\ndef test_b(): assert False", []),
+        ("raise ImportError", ["--continue-on-collection-errors"]),
+        ("pytest.skip(allow_module_level=True)", []),
+    ],
+    ids=[
+        "-k",
+        "node id",
+        "collect only",
+        "-x",
+        "ctrl-c",
+        "skip and failure",
+        "import error",
+        "module skipped",
+    ],
+)
+def test_partial_run_drops_nothing(recorded, source, args):
+    before = (recorded.root / FILE).read_bytes()
+    recorded.tests(source)
+    recorded.run(UPDATE, *args)
+    assert (recorded.root / FILE).read_bytes() == before
+
+
+def test_dead_worker_drops_nothing_and_the_others_add(recorded):
+    recorded.tests("import os\ndef test_a(): fast()\ndef test_c(): slow()\ndef test_b(): os._exit(1)")
+    result = recorded.spawn(UPDATE, "-n", "1", "--max-worker-restart=0")
+    assert "The run was partial" in result.text
+    assert [name for name, _ in entries(recorded)] == ["test_a", "test_b", "test_c"]
+
+
+def test_run_of_one_file_keeps_the_other_files_entries_until_the_file_is_gone(recorded):
+    recorded.tests("def test_c(): slow()", "test_more.py")
+    recorded.run(UPDATE, "test_more.py")
+    assert [name for name, _ in entries(recorded)] == ["test_a", "test_b", "test_c"]
+    (recorded.root / "test_it.py").unlink()
+    recorded.run(UPDATE)
+    assert [name for name, _ in entries(recorded)] == ["test_c"]
+
+
+def test_other_versions_and_absent_devices_keep_their_entries(suite):
+    suite.tests("def test_a(): fast()\ndef test_b(): slow()")
+    old = {"test": "test_it.py::test_b", "torch": ["1.13"]}
+    store(
+        suite,
+        old,
+        {"test": "test_it.py::test_a", "device": "xpu", "torch": [TORCH]},
+        versions=["1.13", TORCH],
+    )
+    suite.run(*GUARD).assert_outcomes(passed=1, failed=1)
+    suite.run(UPDATE)
+    assert [(row["device"], row["torch"]) for row in suite.json(FILE)["entries"]] == [
+        ("xpu", [TORCH]),
+        ("cpu", ["1.13", TORCH]),
+    ]
+
+
+def test_version_that_was_never_recorded_borrows_the_others_entries(suite):
+    suite.tests(TWO_SLOW)
+    store(suite, {"test": "test_it.py::test_a"}, versions=["1.13"])
+    result = suite.run(*GUARD)
+    result.assert_outcomes(passed=1, failed=1)
+    assert "(1 entry, from other versions of torch)" in result.text
+
+
+def test_entries_hold_for_any_test_order_and_with_the_trace(suite):
+    suite.tests("""
+        @pytest.fixture(scope="module")
+        def shared(): return slow()
+        def windows(row): return row.unfold(0, 2, 1).sum(-1)
+        def test_a(shared): pass
+        def test_b(shared): jacrev(windows)(X[0])
+    """)
+    suite.configure('baseline = "ci/known.json"')
+    suite.run(UPDATE)
+    assert len(suite.json("ci/known.json")["entries"]) == 2
+    suite.run(*GUARD, "-k", "test_b", "--vmapguard-trace").assert_outcomes(passed=1, deselected=1)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda t: t.encode("utf-8-sig"),
+        lambda t: t.replace("\n", "\r\n").encode(),
+        lambda t: t.encode("utf-16"),
+    ],
+    ids=["bom", "crlf", "utf-16"],
+)
+def test_file_as_people_save_it(suite, save):
+    suite.tests("def test_a(): slow()")
+    path = store(suite, {"test": "test_it.py::test_a"})
+    path.write_bytes(save(path.read_text()))
+    suite.run(*GUARD).assert_outcomes(passed=1)
+
+
+def test_empty_file_is_an_empty_baseline(suite):
+    suite.tests("def test_a(): slow()")
+    suite.write(FILE, "\n")
+    suite.run(*GUARD).assert_outcomes(failed=1)
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ('{\n<<<<<<< HEAD\n"version": 1\n=======\n>>>>>>> main\n}', ":2: unresolved merge conflict"),
+        ('{"version": 2}', "format version 2, and this release reads up to 1"),
+        ('{"version": 1, "kind": "fall', "is not valid JSON"),
+        ("[]", "is not a vmapguard baseline"),
+        ('{"version": 1, "kind": "findings"}', "is not a baseline of fallbacks"),
+        (
+            '{"version": 1, "kind": "fallbacks", "torch": [], "entries": [{}]}',
+            'entry 1 needs a string for "test"',
+        ),
+    ],
+)
+def test_bad_file_is_named_and_left_as_it_is(suite, content, named):
+    path = suite.write(FILE, content)
+    result = suite.run(UPDATE)
+    assert (result.ret, path.read_text()) == (pytest.ExitCode.USAGE_ERROR, content)
+    assert named in result.text
