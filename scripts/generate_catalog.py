@@ -11,11 +11,11 @@ import sys
 import warnings
 
 import torch
-from packaging.version import Version
-
 from catalog_generator import overloads
 from catalog_generator.sources import sources_by_spelling
 from catalog_generator.survey import survey
+from packaging.version import Version
+
 from pytest_vmapguard.catalog import table
 from pytest_vmapguard.formats.files import write_text
 

@@ -11,12 +11,12 @@ import warnings
 from collections import Counter
 
 import torch
-
 from catalog_generator import eager, torch_samples, trials
 from catalog_generator.samples import Sample, Source
 from catalog_generator.selection import Selection, Subject, usable_samples
 from catalog_generator.sources import sources_by_spelling
 from catalog_generator.survey import trials_of
+
 from pytest_vmapguard import catalog
 from pytest_vmapguard.catalog import Spelling, Stack
 

@@ -114,7 +114,7 @@ def _spelling_remedies(spelling: Spelling) -> Iterator[str]:
 
 def _not_found(catalog: Catalog, name: str) -> str:
     if "::" in name and not name.startswith("aten::"):
-        return f"{name!r} is a custom op, and the catalog knows only torch's own. `vmapguard audit MODULE` shows its rule."
+        return f"{name!r} is not one of torch's own ops. `vmapguard audit MODULE` says whether it has a rule."
     if others := [version for version in catalogued() if _find(load(version), name)]:
         return f"the catalog has {name!r} for torch {', '.join(others)}, but not for {catalog.version}."
     known = catalog.op_names() if "::" in name else catalog.spelling_names()

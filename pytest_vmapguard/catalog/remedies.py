@@ -16,13 +16,13 @@ LEGACY = (
 )
 BY_CAUSE = {
     Cause.OUT_ARGUMENT: "Leave out `out=` and use the result.",
-    Cause.DYNAMIC_SHAPE: "Keep the shape the same for every sample: mask with torch.where, or state the size.",
+    Cause.DYNAMIC_SHAPE: "Keep one shape for every sample: mask with torch.where, or state the size.",
     Cause.ITEM: "Keep the value a tensor, or pass it unbatched with `in_dims=None`.",
-    Cause.CONTROL_FLOW: "Choose between results with torch.where or torch.cond, and check values outside vmap.",
-    Cause.RANDOMNESS: "Pass a `randomness=` that the op allows, or draw the numbers outside vmap and map over them.",
-    Cause.UNBATCHED_WRITE: "Use the out-of-place form, or make the target from a batched tensor with `new_zeros`.",
+    Cause.CONTROL_FLOW: "Choose between results with torch.where, and validate values outside vmap.",
+    Cause.RANDOMNESS: "Pass a `randomness=` that the op allows, or draw the numbers outside vmap.",
+    Cause.UNBATCHED_WRITE: "Use the out-of-place form, or make the target with `batched.new_zeros`.",
     Cause.RUNNING_STATS: "Switch the module to eval mode, or make it with `track_running_stats=False`.",
-    Cause.AUTOGRAD: "Take derivatives with torch.func.grad or vjp, and give an autograd.Function `setup_context`.",
+    Cause.AUTOGRAD: "Differentiate with torch.func, and give each autograd.Function a `setup_context`.",
 }
 _OTHERWISE = "Write it with ops that have a batching rule, or call it outside vmap on the whole batch."
 _BY_PATTERN = {
@@ -93,13 +93,13 @@ def _rewrite(op: str) -> str | None:
 
 
 def _is_batched(op: str) -> bool:
-    """Whether every catalogued torch batches the op, or for a bare name its overloads that return a result."""
+    """Whether every catalogued torch batches the op. A bare name means its overloads without `out=`."""
     catalogs = map(load, catalogued())
     if op in op_names():
         known = [catalog.op(op) for catalog in catalogs]
     else:
         known = [overload for catalog in catalogs for overload in catalog.overloads(op)]
-    outcomes = {op.vmap.outcome for op in known if op and op.vmap.cause is not Cause.OUT_ARGUMENT}
+    outcomes = {each.vmap.outcome for each in known if each and each.vmap.cause is not Cause.OUT_ARGUMENT}
     return bool(outcomes) and outcomes <= {Outcome.RULE, Outcome.DECOMPOSES}
 
 

@@ -138,7 +138,8 @@ REPLACEMENTS = (
     ),
     Replacement(
         "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d "
-        "_upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward",
+        "_upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward "
+        "_upsample_nearest_exact3d_backward",
         'F.interpolate(image, scale_factor=2, mode="nearest-exact")',
         'F.interpolate(image, scale_factor=2, mode="nearest")',
         "for a whole scale factor",

@@ -9,8 +9,7 @@ import torch
 from torch import distributions
 from torch.distributions import constraints
 
-from catalog_generator.samples import Arguments, Sample, function_sample, method_sample
-from catalog_generator.samples import Source
+from catalog_generator.samples import Arguments, Sample, Source, function_sample, method_sample
 
 SIZE = 3
 DRAWS = ("sample", "rsample")

@@ -179,11 +179,10 @@ def _is_weak(term: Term) -> bool:
 
 
 def _is_usable(term: Term) -> bool:
+    """Which axis or index a sample names does not decide an effect."""
     fact, value = term
-    is_axis = (
-        any(word in fact for word in ("dim", "axis")) and value in NUMBER_CLASSES and fact.endswith("value")
-    )
-    return value != OPAQUE and not is_axis
+    is_place = fact.endswith(".value") and any(word in fact for word in ("dim", "axis", "index"))
+    return value != OPAQUE and not (is_place and value in NUMBER_CLASSES)
 
 
 def _cost(*terms: Term) -> int:

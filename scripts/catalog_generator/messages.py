@@ -1,10 +1,9 @@
-"""Reads torch's warnings and errors. An error that is not listed here is put down to an odd sample."""
+"""Reads torch's errors. One that is not listed here is put down to an odd sample."""
 
 import re
 
 from pytest_vmapguard.catalog.outcomes import Cause
 
-FALLBACK = re.compile(r"we have not yet implemented the batching rule for (aten::\w+(?:\.\w+)?)")
 OP = re.compile(r"aten::\w+(?:\.\w+)?")
 
 CAUSES = {

@@ -31,13 +31,15 @@ def survey(name: str, sources: Iterable[Source]) -> Spelling | None:
     effects = {stack: learn(observations) for stack, observations in observed.items() if observations}
     facts = {fact for cases in effects.values() for case in cases for fact in case.condition or ()}
     signature = selection.signature()
+    # torch leaves the pointwise tag off many in-place ops, such as that of `F.mish(x, inplace=True)`.
+    out_of_place = [baseline for baseline in baselines if not baseline.view]
     return Spelling(
         name,
         _common_result({baseline.result for baseline in baselines}),
         effects,
         signature if signature.numbers or any("." in fact for fact in facts) else Signature(),
         selection.constructor if any(fact.startswith(CONSTRUCTOR) for fact in facts) else Signature(),
-        pointwise=all(baseline.pointwise for baseline in baselines),
+        pointwise=all(baseline.pointwise for baseline in out_of_place or baselines),
         view=all(baseline.view for baseline in baselines),
         differentiable=any(baseline.differentiable for baseline in baselines),
     )

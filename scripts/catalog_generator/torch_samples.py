@@ -29,11 +29,13 @@ OPERATORS = {
     "bitwise_left_shift": "lshift", "bitwise_right_shift": "rshift",
     "eq": "eq", "ne": "ne", "lt": "lt", "le": "le", "gt": "gt", "ge": "ge",
 }  # fmt: skip
-# These entries reorder the arguments in a wrapper, or sample a case that has no use outside torch's tests.
-SKIPPED = {"where", "einsum", "polygamma", "special.polygamma", "__getitem__", "resize_", "resize_as_"}
-# These entries take minutes, and never switch dropout on.
+# These have samples of our own. Most entries reorder the arguments in a wrapper, and those of the
+# transformers never switch dropout on.
+SKIPPED = {
+    "where", "einsum", "polygamma", "special.polygamma", "__getitem__", "resize_", "resize_as_",
+    "nn.functional.embedding", "pca_lowrank", "svd_lowrank",
+}  # fmt: skip
 SKIPPED_MODULES = "torch.nn.Transformer"
-SKIPPED |= {"nn.functional.embedding", "pca_lowrank", "svd_lowrank"}
 
 
 def sources() -> Iterator[tuple[str, Source]]:

@@ -1,6 +1,5 @@
 """Runs one sample under one stack of transforms, and records what falls back or raises."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ from torch.func import jvp, vjp, vmap
 from torch.utils._pytree import tree_map_only
 
 from catalog_generator import messages
+from catalog_generator.listener import Listener, listening
 from catalog_generator.samples import BUFFERS, CALL, Operands, Sample, Slot, tensors_in, unpack
 from pytest_vmapguard.catalog.calls import Call
 from pytest_vmapguard.catalog.outcomes import Cause, Stack
@@ -41,13 +41,8 @@ class Record:
 
 def run(trial: Trial) -> Record | None:
     """None if the call failed for a reason that says nothing about batching."""
-    torch._C._debug_only_display_vmap_fallback_warnings(True)
-    try:
-        with warnings.catch_warnings(record=True) as log:
-            warnings.simplefilter("always")
-            return _Run(trial, log).record()
-    finally:
-        torch._C._debug_only_display_vmap_fallback_warnings(False)
+    with listening() as listener:
+        return _Run(trial, listener).record()
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -57,9 +52,11 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 class _Run:
-    def __init__(self, trial: Trial, log: list[warnings.WarningMessage]) -> None:
+    """Has a method for each stack, named after it."""
+
+    def __init__(self, trial: Trial, listener: Listener) -> None:
         self.trial = trial
-        self.log = log
+        self.listener = listener
         self.found: set[Effect] = set()
         self.prepared = False
         self.backward = False
@@ -77,7 +74,7 @@ class _Run:
         self._map(vmap, self._call, randomness=self.trial.randomness)
 
     def legacy(self) -> None:
-        self._map(lambda function: legacy_vmap(function), self._call)
+        self._map(legacy_vmap, self._call)
 
     def vmap_grad(self) -> None:
         def gradient(operands: Operands, scale: torch.Tensor) -> None:
@@ -145,7 +142,7 @@ class _Run:
         copied = [slot for slot in self.slots if slot != BUFFERS or slot in self.trial.batched]
         operands = operands | {slot: map_tensors(torch.clone, operands[slot]) for slot in copied}
         function = self.trial.sample.prepare(operands)
-        self.log.clear()
+        self.listener.take()
         self.prepared = True
         args, kwargs = unpack(operands, CALL)
         result = function(*args, **kwargs)
@@ -156,9 +153,7 @@ class _Run:
     def _read_warnings(self) -> None:
         # Forward mode computes tangents during the call, and nothing else is batched there.
         backward = self.backward or self.trial.stack in (Stack.JACFWD, Stack.HESSIAN)
-        matches = (messages.FALLBACK.search(str(warning.message)) for warning in self.log)
-        self.found.update(Effect(None, match[1], backward) for match in matches if match)
-        self.log.clear()
+        self.found.update(Effect(None, op, backward) for op in self.listener.take())
 
     def _record_error(self, message: str) -> Record | None:
         cause = messages.cause_of(message)
@@ -181,5 +176,8 @@ def _substitute(
 ) -> Operands:
     """The operands with the next of `tensors` for each tensor in `slots` that `where` accepts."""
     supply = iter(tensors)
-    swap = lambda tensor: next(supply) if where(tensor) else tensor  # noqa: E731
+
+    def swap(tensor: torch.Tensor) -> torch.Tensor:
+        return next(supply) if where(tensor) else tensor
+
     return operands | {slot: map_tensors(swap, operands[slot]) for slot in slots}

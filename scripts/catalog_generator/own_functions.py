@@ -1,37 +1,18 @@
-"""Samples for the spellings and the arguments that torch's own tables lack."""
+"""Samples for the functions and methods, and the arguments of them, that `op_db` lacks."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
 
+from catalog_generator.operands import SHAPES, each_shape, index, mask, pooled, real
 from catalog_generator.samples import Arguments as A
-from catalog_generator.samples import Sample, function_sample, module_sample, resolve
-from catalog_generator.samples import Source, is_public
-
-SHAPES = [(4,), (3, 4), (2, 3, 4)]
-
-
-def real(*shape: int) -> torch.Tensor:
-    return torch.rand(shape) * 0.8 + 0.1
-
-
-def index(*shape: int) -> torch.Tensor:
-    return torch.arange(torch.Size(shape).numel()).reshape(shape) % 3
-
-
-def mask(*shape: int) -> torch.Tensor:
-    return index(*shape) != 1
-
-
-def each_shape(*makers: Callable[..., A]) -> list[A]:
-    return [make(*shape) for make in makers for shape in SHAPES]
+from catalog_generator.samples import Sample, Source, function_sample, is_public
 
 
 def _indices() -> list[object]:
-    plain = [0, slice(1, None), None, ..., (0, slice(None)), [0, 2]]
+    plain = [0, slice(1, None), None, ..., (slice(None), 0)]
     tensors = [
         index(),
         index(2),
@@ -76,10 +57,6 @@ def _binary() -> list[A]:
     return each_shape(lambda *s: A(real(*s), real(*s)))
 
 
-def _pooled(rank: int, *args: object, **kwargs: object) -> list[A]:
-    return [A(real(*lead, 2, *[4] * rank), *args, **kwargs) for lead in ((), (2,))]
-
-
 # Spellings that share their samples are named together, without the leading `torch.`.
 FUNCTIONS: dict[str, Callable[[], list[A]]] = {
     "where": lambda: each_shape(lambda *s: A(mask(*s)), lambda *s: A(mask(*s), real(*s), real(*s))),
@@ -91,11 +68,8 @@ FUNCTIONS: dict[str, Callable[[], list[A]]] = {
     "Tensor.__setitem__": lambda: [
         A(real(3, 4), key, value) for key in _indices() for value in (1.0, real())
     ],
-    "Tensor.__bool__ Tensor.__float__ Tensor.__complex__ Tensor.__int__ Tensor.is_nonzero is_nonzero": lambda: [
-        A(real()),
-        A(real(1)),
-    ],
-    "Tensor.backward": lambda: [A(real())],
+    "Tensor.__bool__ Tensor.is_nonzero is_nonzero": lambda: [A(real()), A(real(1))],
+    "Tensor.__float__ Tensor.__complex__ Tensor.__int__": lambda: [A(real()), A(real(1))],
     "Tensor.__index__": lambda: [A(index())],
     "Tensor.__contains__": lambda: [A(real(4), real()), A(real(4), 0.5)],
     "Tensor.__len__ Tensor.__iter__ Tensor.__reversed__ Tensor.__array__": _unary,
@@ -157,70 +131,13 @@ FUNCTIONS: dict[str, Callable[[], list[A]]] = {
     "nn.functional.gumbel_softmax": lambda: [*_unary(), A(real(3, 4), hard=True)],
     "nn.functional.affine_grid": lambda: [A(real(1, 2, 3), [1, 1, 3, 3], align_corners=False)],
     "nn.functional.fold": lambda: [A(real(1, 4, 4), 3, 2), A(real(4, 4), 3, 2)],
-    "nn.functional.lp_pool1d": lambda: _pooled(1, 2.0, 2),
-    "nn.functional.lp_pool2d": lambda: _pooled(2, 2.0, 2),
-    "nn.functional.lp_pool3d": lambda: _pooled(3, 2.0, 2),
+    "nn.functional.lp_pool1d": lambda: pooled(1, 2.0, 2),
+    "nn.functional.lp_pool2d": lambda: pooled(2, 2.0, 2),
+    "nn.functional.lp_pool3d": lambda: pooled(3, 2.0, 2),
     "nn.functional.upsample": lambda: [A(real(1, 2, 3, 3), scale_factor=2)],
     "nn.init.constant_": lambda: [A(real(3, 4), 0.5)],
     "nn.init.dirac_": lambda: [A(real(2, 2, 3))],
     "nn.init.sparse_": lambda: [A(real(3, 4), 0.5)],
-}
-
-
-def _dropout_module(*shapes: tuple[int, ...]) -> list[tuple[A, A]]:
-    return [(A(*p), A(real(*shape))) for p in ((), (0.2,), (0.0,)) for shape in shapes]
-
-
-def _unpool(rank: int) -> list[tuple[A, A]]:
-    pool = getattr(torch.nn, f"MaxPool{rank}d")(2, return_indices=True)
-    return [(A(2), A(*pool(*arguments.args))) for arguments in _pooled(rank)]
-
-
-def _recurrent() -> list[tuple[A, A]]:
-    return [(A(3, 4, *layers), A(real(*shape))) for layers in ((), (2,)) for shape in ((2, 3), (2, 2, 3))]
-
-
-def _transformer(inputs: int, constructor: Callable[[float], A]) -> list[tuple[A, A]]:
-    shapes = ((3, 4), (3, 2, 4))
-    return [
-        (constructor(p), A(*(real(*shape) for _ in range(inputs)))) for p in (0.0, 0.1) for shape in shapes
-    ]
-
-
-MODULES: dict[str, Callable[[], list[tuple[A, A]]]] = {
-    "Dropout AlphaDropout": lambda: _dropout_module((4,), (3, 4)),
-    "Dropout1d": lambda: _dropout_module((3, 4), (2, 3, 4)),
-    "Dropout2d FeatureAlphaDropout": lambda: _dropout_module((2, 2, 3, 4), (1, 2, 3, 4)),
-    "Dropout3d": lambda: _dropout_module((2, 2, 3, 4), (1, 2, 2, 3, 4)),
-    "Identity Flatten Hardsigmoid RReLU": lambda: [(A(), A(real(3, 4))), (A(), A(real(2, 3, 4)))],
-    "CosineSimilarity PairwiseDistance": lambda: [(A(), A(real(3, 4), real(3, 4)))],
-    "TripletMarginLoss TripletMarginWithDistanceLoss": lambda: [(A(), A(real(3, 4), real(3, 4), real(3, 4)))],
-    "ChannelShuffle PixelShuffle PixelUnshuffle Unfold": lambda: [(A(2), A(real(1, 4, 4, 4)))],
-    "Fold": lambda: [(A(3, 2), A(real(1, 4, 4)))],
-    "Unflatten": lambda: [(A(-1, (2, 2)), A(real(3, 4)))],
-    "LazyLinear": lambda: [(A(2), A(real(3, 4)))],
-    "Upsample": lambda: [
-        (A(scale_factor=2, mode=mode), A(real(1, 2, 3, 3))) for mode in ("nearest", "bilinear", "bicubic")
-    ],
-    "UpsamplingBilinear2d UpsamplingNearest2d": lambda: [(A(scale_factor=2), A(real(1, 2, 3, 3)))],
-    "EmbeddingBag": lambda: [(A(3, 4, mode=mode), A(index(2, 3))) for mode in ("mean", "sum", "max")],
-    "MaxUnpool1d": lambda: _unpool(1),
-    "MaxUnpool2d": lambda: _unpool(2),
-    "MaxUnpool3d": lambda: _unpool(3),
-    "AdaptiveLogSoftmaxWithLoss": lambda: [(A(4, 3, [1], div_value=2.0), A(real(3, 4), index(3)))],
-    "RNN GRU LSTM": _recurrent,
-    "FractionalMaxPool2d": lambda: [(A(2, output_size=2), arguments) for arguments in _pooled(2)],
-    "FractionalMaxPool3d": lambda: [(A(2, output_size=2), arguments) for arguments in _pooled(3)],
-    "Embedding": lambda: [(A(3, 4, max_norm=1.0), A(index(*shape))) for shape in SHAPES],
-    "MultiheadAttention": lambda: [
-        (A(4, 2, dropout=p), A(real(*shape), real(*shape), real(*shape), need_weights=weights))
-        for p, weights, shape in itertools.product((0.0, 0.1), (True, False), ((3, 4), (3, 2, 4)))
-    ],
-    "TransformerEncoderLayer": lambda: _transformer(1, lambda p: A(4, 2, 8, p)),
-    "TransformerDecoderLayer": lambda: _transformer(2, lambda p: A(4, 2, 8, p)),
-    "Transformer": lambda: _transformer(2, lambda p: A(4, 2, 1, 1, 8, p)),
-    "TransformerEncoder": lambda: _transformer(1, lambda p: A(nn.TransformerEncoderLayer(4, 2, 8, p), 1)),
-    "TransformerDecoder": lambda: _transformer(2, lambda p: A(nn.TransformerDecoderLayer(4, 2, 8, p), 1)),
 }
 
 
@@ -232,9 +149,6 @@ def sources(covered: set[str]) -> Iterator[tuple[str, Source]]:
             yield name, functools.partial(_function_samples, name, make)
     for name in _untried_members(covered | functions):
         yield name, functools.partial(_function_samples, name, lambda: [A(real(3, 4)), A(real(2, 3, 4))])
-    for names, make_pairs in MODULES.items():
-        for name in (f"torch.nn.{name}" for name in names.split()):
-            yield name, functools.partial(_module_samples, name, make_pairs)
 
 
 def _untried_members(covered: set[str]) -> Iterator[str]:
@@ -249,7 +163,3 @@ def _untried_members(covered: set[str]) -> Iterator[str]:
 
 def _function_samples(name: str, make: Callable[[], list[A]]) -> list[Sample]:
     return [function_sample(name, arguments) for arguments in make()]
-
-
-def _module_samples(name: str, make: Callable[[], list[tuple[A, A]]]) -> list[Sample]:
-    return [module_sample(resolve(name), *pair, training) for pair in make() for training in (True, False)]
