@@ -68,6 +68,8 @@ class Budget:
     """What one root has used."""
 
     steps: int = 0
+    detours: int = 0
+    """Calls followed outside any transform, and not on the way to one."""
     calls: Counter[Hashable] = field(default_factory=Counter)
     results: dict[Hashable, Value] = field(default_factory=dict)
 
@@ -86,6 +88,7 @@ class Machine(ABC):
         self.sites: dict[cst.CSTNode, Site] = {}
         self.entered: set[cst.CSTNode] = set()
         """The functions whose bodies have run."""
+        self.has_trigger: dict[cst.CSTNode, bool] = {}
         self.created: list[Function | Transformed] = []
         """Closures and transformed functions, which become roots if nothing calls them."""
         self.last_returns: list[tuple[Value, Spot]] = []

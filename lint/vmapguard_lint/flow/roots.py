@@ -3,8 +3,9 @@
 Library code has no `main`. So whatever nothing in view calls is called with arguments that are not known.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import islice
 
 import libcst as cst
 
@@ -50,10 +51,8 @@ def explore(m: Machine, module: Module, leads: Collection[str] | None) -> None:
             _run_root(m, scope, partial(_call_definition, m, item.node, item.classes, known))
         elif item.classes:
             _run_root(m, scope, partial(_find_class, m, item.classes))
-    for _ in range(MAX_LEFTOVERS):
-        if not m.created:
-            break
-        _run_root(m, scope, partial(_call_leftover, m, m.created.pop(), module, known))
+    for callee in islice(_leftovers(m, module, known), MAX_LEFTOVERS):
+        _run_root(m, scope, partial(_call_leftover, m, callee))
     for item in items:
         _run_root(m, scope, partial(_note_unreached, m, item.node))
 
@@ -93,17 +92,29 @@ def _call_definition(m: Machine, node: cst.FunctionDef, classes: tuple[str, ...]
         m.use(m.call(callee, _some_arguments(m, function, receiver, m.spot(node))))
 
 
-def _call_leftover(m: Machine, callee: Function | Transformed, module: Module, leads: set[str]) -> None:
-    """Call a closure or a transformed function that was only stored or returned."""
-    if callee.was_called:
-        return
+def _leftovers(m: Machine, module: Module, leads: set[str]) -> Iterator[Function | Transformed]:
+    """The module's closures and transformed functions that were only stored or returned, newest first."""
+    seen = set()
+    while m.created:
+        callee = m.created.pop()
+        if isinstance(callee, Transformed):
+            place, held = callee.options.spot, [callee.function]
+        else:
+            place, held = Spot(callee.scope.module, callee.node), list(callee.scope.names.values())
+        inner = [function for value in held if (function := _innermost(value)[0])]
+        is_own = module in (place.module, *(function.scope.module for function in inner))
+        key = (place.node, *(function.node for function in inner))
+        if is_own and not callee.was_called and key not in seen:
+            seen.add(key)
+            if isinstance(callee, Transformed) or not leads.isdisjoint(outline.words(callee.node.body)):
+                yield callee
+
+
+def _call_leftover(m: Machine, callee: Function | Transformed) -> None:
     if isinstance(callee, Function):
-        if callee.scope.kind == "function" and not leads.isdisjoint(outline.words(callee.node.body)):
-            m.call(callee, _some_arguments(m, callee, [], Spot(callee.scope.module, callee.node)))
-        return
-    function, bound = _innermost(callee)
-    if callee.options.spot.module is module or (function and function.scope.module is module):
-        m.call(callee, _some_inputs(callee, function, bound))
+        m.call(callee, _some_arguments(m, callee, [], Spot(callee.scope.module, callee.node)))
+    else:
+        m.call(callee, _some_inputs(callee, *_innermost(callee)))
 
 
 def _some_instance(m: Machine, cls: Class, spot: Spot) -> Value:

@@ -91,19 +91,16 @@ class Tensor(Data):
 class Record:
     """A differentiable call, kept until a backward pass reaches it."""
 
-    inputs: tuple[tuple[Tensor, bool], ...]
-    """Each with whether the formula for its gradient brings in a batched value."""
+    inputs: tuple[Tensor, ...]
     replay: Callable[[Backward], None]
 
 
 @dataclass(frozen=True)
 class Backward:
-    """A backward pass under vmap."""
+    """A backward pass whose gradients are batched."""
 
     wanted: frozenset[object]
     """The sources with respect to which it differentiates."""
-    is_batched: bool = True
-    """Whether the incoming gradient is. That of `grad` starts as a plain 1."""
     no_grad: bool = False
     legacy_at: Spot | None = None
     """The call that asks for the legacy vmap, if that is what batches it."""

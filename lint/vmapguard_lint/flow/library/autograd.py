@@ -83,7 +83,7 @@ def _grad(m: Machine, call: Invocation) -> Value:
     elif levels := sure_levels(cotangents) & m.context.mapping:
         is_legacy = any(level.mode is Mode.LEGACY_VMAP for level in levels)
         no_grad = call.get(4, "create_graph", default=FALSE) != TRUE
-        results.run_backward(outputs, Backward(wanted, True, no_grad, call.spot if is_legacy else None))
+        results.run_backward(outputs, Backward(wanted, no_grad, call.spot if is_legacy else None))
     gradient = results.derive(m, [outputs, cotangents], differentiable=False)
     if call.get(6, "allow_unused", default=FALSE) != FALSE:
         return Seq("tuple", [], m.unknown())

@@ -118,9 +118,7 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
             m.call_method(
                 cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)
             )
-    tracked = results.derive(
-        m, call.values, linearity="none", replay=partial(_run_backward, m, cls, ctx, call, m.context)
-    )
+    tracked = results.derive(m, call.values, replay=partial(_run_backward, m, cls, ctx, call, m.context))
     return map_leaves(
         lambda v: replace(v, sources=tracked.sources, tape=tracked.tape) if isinstance(v, Tensor) else v,
         output,
@@ -140,7 +138,7 @@ def _run_backward(
     m: Machine, cls: Class, ctx: Instance, call: Invocation, then: Context, backward: Backward
 ) -> None:
     """A Function's own `backward` gets batched gradients."""
-    if backward.legacy_at is not None or not backward.is_batched:
+    if backward.legacy_at is not None:
         return
     level, step = (
         Level(Mode.VMAP, "the backward pass"),

@@ -41,7 +41,7 @@ def run(m: Machine, transformed: Transformed, level: Level, call: Invocation) ->
     output, aux = _split(m, result, has_aux)
     if level.mode is Mode.JACREV or (level.mode is Mode.GRAD and sure_levels(output)):
         no_grad = m.context.no_grad and transformed.entry == "jacrev"
-        results.run_backward(output, Backward(frozenset({level}), level.mode is Mode.JACREV, no_grad))
+        results.run_backward(output, Backward(frozenset({level}), no_grad))
     is_gradient = transformed.entry.startswith("grad")
     derivative = map_leaves(
         lambda n: _derivative(m, level, _argument(m, call, n), output, is_gradient), argnums

@@ -9,8 +9,6 @@ from vmapguard_lint.flow import events
 from vmapguard_lint.flow.context import DIFFERENTIATING, MAPPING, REVERSE, Context, Level, Mode
 from vmapguard_lint.flow.lattice import leaves, possible_levels, sure_levels, tensors, vague
 from vmapguard_lint.flow.library import remedies
-from vmapguard_lint.flow.library.registry import listed
-from vmapguard_lint.flow.library.results import Linearity
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.values import (
     NUMBER,
@@ -27,11 +25,6 @@ from vmapguard_lint.flow.values import (
 )
 
 Sources = frozenset[object]
-_SUMS = listed(
-    "sum mean add radd iadd sub rsub isub neg stack cat reshape flatten clone contiguous to float double "
-    "cumsum flip roll pad trace diag diag_embed tril triu repeat"
-)
-_PRODUCTS = listed("mul rmul imul truediv div matmul rmatmul mm mv bmm dot outer einsum linear Linear where")
 
 
 @dataclass(frozen=True)
@@ -47,11 +40,6 @@ class TorchCall:
     def values(self) -> list[Value]:
         built_from = [] if self.constructor is None else self.constructor.values
         return [*self.call.values, *built_from, self.parameters, self.buffers]
-
-    @property
-    def linearity(self) -> Linearity:
-        name = self.spelling.name.rpartition(".")[2].strip("_")
-        return "each" if name in _PRODUCTS else "all" if name in _SUMS or self.spelling.view else "none"
 
     def predict(
         self, stack: Stack, level: Level | None, wanted: Sources, randomness: str | None
@@ -132,10 +120,7 @@ def _backward_stacks(
         return
     batched = sure_levels(*op.values)
     outer = [level for level in then.levels if level in batched and then.has(REVERSE, inside=level)]
-    if backward.is_batched or op.linearity != "all":
-        yield from ((Stack.VMAP_GRAD, level) for level in outer)
-    if not backward.is_batched:
-        return
+    yield from ((Stack.VMAP_GRAD, level) for level in outer)
     sources = {source for tensor in tensors(*op.values) for source in tensor.sources}
     if any(level.mode is Mode.JACFWD and level in sources for level in then.levels):
         yield Stack.HESSIAN, None

@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from vmapguard_lint.flow.context import DIFFERENTIATING, Mode
 from vmapguard_lint.flow.events import Spot, Step, UnbatchedWrite
 from vmapguard_lint.flow.lattice import possible_levels, sure_levels, tensors
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.values import UNKNOWN, Backward, Record, Shape, Tensor, Value
-
-Linearity = Literal["all", "each", "none"]
-"""In which inputs an op is linear: all at once, as a sum is, each on its own, as a product is, or none."""
 
 
 def derive(
@@ -21,14 +17,11 @@ def derive(
     *,
     boolean: bool | None = None,
     differentiable: bool = True,
-    linearity: Linearity = "each",
     replay: Callable[[Backward], None] = lambda _: None,
 ) -> Tensor:
     """A tensor computed from these values. `replay` is called if a batched backward pass reaches it."""
     found, context = tensors(*inputs), m.context
     tracked = tuple(t for t in found if t.sources) if differentiable and not context.no_grad else ()
-    batched = sum(bool(t.levels) for t in found)
-    gains = [linearity != "all" and batched > (linearity == "each" and bool(t.levels)) for t in tracked]
     return Tensor(
         levels=sure_levels(*inputs) & context.mapping,
         maybe=possible_levels(*inputs) & context.mapping,
@@ -36,7 +29,7 @@ def derive(
         boolean=boolean,
         origin=next((t.origin for t in found if t.levels and t.origin), None),
         sources=frozenset().union(*(t.sources for t in tracked)),
-        tape=(Record(tuple(zip(tracked, gains, strict=True)), replay),) if tracked else (),
+        tape=(Record(tracked, replay),) if tracked else (),
         wrapped=bool(context.levels) and context.levels[-1].mode in DIFFERENTIATING,
         role=found[0].role if found else None,
     )
@@ -75,11 +68,11 @@ def rebind(m: Machine, old: Value, new: Value) -> None:
 
 def run_backward(outputs: Value, backward: Backward) -> None:
     """Replay every call between the outputs and the sources that the pass wants."""
-    pending, seen = [(tensor, backward.is_batched) for tensor in tensors(outputs)], set()
+    pending, seen = tensors(outputs), set()
     while pending:
-        tensor, is_batched = pending.pop()
+        tensor = pending.pop()
         for record in tensor.tape if tensor.sources & backward.wanted else ():
-            if (record, is_batched) not in seen:
-                seen.add((record, is_batched))
-                record.replay(replace(backward, is_batched=is_batched))
-                pending += [(source, is_batched or gains) for source, gains in record.inputs]
+            if record not in seen:
+                seen.add(record)
+                record.replay(backward)
+                pending += record.inputs

@@ -68,7 +68,6 @@ def result_of(m: Machine, op: TorchCall, inputs: list[Value], shape: Shape | Non
         shape,
         boolean=spelling.result is Result.BOOL_TENSOR or None,
         differentiable=spelling.differentiable,
-        linearity=op.linearity,
         replay=partial(effects.report_backward, m, op, m.context),
     )
     is_random = effects.is_random(op) if m.context.levels else False

@@ -6,10 +6,12 @@ from functools import partial
 
 import libcst as cst
 
+from vmapguard_lint.flow import TRIGGER_WORDS
 from vmapguard_lint.flow.events import Spot, Step
 from vmapguard_lint.flow.lattice import join_all, map_leaves, sure_levels, vague
 from vmapguard_lint.flow.library import custom_ops, unresolved
 from vmapguard_lint.flow.machine import Frame, Machine
+from vmapguard_lint.flow.outline import words
 from vmapguard_lint.flow.python import names
 from vmapguard_lint.flow.values import (
     NONE,
@@ -18,18 +20,23 @@ from vmapguard_lint.flow.values import (
     Dict,
     Function,
     Invocation,
+    Partial,
     Plain,
     Scope,
     Seq,
     Tensor,
+    Transformed,
     Value,
+    Wrapped,
 )
 
 MAX_DEPTH = 48
-MAX_DEPTH_OUTSIDE = 12  # Outside any transform, calls matter only for what they build.
+MAX_DETOURS = 120
+MAX_DETOUR_GUESSES = 3
 MAX_RECURSION = 3
 MAX_LIKE_CALLS = 12  # Further calls of a function with like arguments reuse the last result.
 MAX_CALLS = 150
+_CALLABLES = (Function, Partial, Transformed, Wrapped)
 
 
 def run_definition(m: Machine, node: cst.FunctionDef) -> None:
@@ -50,7 +57,7 @@ def make_function(m: Machine, node: cst.FunctionDef | cst.Lambda) -> Function:
     if scope.kind == "class" and scope.parent is not None:
         return Function(node, name, scope.parent, defaults, owner=scope)
     function = Function(node, name, scope, defaults)
-    if not m.context.levels:
+    if scope.kind == "function" and not m.context.levels:
         m.created.append(function)
     return function
 
@@ -73,13 +80,33 @@ def call(m: Machine, function: Function, call: Invocation) -> Value:
     if used[likeness] > MAX_LIKE_CALLS and likeness in m.budget.results:
         m.last_returns = []
         return map_leaves(lambda leaf: leaf, m.budget.results[likeness])
-    too_deep = len(stack) >= (MAX_DEPTH if m.context.levels else MAX_DEPTH_OUTSIDE)
-    if too_deep or stack.count(function.node) >= MAX_RECURSION or used[function.node] > MAX_CALLS:
+    is_spent = (
+        len(stack) >= MAX_DEPTH
+        or stack.count(function.node) >= MAX_RECURSION
+        or used[function.node] > MAX_CALLS
+    )
+    if is_spent or not _is_worth_following(m, function, call, stack):
         return unresolved.call(m, call, may_change_arguments=True)
     result = _run(m, function, call)
     if used[likeness] >= MAX_LIKE_CALLS:
         m.budget.results[likeness] = map_leaves(vague, result)
     return result
+
+
+def _is_worth_following(
+    m: Machine, function: Function, call: Invocation, stack: Sequence[cst.CSTNode]
+) -> bool:
+    """Outside any transform, a call that does not lead to one matters only for what it builds."""
+    if m.context.levels or not stack or any(isinstance(value, _CALLABLES) for value in call.values):
+        return True
+    if function.node not in m.has_trigger:
+        m.has_trigger[function.node] = not words(function.node).isdisjoint(TRIGGER_WORDS)
+    if m.has_trigger[function.node]:
+        return True
+    if len(m.context.guesses) > MAX_DETOUR_GUESSES or function.node in stack:
+        return False
+    m.budget.detours += 1
+    return m.budget.detours <= MAX_DETOURS
 
 
 def _define(m: Machine, node: cst.FunctionDef) -> Value:
