@@ -14,7 +14,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-KEYS = ("mode", "legacy-mode", "strict", "allow", "devices", "baseline", "torch-version", "lint")
+KEYS = ("mode", "legacy-mode", "strict", "allow", "devices", "baseline", "torch-version", "lint", "audit")
 
 
 class UnreadableError(InputError):

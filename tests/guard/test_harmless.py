@@ -97,7 +97,8 @@ def test_memory_does_not_grow_with_the_number_of_fallbacks(capfd):
         return size
 
     held(10)
-    assert held(1000) < held(100) + 5_000
+    # Python's own caches fill a little. One record or warning kept for each call would take 500 kB.
+    assert held(1000) < held(100) + 100_000
     assert capfd.readouterr().err.count("performance drop") <= 100
 
 

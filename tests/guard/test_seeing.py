@@ -41,7 +41,7 @@ def test_record_has_the_facts():
         "bins": 3,
     }
     assert found.seconds > 0
-    assert not (found.backward or found.legacy or found.allowed)
+    assert (found.backward, found.legacy, found.allowed) == (False, False, False)
 
 
 def test_ops_with_rules_and_unbatched_arguments_are_no_fallbacks():

@@ -115,7 +115,8 @@ def test_unused_allowances_are_listed_and_strict_fails_on_them(suite):
         == unused(strict)
         == [
             'test_it.py: allow_fallback("aten::take")',
-            """test_it.py::test_misspelt: allow_fallback("aten::hisct") names no known op. Did you mean 'aten::histc'?""",
+            'test_it.py::test_misspelt: allow_fallback("aten::hisct") names no known op. '
+            "Did you mean 'aten::histc'?",
             '[tool.vmapguard]: allow = ["aten::bincount"]',
         ]
     )

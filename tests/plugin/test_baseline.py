@@ -41,8 +41,8 @@ def test_file_is_sorted_with_one_entry_a_line(recorded):
         '  "entries": [',
         '    {"test": "test_it.py::test_a", "op": "aten::histc", "device": "cpu", "function": "histogram", '
         f'"torch": ["{TORCH}"]}},',
-        '    {"test": "test_it.py::test_b", "op": "aten::lerp_.Scalar", "device": "cpu", "function": "<lambda>", '
-        f'"torch": ["{TORCH}"]}}',
+        '    {"test": "test_it.py::test_b", "op": "aten::lerp_.Scalar", "device": "cpu", '
+        f'"function": "<lambda>", "torch": ["{TORCH}"]}}',
         "  ]",
         "}",
     ]

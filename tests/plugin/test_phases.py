@@ -9,7 +9,7 @@ def test_failure_says_where_why_and_what_to_write(suite):
     result = suite.run(*GUARD)
     result.stdout.fnmatch_lines(
         [
-            "vmap has no batching rule for aten::histc, aten::lerp_.Scalar, and ran a loop over the batch instead.",
+            "vmap has no batching rule for aten::histc, aten::lerp_.Scalar, and ran a loop *",
             "aten::histc (forward, cpu, batch size 4, 2 calls)",
             "  at test_it.py:6 in histogram",
             "    | return torch.histc(row, bins=3)",
