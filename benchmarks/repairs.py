@@ -43,7 +43,7 @@ SETTINGS = {
 def speed_up(function, make_arguments, names=(), seconds=0.1):
     best = {False: float("inf"), True: float("inf")}
     rounds, deadline = 0, time.process_time() + seconds
-    while rounds < 3 or time.process_time() < deadline:
+    while rounds < 5 or time.process_time() < deadline:
         for repair in best:
             with repaired(*names) if repair else nullcontext():
                 # Twice where that is cheap, since registering a rule empties the processor's caches.

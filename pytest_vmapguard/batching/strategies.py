@@ -13,6 +13,7 @@ from pytest_vmapguard.dispatch import batch_rules, ops
 
 # Temporaries of this many elements stay in a core's cache, and are not fetched anew from the system.
 _CHUNK_ELEMENTS_PER_THREAD = 1 << 16
+_SHORT_ROW = 4096
 
 
 def fold(*names: str, sizes: str | None = None) -> Rule:
@@ -66,6 +67,8 @@ def _on_samples(call: Call, function: Callable[..., Any]) -> Any:
 
 def composite(call: Call) -> Any:
     """Let torch's own definition of the op in other ops run on the batch."""
+    # Which ops have such a definition varies by version, and calling one that is missing crashes.
+    require(ops.has_kernel(call.op.name(), "CompositeImplicitAutograd"))
     return _on_samples(call, lambda **arguments: batch_rules.call_composite(call.op, **arguments))
 
 
@@ -103,15 +106,17 @@ def _require_alike(output: Tensor, sample: Tensor) -> None:
     require(output.dtype == sample.dtype and output.shape[1:] == sample.shape)
 
 
-def chunked(rule: Rule) -> Rule:
+def chunked(rule: Rule, by: str | None = None) -> Rule:
     """For a rule that makes temporaries: on the CPU, take a large batch in pieces that fit the cache.
+
+    `by` names the argument that the temporaries grow with, if that need not be the largest.
 
     If a later piece fails, the loop starts over. So an in-place rule must bear being applied twice, or
     fail on values only where the loop will too.
     """
 
     def chunked_rule(call: Call) -> Any:
-        row = max(call.shape(name).numel() for name in call.tensors())
+        row = max(call.shape(name).numel() for name in ([by] if by else call.tensors()))
         budget = _CHUNK_ELEMENTS_PER_THREAD * torch.get_num_threads()
         # While compiling, sizes may be symbols, and the compiler has its own ways with temporaries.
         if not isinstance(row * call.size, int) or row * call.size <= 2 * budget or call.device.type != "cpu":
@@ -131,3 +136,13 @@ def elementwise(call: Call) -> Any:
     """The pointwise rule, in pieces if the op will first copy its arguments to a common dtype."""
     mixed = len({tensor.dtype for tensor in call.tensors().values()}) > 1
     return chunked(pointwise)(call) if mixed else pointwise(call)
+
+
+def on_short_rows(rule: Rule) -> Rule:
+    """For a rule that passes over `self` several times, where the CPU kernel runs through a sparse mask."""
+
+    def limited_rule(call: Call) -> Any:
+        require(call.shape("self").numel() <= _SHORT_ROW or call.device.type != "cpu")
+        return rule(call)
+
+    return limited_rule

@@ -24,6 +24,7 @@ from pytest_vmapguard.batching.strategies import (
     elementwise,
     fold,
     leading,
+    on_short_rows,
 )
 
 
@@ -85,7 +86,7 @@ _add_pointwise("isclose", chunked(pointwise))
 
 # Ops that torch defines in other ops.
 _add("diagflat kl_div margin_ranking_loss triplet_margin_loss", chunked(composite))
-_add("count_nonzero linalg_tensorsolve lu_solve matrix_exp norm_except_dim", chunked(composite))
+_add("linalg_tensorsolve lu_solve matrix_exp norm_except_dim", chunked(composite))
 _add("stft.,center", chunked(composite))
 _add("fft_ihfft2 fft_ihfftn", chunked(composite), needs="_conj_physical")
 _add("bilinear", composite, needs="_trilinear")
@@ -123,18 +124,19 @@ _add("_embedding_bag_backward", embedding_bag.backward)
 _add("_embedding_bag_per_sample_weights_backward", embedding_bag.weights_backward)
 
 _add("fill_diagonal_", indexing.fill_diagonal_)
-_add("index_reduce index_reduce_", chunked(indexing.along_index))
+_add("index_reduce index_reduce_", chunked(indexing.along_index, by="source"))
 _add("index_copy_", indexing.along_index, needs="scatter_.src")
 _add_pointwise("isin.Tensor_Scalar")
-_add("isin.Tensor_Tensor", checked(chunked(indexing.isin)))
+_add("isin.Tensor_Tensor", checked(chunked(indexing.isin, by="elements")), needs="eq_.Tensor")
 _add("masked_fill.Tensor masked_fill_.Tensor", indexing.masked_fill)
-_add("masked_scatter", checked(chunked(decomposed(indexing.masked_scatter))))
-_add("masked_scatter_", checked(chunked(as_plain(decomposed(indexing.masked_scatter)))))
+_masked_scatter = decomposed(indexing.masked_scatter)
+_add("masked_scatter", on_short_rows(checked(chunked(_masked_scatter, by="self"))))
+_add("masked_scatter_", on_short_rows(checked(chunked(as_plain(_masked_scatter), by="self"))))
 _add("masked_scatter_backward", checked(chunked(decomposed(indexing.masked_scatter_backward))))
-_add("nonzero_static", checked(chunked(indexing.nonzero_static)))
+_add("nonzero_static", on_short_rows(checked(chunked(indexing.nonzero_static))))
 _add("put", chunked(indexing.put))
 _add("scatter_.reduce,src,value,value_reduce scatter_add_", indexing.scatter_)
-_add("take", chunked(indexing.take))
+_add("take", chunked(indexing.take, by="index"))
 _add("unfold_backward", indexing.unfold_backward)
 
 _add("addbmm_", linalg.addbmm_, needs="baddbmm_")
@@ -161,6 +163,7 @@ _add("lstm_cell", checked(decomposed(recurrent.lstm_cell)))
 _add("rnn_relu_cell", checked(decomposed(recurrent.relu_cell)))
 _add("rnn_tanh_cell", checked(decomposed(recurrent.tanh_cell)))
 
+_add("count_nonzero", checked(chunked(decomposed(statistics.count_nonzero))))
 _add("cumprod_ cumsum_", statistics.scan_)
 _add("hash_tensor", statistics.reduce_dims)
 _add("histc", checked(chunked(statistics.histc)), needs="eq_.Tensor")

@@ -5,6 +5,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 
 from pytest_vmapguard.dispatch.batch_rules import fallback_disabled
 
+# torch's own definition of quantile, which the repair uses for a batched `q`, needed its values until then.
+BATCHED_Q_LOOPS = torch.__version__ < "2.12"
+
 
 def loop(function, in_dims=0):
     """What `torch.vmap(function, in_dims)` stands for."""

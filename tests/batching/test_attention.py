@@ -47,6 +47,8 @@ def test_masks_that_broadcast(mask_shape, in_dims):
 def test_options(key_heads, options):
     attend = with_gradients(lambda *inputs: F.scaled_dot_product_attention(*inputs, **options))
     assert_like_loop(attend, randn(3, 2, 4, 5, 4), randn(3, 2, key_heads, 5, 4), randn(3, 2, key_heads, 5, 4))
+    shared = randn(2, key_heads, 5, 4)
+    assert_like_loop(attend, randn(3, 2, 4, 5, 4), shared, shared + 1, in_dims=(0, None, None))
 
 
 def test_per_sample_gradients_of_a_transformer_encoder():

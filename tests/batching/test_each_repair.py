@@ -12,7 +12,15 @@ from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import ops
 from pytest_vmapguard.dispatch.batch_rules import fallback_disabled
 from tests.batching.cases import CASES
-from tests.batching.harness import assert_like_loop, assert_same, loop, loss_of, over_tensors, stack_samples
+from tests.batching.harness import (
+    BATCHED_Q_LOOPS,
+    assert_like_loop,
+    assert_same,
+    loop,
+    loss_of,
+    over_tensors,
+    stack_samples,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -82,6 +90,8 @@ def test_case_needs_its_repair(op):
 
 
 def test_repair_matches_the_loop(name, monkeypatch):
+    if BATCHED_Q_LOOPS and name.endswith("quantile"):
+        pytest.skip("the repair loops for a batched q before torch 2.12")
     case = Case(name)
     check_any_in_dims(case)
     check_layout_and_aliasing(case)
@@ -135,8 +145,8 @@ def check_dtypes(case):
         ours = [each.clone() for each in arguments]
         try:
             wanted = loop(case.function)(*arguments)
-        except RuntimeError:
-            with pytest.raises(RuntimeError):
+        except (RuntimeError, TypeError) as error:
+            with pytest.raises(type(error)):
                 torch.vmap(case.function)(*ours)
         else:
             assert_same(torch.vmap(case.function)(*ours), wanted)

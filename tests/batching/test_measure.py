@@ -11,7 +11,7 @@ from pytest_vmapguard.dispatch import ops
 from pytest_vmapguard.guarding import capture
 from pytest_vmapguard.records import Fallback
 from tests.batching.cases import CASES
-from tests.batching.harness import over_tensors
+from tests.batching.harness import BATCHED_Q_LOOPS, over_tensors
 
 
 def record(function, *arguments):
@@ -47,7 +47,10 @@ def test_it_times_both_ways_and_leaves_no_trace(isclose, capfd):
 def test_every_repair_replays_unless_it_depends_on_lengths(monkeypatch):
     monkeypatch.setattr(module, "_SECONDS_PER_SIDE", 0)
     problems = {}
-    for name in CASES.keys() - {"aten::lstm_cell"}:
+    for name in CASES.keys() - {
+        "aten::lstm_cell",
+        *["aten::quantile", "aten::nanquantile"] * BATCHED_Q_LOOPS,
+    }:
         if ops.find(name) and not ops.has_batching_rule(name):
             function, tensors = over_tensors(ops.find(name), CASES[name](4))
             problems[name] = measure(record(function, *(torch.stack([each] * 2) for each in tensors))).problem

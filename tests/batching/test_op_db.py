@@ -39,7 +39,7 @@ def op_db():
     frozen = torch.backends.flags_frozen()
     from torch.testing._internal.common_methods_invocations import op_db
 
-    setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", not frozen)
+    torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
     return op_db
 
 

@@ -66,6 +66,8 @@ def test_zero_dim_tensors_promote_as_in_the_loop(blend, shapes, in_dims):
         torch.cdouble,
     ]
     for pair in itertools.product(dtypes, repeat=2):
+        if set(pair) == {torch.bfloat16, torch.cdouble}:
+            continue  # Newer versions promote these to a dtype that they cannot multiply.
         sizes = [shape if dim is None else (2, *shape) for shape, dim in zip(shapes, in_dims, strict=True)]
         arguments = [(torch.rand(size) * 4).to(dtype) for size, dtype in zip(sizes, pair, strict=True)]
         assert_like_loop(blend, *arguments, in_dims=in_dims)

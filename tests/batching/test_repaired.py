@@ -149,7 +149,8 @@ def test_a_repair_that_has_to_loop_stays_visible():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_under_torch_compile(dynamic):
     def function(x):
-        return close(x), x.clone().cumsum_(0), x.take(x.argsort())
+        attended = torch.nn.functional.scaled_dot_product_attention(*[x.expand(2, 2, 2, -1)] * 3)
+        return close(x), x.clone().cumsum_(0), x.take(x.argsort()), x.nonzero_static(size=2), attended
 
     x = randn(4, 3)
     try:

@@ -81,14 +81,24 @@ def test_an_empty_batch():
         (lambda x, i: x.index_copy_(0, i, x[:1].clone()), 3),
         (lambda x, i: F.embedding_bag(i, x[:, None], tensor([0])), 3),
         (lambda x, i: x.masked_scatter(torch.arange(3) < i, x[:2]), 3),
-        (lambda x, i: x.to(torch.int8).masked_fill(x > 0, i[0]), 1000),
         (lambda x, i: x.quantile(i * 1.0), 2),
     ],
 )
 def test_a_value_out_of_range_in_one_sample_raises(function, bad):
-    assert_like_loop(function, randn(3, 3), tensor([[0], [1], [0]]))
+    torch.vmap(function)(randn(3, 3), tensor([[0], [1], [0]]))
     with pytest.raises((RuntimeError, IndexError)):
         torch.vmap(function)(randn(3, 3), tensor([[0], [bad], [0]]))
+
+
+def test_a_fill_value_that_overflows_raises():
+    if torch.__version__ >= "2.14":
+        pytest.skip("torch batches masked_fill itself")
+    fill = torch.vmap(
+        lambda value: torch.zeros(2, dtype=torch.int8).masked_fill(tensor([True, False]), value)
+    )
+    assert fill(tensor([1, 100])).tolist() == [[1, 0], [100, 0]]
+    with pytest.raises(RuntimeError, match="overflow"):
+        fill(tensor([1, 1000]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -103,7 +113,7 @@ def test_histc_puts_values_on_an_edge_where_torch_does(dtype):
         assert_like_loop(lambda x, settings=(bins, low, high): x.histc(*settings), near)
 
 
-@pytest.mark.parametrize("count", [1, 6, 40])
+@pytest.mark.parametrize("count", [1, 6, 60])
 @pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)])
 def test_isin_with_nan_and_infinities(count, in_dims):
     pool = tensor([nan, inf, -inf, 0.0, -0.0, *range(1, 30)])

@@ -15,7 +15,7 @@ from pytest_vmapguard.batching.strategies import as_plain, checked, chunked, dec
 from pytest_vmapguard.dispatch.batch_rules import all_true
 
 # Up to this many test elements, comparing with each is faster than a binary search.
-_FEW_TEST_ELEMENTS = 8
+_FEW_TEST_ELEMENTS = 40
 
 
 def masked_fill(call: Call) -> Any:
@@ -40,7 +40,7 @@ def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     own = torch.arange(mask.numel(), device=mask.device)
     chosen = mask.flatten().long()
     places = chosen.cumsum(0).add_(mask.numel() - 1 - own).mul_(chosen).add_(own)
-    return torch.cat([self.flatten(), source.flatten()]).gather(0, places).view(mask.shape)
+    return torch.cat([self.flatten(), source.flatten()[: mask.numel()]]).gather(0, places).view(mask.shape)
 
 
 def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
@@ -57,7 +57,9 @@ def _flat_index(call: Call) -> Tensor:
     return call.replaced(index=index).flat("index")
 
 
-def take(call: Call) -> Tensor:
+def take(call: Call) -> Any:
+    if "self" not in call.batched:
+        return call.run()
     require(call["index"].dtype == torch.int64)
     return call.flat("self").gather(1, _flat_index(call)).view(call.size, *call.shape("index"))
 
@@ -105,10 +107,6 @@ def scatter_(call: Call) -> Any:
 
 
 def isin(call: Call) -> Tensor:
-    if "test_elements" not in call.batched and call.shape("test_elements").numel() <= _FEW_TEST_ELEMENTS:
-        # What is unique in a sample need not be in the batch.
-        found: Tensor = call.run(assume_unique=False)
-        return found
     dtype = torch.result_type(
         *(torch.empty(call.shape(name)[:1], dtype=call[name].dtype) for name in call.tensors())
     )
@@ -118,12 +116,19 @@ def isin(call: Call) -> Tensor:
         call.flat("test_elements")[: call.size if "test_elements" in call.batched else 1].detach().to(dtype)
     )
     if 0 < tests.shape[1] <= _FEW_TEST_ELEMENTS:
-        found = elements == tests[:, :1]
-        for column in tests.split(1, dim=1)[1:]:
-            found = found | (elements == column)
+        found = _found_by_comparison(elements, tests)
     else:
         found = _found_by_search(elements, tests)
     return (~found if call["invert"] else found).view(call.size, *call.shape("elements"))
+
+
+def _found_by_comparison(elements: Tensor, tests: Tensor) -> Tensor:
+    # On the CPU, a comparison is vectorized only if its result has the dtype of its operands.
+    first, *others = tests.split(1, dim=1)
+    matches = elements.clone().eq_(first)
+    for column in others:
+        matches += elements.clone().eq_(column)
+    return matches.bool()
 
 
 def _found_by_search(elements: Tensor, tests: Tensor) -> Tensor:
@@ -152,9 +157,11 @@ def nonzero_static(call: Call) -> Tensor:
     slots = chosen.cumsum(1).mul_(chosen).clamp_max_(size + 1)
     elements = torch.arange(count, device=call.device).expand_as(slots)
     places = slots.new_full((call.size, size + 2), count).scatter(1, slots, elements)[:, 1:-1]
-    coordinates = torch.ones(call.shape("self"), dtype=torch.bool, device=call.device).nonzero()
+    coordinates = torch.ones(call.shape("self"), dtype=torch.bool, device=call.device).nonzero_static(
+        size=count
+    )
     table = torch.nn.functional.pad(coordinates, (0, 0, 0, 1), value=call["fill_value"])
-    return table[places]
+    return table.index_select(0, places.flatten()).view(call.size, size, call.rank("self"))
 
 
 def fill_diagonal_(call: Call) -> Any:

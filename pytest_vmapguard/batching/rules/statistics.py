@@ -39,6 +39,10 @@ def reduce_dims(call: Call) -> Any:
     return call.run(dim=[call.dim("self", dim) for dim in call["dim"] or range(call.rank("self"))])
 
 
+def count_nonzero(self: Tensor, dim: int | None) -> Tensor:
+    return self.flatten().bool().sum(0) if dim is None else self.bool().sum(dim)
+
+
 def histc(call: Call) -> Tensor:
     """Bins by the very arithmetic of the CPU kernel, so that a value on an edge falls on the same side."""
     values, bins = call.flat("self").detach(), call["bins"]
