@@ -59,7 +59,7 @@ def check_vmap(
         tried = (
             pinned(subject.sample, levels)
             if levels
-            else mappings(subject.sample, mappable, subject.written, crossed=False)
+            else mappings(subject.sample, mappable, subject.written, for_a_rule=False)
         )
         check = FunctionCheck(subject, tried, randomness, allowed, ", ".join(spelled))
         report = check.report(f"check_vmap({call.name})", gradients)

@@ -15,8 +15,9 @@ from pytest_vmapguard.audit.isolation import isolated, modules
 from pytest_vmapguard.errors import InputError
 
 if TYPE_CHECKING:
-    from pytest_vmapguard.dispatch.inductor import Clone
+    from pytest_vmapguard.dispatch.inductor import Clone, Compilation
 
+_FAKE_REMEDY = "Give each custom op that returns something a fake kernel, with register_fake."
 _ALIAS_REMEDY = (
     "Declare every write in mutates_args, and pass plain views of one base: "
     "the compiler does not see that .detach() or .data shares memory."
@@ -53,38 +54,37 @@ def check_inplacing(
     call = Call(fn, args, kwargs, parameter_names(fn))
     if not all(map(is_dense, call.given)):
         raise InputError("args holds a sparse, nested, quantized or meta tensor, which cannot be compared")
-    compilation = inductor.Compilation()
+    verdicts = _compare(call, inductor.Compilation(), Comparison(rtol, atol), max_cloned_bytes)
+    report = Report(f"check_inplacing({call.name})", ("compiled-values", "clones"), verdicts)
+    if report.errors:
+        raise AuditError(report)
+    return report
 
+
+def _compare(
+    call: Call, compilation: "Compilation", comparison: Comparison, budget: float
+) -> Iterator[Verdict]:
     def eager(tensors: Tensors) -> Results:
         with torch.compiler.set_stance("force_eager"):
-            return _observe(call, fn, tensors)
+            return _observe(call, call.fn, tensors)
 
     try:
         expected = eager(call.given)
     except Exception as error:
         raise InputError(f"the eager call raises on the sample: {brief(error)}") from error
-    verdicts: list[Verdict] = []
     try:
-        actual = _observe(call, lambda *a, **k: compilation.run(fn, a, k), call.given)
+        actual = _observe(call, lambda *args, **kwargs: compilation.run(call.fn, args, kwargs), call.given)
     except Exception as error:
-        remedy = "Give each custom op that returns something a fake kernel, with register_fake."
-        verdicts.append(Finding("compiled-values", f"the function does not compile: {brief(error)}", remedy))
-        verdicts.append(Undecided("clones", "the function does not compile"))
-    else:
-        if difference := Comparison(rtol, atol).difference(actual, expected, eager, call.given):
-            through = (
-                f" (it calls {', '.join(dict.fromkeys(ops))})" if (ops := compilation.mutating_ops) else ""
-            )
-            verdicts.append(
-                Finding("compiled-values", f"compiled, {difference} as in eager{through}", _ALIAS_REMEDY)
-            )
-        verdicts += _judge_clones(compilation.clones, max_cloned_bytes)
-        if not compilation.mutating_ops:
-            verdicts.append(Undecided("clones", "no mutating custom op reached a compiled graph"))
-    report = Report(f"check_inplacing({call.name})", ("compiled-values", "clones"), verdicts)
-    if report.errors:
-        raise AuditError(report)
-    return report
+        yield Finding("compiled-values", f"the function does not compile: {brief(error)}", _FAKE_REMEDY)
+        yield Undecided("clones", "the function does not compile")
+        return
+    mutating = ", ".join(dict.fromkeys(compilation.mutating_ops))
+    if difference := comparison.difference(actual, expected, eager, call.given):
+        message = f"the compiled call{mutating and ' of '}{mutating} differs from eager:\n{difference}"
+        yield Finding("compiled-values", message, _ALIAS_REMEDY)
+    yield from _judge_clones(compilation.clones, budget)
+    if not mutating:
+        yield Undecided("clones", "no mutating custom op reached a compiled graph")
 
 
 def _observe(call: Call, fn: Callable[..., Any], tensors: Tensors) -> Results:
@@ -104,26 +104,21 @@ def _observe(call: Call, fn: Callable[..., Any], tensors: Tensors) -> Results:
 def _aliased_copies(tensors: Tensors) -> tuple[Tensors, dict[int, Tensor]]:
     """Copies that overlap as the tensors do, and the bases of those that are views."""
     addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-    memories: dict[int, Tensor] = {}
-    made: dict[int, Tensor] = {}
-    bases = {}
-    for index, (tensor, address) in enumerate(zip(tensors, addresses, strict=True)):
-        storage = tensor.untyped_storage()
-        if id(tensor) in made:
-            continue
-        if addresses.count(address) == 1 and storage.nbytes() == tensor.nbytes:
-            copy = tensor.detach().clone()
+    copies: dict[int, Tensor] = {}
+    bases: dict[int, Tensor] = {}
+    for index, tensor in enumerate(tensors):
+        storage, first = tensor.untyped_storage(), addresses.index(addresses[index])
+        if addresses.count(addresses[index]) == 1 and storage.nbytes() == tensor.nbytes:
+            copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            # A leaf that requires grad cannot be written to.
+            copies[id(tensor)] = copy if tensor.is_leaf else copy.clone()
         else:
-            if address not in memories:
-                bases[index] = memories[address] = tensor.new_empty(0).set_(storage.clone())
-            copy = (
-                memories[address].view(tensor.dtype)
-                if memories[address].dtype != tensor.dtype
-                else memories[address]
-            )
-            copy = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        made[id(tensor)] = copy.requires_grad_(tensor.requires_grad)
-    return tuple(made[id(tensor)] for tensor in tensors), bases
+            if first == index:
+                bases[index] = tensor.detach().new_empty(0).set_(storage.clone())
+            base = bases[first] if bases[first].dtype == tensor.dtype else bases[first].view(tensor.dtype)
+            view = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            copies[id(tensor)] = view.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    return tuple(copies[id(tensor)] for tensor in tensors), bases
 
 
 def _judge_clones(clones: Sequence["Clone"], budget: float) -> Iterator[Finding]:

@@ -30,11 +30,12 @@ class Mapping:
 
 
 def mappings(
-    sample: Tensors, mappable: Sequence[int], written: Collection[int], crossed: bool
+    sample: Tensors, mappable: Sequence[int], written: Collection[int], for_a_rule: bool
 ) -> list[Mapping]:
     """Tensors that are written to are always mapped: vmap cannot write a batch into one sample.
 
-    `crossed` adds nested vmaps that map different tensors, which tests a rule rather than its callers.
+    `for_a_rule` adds dims in the middle, and nested vmaps that map different tensors. For a whole function
+    these would mostly test torch's own rules.
     """
 
     def dims(chosen: dict[int, int]) -> Dims:
@@ -47,14 +48,14 @@ def mappings(
     front = dict.fromkeys(mappable, 0)
     singles = [{index: 0} for index in mappable[:_SINGLED_OUT]]
     size = usual_size(sample)
-    flat = sorted(map(dims, _choices(behind)), key=_simplicity)
+    flat = sorted(map(dims, _choices(behind, middle=for_a_rule)), key=_simplicity)
     found = [Mapping((Level(each, size),)) for each in flat]
     found.append(Mapping((Level(dims(front), size),), out_dims_last=True))
     for odd_size in odd_sizes(sample):
         found += [Mapping((Level(dims(each), odd_size),)) for each in (*singles, front, behind)]
     outermost_behind = {index: dim + 1 for index, dim in behind.items()}
     pairs = [(front, front), (behind, front), (outermost_behind, behind)]
-    if crossed:
+    if for_a_rule:
         pairs += permutations(singles[:3], 2)
         pairs += [pair for single in singles[:3] for pair in ((front, single), (single, front))]
     found += [nested([dims(outer), dims(inner)]) for outer, inner in pairs]
@@ -94,16 +95,18 @@ def odd_sizes(sample: Tensors) -> list[int]:
     return [size for size in dict.fromkeys([1, *ends]) if 0 < size <= _LARGEST_BATCH][:3]
 
 
-def _choices(behind: dict[int, int]) -> Iterator[dict[int, int]]:
+def _choices(behind: dict[int, int], middle: bool) -> Iterator[dict[int, int]]:
     """For some of the tensors, the dim to map. `behind` has the greatest that each allows."""
     if len(behind) <= _ALL_COMBINATIONS_UP_TO:
         for picks in product(*((None, 0, last) for last in behind.values())):
             if chosen := {index: dim for index, dim in zip(behind, picks, strict=True) if dim is not None}:
                 yield chosen
     front = dict.fromkeys(behind, 0)
-    yield from (front, behind, {index: min(1, last) for index, last in behind.items()})
+    yield from (front, behind)
+    if middle:
+        yield {index: min(1, last) for index, last in behind.items()}
     for index, last in list(behind.items())[:_SINGLED_OUT]:
-        yield from ({index: dim} for dim in range(last + 1))
+        yield from ({index: dim} for dim in (range(last + 1) if middle else (0, last)))
         yield front | {index: last}
         if len(behind) > 1:
             yield {other: 0 for other in behind if other != index}

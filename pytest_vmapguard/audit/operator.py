@@ -80,23 +80,24 @@ def check_op(
 def _run_checks(
     target: Target, subject: Subject, skip: set[str], forward_mode: bool, device: torch.device | None
 ) -> list[Verdict]:
-    verdicts: list[Verdict] = []
-
-    def run(check: Iterator[Verdict], *names: str) -> None:
+    def run(check: Iterator[Verdict], *names: str) -> list[Verdict]:
         try:
-            verdicts.extend(() if skip.issuperset(names) else check)
+            return [Undecided(name, "skipped") for name in names] if skip.issuperset(names) else list(check)
         except Exception as error:
-            verdicts.extend(Undecided(name, f"the check could not run: {brief(error)}") for name in names)
+            return [Undecided(name, f"the check could not run: {brief(error)}") for name in names]
 
-    run(check_memory(target, subject), "layout", "mutation")
+    memory = run(check_memory(target, subject), "layout", "mutation")
+    tag = run(check_tag(target, subject), tag_check(target))
+    is_pointwise = not tag if target.is_tagged else _has_finding(tag)
     # A rule hands the kernel views. If the kernel mishandles those, the fault is not the rule's.
-    mishandles_views = any(isinstance(verdict, Finding) for verdict in verdicts) and not target.is_builtin
-    with ContiguousInputs(target.op) if mishandles_views else nullcontext():
-        run(check_batching(target, subject), "batching-rule", "vmap-values")
-    run(check_tag(target, subject), tag_check(target))
-    run(check_gradient(subject, forward_mode), "gradient")
-    run(check_device(subject, device), "device")
-    return verdicts
+    with ContiguousInputs(target.op) if _has_finding(memory) and not target.is_builtin else nullcontext():
+        batching = run(check_batching(target, subject, is_pointwise), "batching-rule", "vmap-values")
+    gradient = run(check_gradient(subject, forward_mode), "gradient")
+    return memory + tag + batching + gradient + run(check_device(subject, device), "device")
+
+
+def _has_finding(verdicts: list[Verdict]) -> bool:
+    return any(isinstance(verdict, Finding) for verdict in verdicts)
 
 
 def _other_device(device: str | torch.device | None, call: Call) -> torch.device | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from torch._inductor.fx_passes.post_grad import post_grad_passes
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
-CompileError = torch._dynamo.exc.TorchDynamoException
 _UNLIMITED = 1 << 20
 
 
@@ -38,13 +38,17 @@ class Compilation:
     """One for each time that a graph ran and cloned."""
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        functionalize = aot_autograd(
+            fw_compiler=partial(self._optimise, is_inference=False),
+            inference_compiler=partial(self._optimise, is_inference=True),
+            keep_inference_input_mutations=True,
+        )
         with ExitStack() as stack:
-            # Else the graphs would count towards the recompile limit of the user's own torch.compile.
+
             def backend(graph: GraphModule, inputs: list[Any]) -> Any:
+                # Else the graph would count towards the recompile limit of the user's own torch.compile.
                 stack.callback(remove_from_cache, InstructionTranslator.current_tx().f_code)
-                return aot_autograd(fw_compiler=self._optimise, keep_inference_input_mutations=True)(
-                    graph, inputs
-                )
+                return functionalize(graph, inputs)
 
             stack.enter_context(_settings())
             compiled = torch.compile(fn, backend=backend, dynamic=False)
@@ -52,14 +56,14 @@ class Compilation:
             with torch.compiler.set_stance("default", force_backend=backend):
                 return compiled(*args, **kwargs)
 
-    def _optimise(self, graph: GraphModule, inputs: list[Any]) -> Any:
+    def _optimise(self, graph: GraphModule, inputs: list[Any], is_inference: bool) -> Any:
         # The passes erase these nodes once they have noted in their `meta` what to clone.
         functionalized = torch.ops.higher_order.auto_functionalized_v2
         calls = [(node, list(_bases(node))) for node in graph.graph.nodes if node.target is functionalized]
         self.mutating_ops += [node.args[0].name() for node, _ in calls]
         fake_mode = detect_fake_mode(inputs)
         with V.set_fake_mode(fake_mode):
-            post_grad_passes(graph, is_inference=not torch.is_grad_enabled())
+            post_grad_passes(graph, is_inference)
         clones = [
             bases[index] for node, bases in calls for index in node.meta.get("only_clone_these_tensors", ())
         ]

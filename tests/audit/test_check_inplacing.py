@@ -49,7 +49,7 @@ def test_clone_is_named_and_held_against_the_budget(bump):
 
 
 def test_lost_write(bump_both):
-    with pytest.raises(AuditError, match=r"compiled-values.*x after the call has"):
+    with pytest.raises(AuditError, match=r"audited::op\d+ differs from eager:\s+x after the call has"):
         check_inplacing(lambda x: bump_both(x.detach()[0], x[1]), (MATRIX,), 1000)
 
 
@@ -76,12 +76,20 @@ def test_clone_behind_a_graph_break_in_a_compiled_function(bump):
 def test_arguments_keep_their_overlap(bump):
     def step(row, whole):
         bump(row)
-        if torch.compiler.is_compiling():
-            return whole.sum()
-        return (MATRIX.sum() + 4).expand(())
+        if not torch.compiler.is_compiling():
+            changed.append(int((whole != MATRIX).sum()))
 
-    state = MATRIX.clone()
+    changed, state = [], MATRIX.clone()
     assert "compiled-values" in check_inplacing(step, (state[1], state), 1000).passed
+    assert changed == [4]
+
+
+def test_input_that_requires_grad(bump):
+    def step(weight, state):
+        bump(state[0])
+        return (weight * 2).sum()
+
+    assert check_inplacing(step, (MATRIX.clone().requires_grad_(), MATRIX)).passed == BOTH
 
 
 def test_module_with_a_cache(bump):

@@ -41,6 +41,12 @@ def test_error_raises_with_the_whole_report(define):
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
 
 
+def test_remedy_does_not_trust_the_tag(define):
+    report = audit(define(lambda x: x.flip(0), schema=UNARY, pointwise=True), ROW)
+    assert [finding.check for finding in report] == ["batching-rule", "wrong-tag"]
+    assert "register_vmap" in report[0].remedy
+
+
 def test_each_check_is_in_exactly_one_place(define):
     report = audit(define(halve), ROW, skip=["layout"])
     assert [finding.check for finding in report] == ["batching-rule", "missing-tag"]
@@ -146,6 +152,32 @@ def test_meta_cannot_pass_the_device_check(define):
 def test_missing_kernel_is_undecided(define):
     report = audit(define(halve, by_loop, key="CPU", pointwise=True), ROW, device="meta")
     assert undecided(report)["device"] == "the op has no kernel for meta"
+
+
+ON_LAZY_TENSORS = """
+import torch, torch._lazy.ts_backend
+from pytest_vmapguard import check_op
+try:
+    torch._lazy.ts_backend.init()
+except RuntimeError:
+    raise SystemExit(77)
+library = torch.library.Library("two", "DEF")
+for name, kernel in (("same", torch.mul), ("other", torch.add)):
+    library.define(f"{name}(Tensor x, Tensor y) -> Tensor")
+    library.impl(name, torch.mul, "CPU")
+    library.impl(name, kernel, "Lazy")
+    print(check_op(f"two::{name}", (torch.rand(2, 3), torch.rand(3)), device="lazy", raise_exception=False))
+"""
+
+
+def test_values_on_a_second_device(suite):
+    """torch's lazy device has values and needs no GPU, but cannot be switched off again in a process."""
+    result = suite.python("-c", ON_LAZY_TENSORS)
+    if result.ret == 77:
+        pytest.skip("this build of torch has no lazy backend")
+    result.stdout.fnmatch_lines(
+        ["two::same:", "  passed: *device", "two::other:", "*lazy differs from cpu: output has*"]
+    )
 
 
 @needs_cuda

@@ -23,11 +23,24 @@ _RULE_REMEDY = (
     "In the rule, move each batch dim to the front (an in_dim may be None), align the ranks behind it, "
     "shift dim arguments by one, and return where the batch dim of each output is."
 )
-_POINTWISE_REMEDY = "pytest_vmapguard.batching.register_pointwise(op) gives a pointwise op a correct rule."
+_POINTWISE_REMEDY = (
+    "The op behaves pointwise: let pytest_vmapguard.batching.register_pointwise(op) be its rule."
+)
 
 
-def check_batching(target: Target, subject: Subject) -> Iterator[Verdict]:
-    tried = mappings(subject.sample, range(len(subject.sample)), subject.written, crossed=True)
+def check_batching(target: Target, subject: Subject, is_pointwise: bool) -> Iterator[Verdict]:
+    """`is_pointwise` is what the op has been seen to do, whatever its tag says."""
+    has_shortcut = is_pointwise and not target.is_builtin and not subject.written
+    for verdict in _verdicts(target, subject):
+        yield (
+            replace(verdict, remedy=_POINTWISE_REMEDY)
+            if has_shortcut and isinstance(verdict, Finding)
+            else verdict
+        )
+
+
+def _verdicts(target: Target, subject: Subject) -> Iterator[Verdict]:
+    tried = mappings(subject.sample, range(len(subject.sample)), subject.written, for_a_rule=True)
     comparison = replace(subject.comparison, values=subject.is_repeatable)
     run = partial(subject.call.run, watch=subject.declared)
     trial = Trial(run, subject.samples, comparison, "different" if subject.is_random else "error")
@@ -77,8 +90,7 @@ def _missing_rule(target: Target, subject: Subject, attempt: Attempt, has_rule: 
         message = "vmap has no rule for the op, and runs it as a loop over the batch"
     else:
         message = f"{where}, the op reaches {culprit}, which vmap runs as a loop over the batch"
-    is_easy = target.is_tagged and culprit == target.name and not target.is_builtin and not target.mutated
-    return Finding("batching-rule", message, _POINTWISE_REMEDY if is_easy else remedy(culprit))
+    return Finding("batching-rule", message, remedy(culprit))
 
 
 def _wrong_values(target: Target, subject: Subject, attempt: Attempt, through: str = "") -> Finding:
@@ -93,7 +105,7 @@ def _wrong_values(target: Target, subject: Subject, attempt: Attempt, through: s
     elif through:
         advice = "Keep the rule differentiable, and let the op's backward take a batch."
     else:
-        advice = _POINTWISE_REMEDY if target.is_tagged and not target.mutated else _RULE_REMEDY
+        advice = _RULE_REMEDY
     return Finding("vmap-values", "\n".join(lines), advice)
 
 

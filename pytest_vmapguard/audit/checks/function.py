@@ -81,7 +81,9 @@ class FunctionCheck:
         self, names: list[str], inputs: list[Tensor], outputs: list[Tensor]
     ) -> Iterator[Verdict]:
         def backward(vectors: Tensors) -> Results:
-            return derivatives.labelled(names, derivatives.pull_back(outputs, inputs, vectors))
+            return derivatives.labelled(
+                names, derivatives.pull_back(outputs, inputs, vectors, create_graph=True)
+            )
 
         size = usual_size(tuple(outputs))
         vectors = [tuple(derivatives.weights(output, seed) for output in outputs) for seed in range(size)]
