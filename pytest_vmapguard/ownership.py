@@ -48,7 +48,7 @@ def users_file(filename: str) -> str | None:
         # tox tests an installed copy of the project, whose lines are those of its source.
         sources = (project_root() / folder / installed for folder in ("", "src"))
         return next((str(source) for source in sources if os.path.isfile(source)), None)  # noqa: PTH113
-    tools = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), Path(__file__).parent)
+    tools = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
     return None if any(path.is_relative_to(folder) for folder in tools) else str(path)
 
 

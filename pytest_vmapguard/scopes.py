@@ -97,6 +97,10 @@ def visible() -> list[Scope]:
     return found
 
 
+def traces() -> list[Trace]:
+    return [scope.trace for scope in visible() if scope.trace is not None]
+
+
 def deliver(fallback: Fallback, arguments: DescribeArguments = dict) -> None:
     scopes = visible()
     if excuse := _excuse(fallback, scopes):

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, dropwhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from pytest_vmapguard.records import Location
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
 _LEGACY_VMAP = f"{_TORCH}_vmap_internals.py"
-_VMAPS = (f"{_TORCH}_functorch{os.sep}vmap.py", _LEGACY_VMAP)
+_VMAP = f"{_TORCH}_functorch{os.sep}vmap.py"
 _GRADCHECK = f"{_TORCH}autograd{os.sep}gradcheck.py"
 _OPS = f"{_TORCH}_ops.py"
 # Frames that only pass a call on, and so tell the reader nothing.
@@ -42,26 +42,54 @@ class Site(NamedTuple):
     under_engine: bool = False
     """Whether the user's line only started a backward pass, and autograd called the op."""
     forward_located: bool = False
+    backward: bool = False
+    node: str | None = None
 
 
-def caller(node: object = None) -> FrameType:
-    """The innermost frame outside this package, on the thread that started the work."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
-    # On a GPU, autograd runs the backward pass on its own threads, while the user's thread waits for it.
-    if node is not None and not any(outer.f_code.co_name == _ENGINE for outer in _outward(frame)):
-        waiting = (top for top in sys._current_frames().values() if top.f_code.co_name == _ENGINE)
-        if not any(_as_users(location) for location in _locations(frame)):
-            return next(waiting, frame)
-    return frame
+class Stack:
+    """The frames that led to this point, innermost first, from the first one outside this package."""
+
+    def __init__(self) -> None:
+        self._frames = list(dropwhile(_is_ours, _outward(sys._getframe(1))))
+        self._node: Any = torch._C._current_autograd_node()
+        if self._node is not None and not any(map(_is_engine, self._frames)):
+            # On a GPU, autograd runs the backward pass on its own threads, while the user's waits for it.
+            self._frames += _outward(next(filter(_is_engine, sys._current_frames().values()), None))
+
+    def locate(self) -> Site:
+        site = _read_stack(chain(_compiler_stack(), map(_location, self._frames)))
+        if not self._is_backward():
+            return site
+        site = site._replace(backward=True, node=self._node and self._node.name())
+        if site.under_engine and (forward := _read_stack(_forward_stack(self._node))).user:
+            return site._replace(user=forward.user, inside=forward.inside, forward_located=True)
+        return site
+
+    def is_gradchecks_vmap(self) -> bool:
+        """Whether the innermost legacy vmap is the one that `gradcheck` runs for its own checks."""
+        callers = [vmap.f_back for vmap in self._legacy_vmaps() if vmap.f_back]
+        return bool(callers) and callers[0].f_code.co_filename == _GRADCHECK
+
+    def legacy_batch_sizes(self) -> list[int]:
+        """The legacy vmap's tensors do not tell their batch size, but its frames do."""
+        return [vmap.f_locals.get("batch_size", 1) for vmap in self._legacy_vmaps()]
+
+    def _legacy_vmaps(self) -> list[FrameType]:
+        return [frame for frame in self._frames if frame.f_code.co_filename == _LEGACY_VMAP]
+
+    def _is_backward(self) -> bool:
+        """A vmap that some backward pass has started, as TorchJD's does, runs forward all the same."""
+        for frame in self._frames:
+            if _is_engine(frame):
+                return True
+            if _is_vmap(frame.f_code.co_filename, frame.f_code.co_name):
+                return False
+        return self._node is not None
 
 
-def locate(frame: FrameType, node: Any) -> Site:
-    site = _read_stack(chain(_compiler_stack(), _locations(frame)))
-    if site.under_engine and (forward := _read_stack(_forward_stack(node))).user:
-        return site._replace(user=forward.user, inside=forward.inside, forward_located=True)
-    return site
+def is_through_torch_ops() -> bool:
+    frame = next(dropwhile(_is_ours, _outward(sys._getframe(1))), None)
+    return frame is not None and frame.f_code.co_filename == _OPS
 
 
 def is_retracing() -> bool:
@@ -69,23 +97,17 @@ def is_retracing() -> bool:
     return torch._guards.TracingContext.try_get() is not None and bool(_stack_on_graph_node())
 
 
-def is_through_torch_ops(frame: FrameType) -> bool:
-    return frame.f_code.co_filename == _OPS
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OURS)
 
 
-def is_gradchecks_vmap(frame: FrameType) -> bool:
-    """Whether the innermost legacy vmap is the one that `gradcheck` runs for its own checks."""
-    vmap = next(_legacy_vmaps(frame), None)
-    return vmap is not None and vmap.f_back is not None and vmap.f_back.f_code.co_filename == _GRADCHECK
+def _is_engine(frame: FrameType) -> bool:
+    return frame.f_code.co_name == _ENGINE
 
 
-def legacy_batch_sizes(frame: FrameType) -> list[int]:
-    """The legacy vmap's tensors do not tell their batch size, but its frames do."""
-    return [vmap.f_locals.get("batch_size", 1) for vmap in _legacy_vmaps(frame)]
-
-
-def _legacy_vmaps(frame: FrameType) -> Iterator[FrameType]:
-    return (outer for outer in _outward(frame) if outer.f_code.co_filename == _LEGACY_VMAP)
+def _is_vmap(file: str, function: str) -> bool:
+    # By name, since torch also enters this file to run an autograd.Function under the user's vmap.
+    return file == _LEGACY_VMAP or (file == _VMAP and function == "_flat_vmap")
 
 
 def _read_stack(innermost_first: Iterable[Location]) -> Site:
@@ -96,7 +118,7 @@ def _read_stack(innermost_first: Iterable[Location]) -> Site:
             user = user or users
             if under_vmap:
                 return Site(user, inside, users, under_engine)
-        elif location.file in _VMAPS:
+        elif _is_vmap(location.file, location.function):
             under_vmap = True
         elif user is None:
             under_engine = under_engine or location.function == _ENGINE
@@ -107,7 +129,7 @@ def _read_stack(innermost_first: Iterable[Location]) -> Site:
 
 
 def _as_users(location: Location) -> Location | None:
-    file = None if location.file.startswith(_TORCH) else users_file(location.file)
+    file = None if location.file.startswith((_TORCH, _OURS)) else users_file(location.file)
     return None if file is None else Location(file, location.line, location.function)
 
 
@@ -117,9 +139,8 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _locations(frame: FrameType) -> Iterator[Location]:
-    for outer in _outward(frame):
-        yield Location(outer.f_code.co_filename, outer.f_lineno, outer.f_code.co_name)
+def _location(frame: FrameType) -> Location:
+    return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
 def _compiler_stack() -> Iterable[Location]:

@@ -74,7 +74,7 @@ class Probe:
     def _should_mute(self) -> bool:
         if any(scope.private and isinstance(scope, scopes.Recorder) for scope in scopes.visible()):
             return True
-        if not callsite.is_through_torch_ops(callsite.caller()):
+        if not callsite.is_through_torch_ops():
             return False
         self._stderr_lines += 1
         return self._stderr_lines > _STDERR_LINES_PER_OP

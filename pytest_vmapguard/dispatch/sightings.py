@@ -4,7 +4,6 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -25,26 +24,26 @@ def report_loop(
 ) -> None:
     """Tell the open guards and traces of a loop that began at `started` and has just ended."""
     seconds = time.perf_counter() - started
-    node = torch._C._current_autograd_node()
-    frame = callsite.caller(node)
-    if legacy and callsite.is_gradchecks_vmap(frame):
+    stack = callsite.Stack()
+    if legacy and stack.is_gradchecks_vmap():
         return
-    calls = 0 if callsite.is_retracing() else 1
     tensors = arguments.tensors_in(args, kwargs)
+    calls = 0 if callsite.is_retracing() else 1
     with torch._C.DisableTorchFunction():
-        turns = math.prod(callsite.legacy_batch_sizes(frame)) if legacy else arguments.loop_length(tensors)
+        turns = math.prod(stack.legacy_batch_sizes()) if legacy else arguments.loop_length(tensors)
         device = arguments.device_of(tensors)
-        for scope in scopes.visible():
-            if scope.trace is not None and calls:
-                shapes = tuple(map(arguments.shape_of, tensors))
-                thread = threading.get_ident()
-                scope.trace.add(
-                    Kernel(name, shapes, device, node is not None, started, seconds, thread, turns)
+        found = _located(
+            name, stack, legacy=legacy, device=device, batch_size=turns, calls=calls, seconds=seconds
+        )
+        if calls and (traces := scopes.traces()):
+            shapes = tuple(map(arguments.shape_of, tensors))
+            for trace in traces:
+                trace.add(
+                    Kernel(
+                        name, shapes, device, found.backward, started, seconds, threading.get_ident(), turns
+                    )
                 )
-    fallback = _located(
-        name, frame, node, legacy=legacy, device=device, batch_size=turns, calls=calls, seconds=seconds
-    )
-    scopes.deliver(fallback, lambda: arguments.describe(schema, args, kwargs))
+    scopes.deliver(found, lambda: arguments.describe(schema, args, kwargs))
 
 
 @hidden_from_compile
@@ -52,22 +51,20 @@ def from_warning(name: str, *, legacy: bool, nested: bool) -> Fallback | None:
     """The record for one of torch's warnings. None if a probe has reported it, or it does not count."""
     if not nested and name in ops.probed[ops.LEGACY_KEY if legacy else ops.DECOMPOSITION_KEY]:
         return None
-    frame = callsite.caller()
-    if legacy and callsite.is_gradchecks_vmap(frame):
-        return None
-    return _located(name, frame, None, legacy=legacy)
+    stack = callsite.Stack()
+    return None if legacy and stack.is_gradchecks_vmap() else _located(name, stack, legacy=legacy)
 
 
-def _located(name: str, frame: FrameType, node: Any, **facts: Any) -> Fallback:
-    site = callsite.locate(frame, node)
+def _located(name: str, stack: callsite.Stack, **facts: Any) -> Fallback:
+    site = stack.locate()
     file, line, function = site.user or (None, None, None)
     return Fallback(
         name,
         file,
         line,
         function,
-        backward=node is not None or site.under_engine,
-        node=None if node is None else node.name(),
+        backward=site.backward,
+        node=site.node,
         forward_located=site.forward_located,
         vmap_call=site.vmap_call,
         inside=site.inside,

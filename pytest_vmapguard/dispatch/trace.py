@@ -1,5 +1,6 @@
 """The dispatcher trace: a mode that lists the kernels below vmap."""
 
+import functools
 import threading
 import time
 import warnings
@@ -12,13 +13,17 @@ import torch._guards
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from pytest_vmapguard import scopes
-from pytest_vmapguard.dispatch import arguments, probes
+from pytest_vmapguard.dispatch import arguments, ops, probes
 from pytest_vmapguard.dispatch.patching import hidden_from_compile, nesting_function, patch
 from pytest_vmapguard.records import Kernel
 
 
 class _KernelLog(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._backward_pass_at_entry = torch._C._current_graph_task_id()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -33,6 +38,7 @@ class _KernelLog(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        args = tuple(arguments.with_numbers_wrapped(args, _positions_to_wrap(func)))
         # The probe adds one row for the whole loop.
         if probes.running.loop is not None:
             return func(*args, **kwargs)
@@ -44,12 +50,19 @@ class _KernelLog(TorchDispatchMode):
         seconds = time.perf_counter() - started
         if device is None and isinstance(result, torch.Tensor):
             device = result.device.type
-        backward = torch._C._current_autograd_node() is not None
+        backward = torch._C._current_graph_task_id() != self._backward_pass_at_entry
         kernel = Kernel(func.name(), shapes, device, backward, started, seconds, threading.get_ident())
-        for scope in scopes.visible():
-            if scope.trace is not None:
-                scope.trace.add(kernel)
+        for trace in scopes.traces():
+            trace.add(kernel)
         return result
+
+
+@functools.lru_cache(maxsize=2048)
+def _positions_to_wrap(func: Any) -> list[int]:
+    """Where a number stands for a tensor, and the op would not take it back as a number."""
+    if not isinstance(func, ops.OpOverload) or torch._C._should_allow_numbers_as_tensors(func._opname):
+        return []
+    return arguments.tensor_positions(func._schema)
 
 
 @contextmanager
@@ -94,7 +107,7 @@ def _log_kernels_between(undo: ExitStack, entry: tuple[object, str], exit_: tupl
         vars(local).setdefault("levels", []).append(level)
         is_logging = any(isinstance(mode, _KernelLog) for mode in _get_current_dispatch_mode_stack())
         if not is_logging and torch._guards.TracingContext.try_get() is None:
-            level.enter_context(_KernelLog())  # type: ignore[no-untyped-call]
+            level.enter_context(_KernelLog())
         return enter(*args)
 
     @hidden_from_compile

@@ -75,7 +75,7 @@ class _Watch:
         def entering() -> Any:
             undo = ExitStack()
             vars(self._legacy_vmaps).setdefault("open", []).append(undo)
-            if scopes.any_open() and not callsite.is_gradchecks_vmap(callsite.caller()):
+            if scopes.any_open() and not callsite.Stack().is_gradchecks_vmap():
                 self.entries += 1
                 self._watch_legacy_vmap(undo)
             return enter()

@@ -36,6 +36,7 @@ PROGRAMS = {
     "number for an integer tensor": lambda: vmap(lambda v: in_place_floor_division(v, 3))(
         torch.arange(9).to(torch.int8)
     ),
+    "number below vmap": lambda: vmap(lambda end: histogram(torch.linspace(-3, end, 5)))(X[0]),
     "undefined gradients": lambda: vmap(grad(lambda row: F.bilinear(row, X[0], torch.ones(1, 6, 6)).sum()))(
         X
     ),

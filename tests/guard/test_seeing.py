@@ -163,6 +163,15 @@ def test_users_own_backward_keeps_its_line():
     assert [(found.function, found.backward) for found in seen.fallbacks] == [("histogram", True)]
 
 
+def test_vmap_that_a_backward_pass_starts_runs_forward():
+    row = X[0].clone().requires_grad_()
+    row.register_hook(lambda g: g * slow().sum())
+    with capture() as seen, seen.trace() as trace:
+        row.sum().backward()
+    assert [(found.backward, found.node) for found in seen.fallbacks] == [(False, None)]
+    assert not any(kernel.backward for kernel in trace.kernels)
+
+
 def test_legacy_vmap():
     with capture() as seen:
         torch.autograd.functional.jacobian(F.gelu, X[0], vectorize=True)
