@@ -50,6 +50,8 @@ class Context:
     """Whether the code around expects a RuntimeError and deals with it."""
     avoided: tuple[str, ...] = ()
     """Patterns of the ops that a `with` block has repaired, or steered torch away from."""
+    is_tentative: bool = False
+    """Whether this runs within one of several callables that a variable may hold."""
     seeded: bool = False
     """Whether the mapped function has seeded Python's or numpy's generator, as each pass of a loop would."""
 

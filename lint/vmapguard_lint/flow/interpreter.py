@@ -24,7 +24,7 @@ from vmapguard_lint.flow.python import (
 )
 from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Const, Invocation, Seq, Value
 
-MAX_STEPS = 60_000
+MAX_STEPS = 40_000
 """Expressions evaluated for one root."""
 _KEYWORDS = {"None": NONE, "True": TRUE, "False": FALSE}
 

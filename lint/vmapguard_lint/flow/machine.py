@@ -52,6 +52,7 @@ class Frame:
     function: Function | None = None
     receiver: Value | None = None
     caller: Frame | None = None
+    called_at: Spot | None = None
     returns: list[tuple[Value, Spot]] = field(default_factory=list)
     yields: Seq | None = None
     loops: list[Exits] = field(default_factory=list)

@@ -12,6 +12,7 @@ import libcst as cst
 from vmapguard_lint.flow import outline
 from vmapguard_lint.flow.context import OUTSIDE
 from vmapguard_lint.flow.events import Spot
+from vmapguard_lint.flow.hierarchy import find_member, lineage
 from vmapguard_lint.flow.library import layers, mapping, unresolved
 from vmapguard_lint.flow.machine import Budget, Frame, Machine, OutOfBudget
 from vmapguard_lint.flow.python import functions, names
@@ -51,6 +52,8 @@ def explore(m: Machine, module: Module, leads: Collection[str] | None) -> None:
             _run_root(m, scope, partial(_call_definition, m, item.node, item.classes, known))
         elif item.classes:
             _run_root(m, scope, partial(_find_class, m, item.classes))
+        elif isinstance(item.node, cst.ClassDef):
+            _run_root(m, scope, partial(_call_inherited, m, item.node.name.value))
     for callee in islice(_leftovers(m, module, known), MAX_LEFTOVERS):
         _run_root(m, scope, partial(_call_leftover, m, callee))
     for item in items:
@@ -90,6 +93,23 @@ def _call_definition(m: Machine, node: cst.FunctionDef, classes: tuple[str, ...]
     if node not in m.entered:
         callee = Wrapped(function, decorated.changes) if isinstance(decorated, Wrapped) else function
         m.use(m.call(callee, _some_arguments(m, function, receiver, m.spot(node))))
+
+
+def _call_inherited(m: Machine, name: str) -> None:
+    """A base class may map a method that this class overrides."""
+    cls = _find_class(m, (name,))
+    if not isinstance(cls, Class):
+        return
+    for base in lineage(cls)[1:]:
+        for method in list(base.body.names) if isinstance(base, Class) else ():
+            function = find_member(cls, method)
+            if (
+                isinstance(function, Function)
+                and function.owner is not cls.body
+                and functions.has_trigger(m, function)
+            ):
+                spot = Spot(function.scope.module, function.node)
+                m.call(function, _some_arguments(m, function, [_some_instance(m, cls, spot)], spot))
 
 
 def _leftovers(m: Machine, module: Module, leads: set[str]) -> Iterator[Function | Transformed]:

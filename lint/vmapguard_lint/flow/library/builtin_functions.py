@@ -17,13 +17,16 @@ from vmapguard_lint.flow.values import (
     Descriptor,
     Dict,
     External,
+    Function,
     Instance,
     Invocation,
+    Partial,
     Plain,
     Seq,
     Slice,
     Super,
     Tensor,
+    Transformed,
     Unknown,
     Value,
     flag,
@@ -243,6 +246,11 @@ def _hasattr(m: Machine, call: Invocation) -> Value:
     return flag(True if is_there or (owner == External("torch") and name in ("vmap", "func")) else None)
 
 
+@model("builtins", "callable")
+def _callable(_: Machine, call: Invocation) -> Value:
+    return flag(_is_instance(call.get(0), External("typing.Callable")))
+
+
 @model("builtins", "isinstance")
 def _isinstance(_: Machine, call: Invocation) -> Value:
     value, kinds = call.get(0), call.get(1)
@@ -254,6 +262,8 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
     name = kind.name if isinstance(kind, External) else ""
     is_builtin = name in _SCALARS or name in _CONTAINERS or name in ("torch.Tensor", "numpy.ndarray")
     match value:
+        case Function() | Partial() | Transformed() | Const() if name.endswith(".Callable"):
+            return not isinstance(value, Const)
         case Tensor() if name == "torch.Tensor":
             return True  # Of a possible pytree, only the path for a tensor is followed.
         case Tensor() if is_builtin or name.startswith("numbers."):

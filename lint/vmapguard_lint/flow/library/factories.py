@@ -39,13 +39,9 @@ def _from_sizes(name: str, m: Machine, call: Invocation) -> Value:
             made, levels=made.levels if "rand" in name else frozenset(), sources=frozenset(), tape=()
         )
         made = made if "rand" in name else replace(made, maybe=frozenset())
-    batched = [
-        (n, v.levels)
-        for n, v in m.frame.scope.names.items()
-        if isinstance(v, Tensor) and v.levels and not v.boolean
-    ]
-    factory = Factory(call.spot, tuple(batched)) if m.context.levels else None
-    return _finished(replace(made, shape=_requested_shape(name, call), factory=factory), call, False)
+    return _finished(
+        replace(made, shape=_requested_shape(name, call), factory=_factory(m, call)), call, False
+    )
 
 
 @named_model("torch", *(f"{name}_like" for name in _FILLED))
@@ -56,7 +52,11 @@ def _like(name: str, m: Machine, call: Invocation) -> Value:
     if "rand" in name:  # With randomness="same" there is one draw for all samples.
         made = replace(made, levels=frozenset(lv for lv in made.levels if lv.randomness == "different"))
     known = template if isinstance(template, Tensor) else Tensor()
-    return _finished(replace(made, shape=known.shape, sources=frozenset(), tape=()), call, known.boolean)
+    return _finished(
+        replace(made, shape=known.shape, sources=frozenset(), tape=(), factory=_factory(m, call)),
+        call,
+        known.boolean,
+    )
 
 
 @named_model("torch.Tensor", "new_zeros", "new_ones", "new_empty", "new_full")
@@ -111,6 +111,12 @@ def as_leaf(tensor: Tensor | Unknown) -> Tensor:
     """The tensor as one that requires grad."""
     known = tensor if isinstance(tensor, Tensor) else Tensor(maybe=tensor.maybe)
     return replace(known, sources=known.sources | {object()})
+
+
+def _factory(m: Machine, call: Invocation) -> Factory | None:
+    variables = m.frame.scope.names.items()
+    batched = [(n, v.levels) for n, v in variables if isinstance(v, Tensor) and v.levels and not v.boolean]
+    return Factory(call.spot, tuple(batched)) if batched else None
 
 
 def _finished(tensor: Tensor, call: Invocation, boolean: bool | None) -> Tensor:

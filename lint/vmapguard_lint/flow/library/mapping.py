@@ -20,8 +20,12 @@ def run(m: Machine, mapped: Transformed, level: Level, call: Invocation) -> Valu
     m.use(*call.values)
     batching = dims.Batching(m, level, Step(call.spot, "its arguments are batched"))
     arguments = _lifted(batching, in_dims_of(mapped), Seq("tuple", list(call.positional), call.rest))
-    if batching.problems and not mapped.is_declared:
-        m.emit(DimsMismatch(spot=call.spot, option="in_dims", problem=batching.problems[0]))
+    # Of several possible vmaps, the program picks the one that fits its arguments.
+    is_sure = not mapped.is_declared and not m.context.is_tentative
+    if batching.problems and is_sure:
+        m.emit(
+            DimsMismatch(spot=call.spot, option="in_dims", problem=batching.problems[0], chain=_callers(m))
+        )
     doubt = None if dims.is_known(in_dims_of(mapped)) else "its `in_dims` is computed at run time"
     result = run_under(
         m, mapped, level, replace(call, positional=tuple(arguments.items), rest=arguments.rest), doubt
@@ -35,6 +39,13 @@ def run(m: Machine, mapped: Transformed, level: Level, call: Invocation) -> Valu
             m, value, out_dims, spot, Step(mapped.options.spot, f"{level.name} has to stack the result")
         )
     return _lowered(replace(batching, problems=[]), out_dims, result, call.spot)
+
+
+def _callers(m: Machine) -> tuple[Step, ...]:
+    """In a wrapper, the arguments that do not fit come from its caller."""
+    calls = [(frame.called_at, frame.function) for frame in m.frame.stack()]
+    steps = [Step(spot, f"calls `{f.name}`") for spot, f in calls if spot and f and spot.node is not f.node]
+    return m.context.chain or tuple(reversed(steps))
 
 
 def _lifted(batching: dims.Batching, in_dims: Value, given: Seq) -> Seq:

@@ -77,7 +77,7 @@ def call(m: Machine, callee: Value, given: Invocation) -> Value:
         case Descriptor(kind="staticmethod"):
             return call(m, callee.function, given)
         case Either():
-            with m.within(guesses=m.guess()):
+            with m.within(guesses=m.guess(), is_tentative=True):
                 return join_all(call(m, option, given) for option in library.likely(callee) if option != NONE)
     return unresolved.call(m, given)
 

@@ -31,6 +31,7 @@ from vmapguard_lint.flow.values import (
 )
 
 MAX_DEPTH = 48
+MAX_LEVELS = 8
 MAX_DETOURS = 120
 MAX_DETOUR_GUESSES = 3
 MAX_RECURSION = 3
@@ -82,6 +83,7 @@ def call(m: Machine, function: Function, call: Invocation) -> Value:
         return map_leaves(lambda leaf: leaf, m.budget.results[likeness])
     is_spent = (
         len(stack) >= MAX_DEPTH
+        or len(m.context.levels) > MAX_LEVELS
         or stack.count(function.node) >= MAX_RECURSION
         or used[function.node] > MAX_CALLS
     )
@@ -93,15 +95,19 @@ def call(m: Machine, function: Function, call: Invocation) -> Value:
     return result
 
 
+def has_trigger(m: Machine, function: Function) -> bool:
+    if function.node not in m.has_trigger:
+        m.has_trigger[function.node] = not words(function.node).isdisjoint(TRIGGER_WORDS)
+    return m.has_trigger[function.node]
+
+
 def _is_worth_following(
     m: Machine, function: Function, call: Invocation, stack: Sequence[cst.CSTNode]
 ) -> bool:
     """Outside any transform, a call that does not lead to one matters only for what it builds."""
     if m.context.levels or not stack or any(isinstance(value, _CALLABLES) for value in call.values):
         return True
-    if function.node not in m.has_trigger:
-        m.has_trigger[function.node] = not words(function.node).isdisjoint(TRIGGER_WORDS)
-    if m.has_trigger[function.node]:
+    if has_trigger(m, function):
         return True
     if len(m.context.guesses) > MAX_DETOUR_GUESSES or function.node in stack:
         return False
@@ -130,7 +136,7 @@ def _run(m: Machine, function: Function, call: Invocation) -> Value:
     if context.levels and call.spot is not m.entry_call:
         context = replace(context, chain=(*context.chain, Step(call.spot, f"calls `{function.name}`")))
     scope = Scope(function.scope.module, "function", function.scope, context)
-    frame = Frame(scope, function, next(iter(call.positional), None), m.frame)
+    frame = Frame(scope, function, next(iter(call.positional), None), m.frame, call.spot)
     m.entered.add(node)
     function.was_called = True
     with m.running(frame, context):

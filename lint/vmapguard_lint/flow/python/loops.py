@@ -16,7 +16,8 @@ from vmapguard_lint.flow.python.branches import merge
 from vmapguard_lint.flow.values import Dict, Scope, Seq, Value
 
 MAX_UNROLLED = 24
-UNROLLING_STEPS = 20_000  # Past this much work, nested loops are no longer multiplied out.
+MAX_SURE_PASSES = 5
+UNROLLING_STEPS = 10_000  # Past this much work, nested loops are no longer multiplied out.
 
 
 def run_for(m: Machine, node: cst.For) -> bool:
@@ -38,6 +39,16 @@ def run_while(m: Machine, node: cst.While) -> bool:
         return operators.condition(m, node.test, "`while`") is not False and m.execute(node.body.body)
 
     def passes() -> bool:
+        guesses, exits = m.context.guesses, m.frame.loops[-1]
+        for _ in range(MAX_SURE_PASSES if m.budget.steps < UNROLLING_STEPS else 0):
+            if (
+                not operators.condition(m, node.test, "`while`")
+                or exits.breaks
+                or m.context.guesses != guesses
+            ):
+                break
+            if not _run_pass(m, partial(m.execute, node.body.body)):
+                return False
         if operators.condition(m, node.test, "`while`") is False:
             return True
         _repeat(m, one_pass)
