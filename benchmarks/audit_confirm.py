@@ -119,11 +119,11 @@ def vmap_values(case, message):
     return differs(3) or differs(1)
 
 
-def views_of(tensor):
+def views_of(tensor, expanded):
     backwards = list(reversed(range(tensor.ndim)))
     yield tensor.permute(backwards).contiguous().permute(backwards)
     yield torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]
-    if tensor.ndim:
+    if tensor.ndim and expanded:
         yield tensor.clone()[:1].expand(tensor.shape)
 
 
@@ -131,7 +131,7 @@ def on_views(case):
     """Each tensor in turn as a view, with the arguments that hold it."""
     tensors = [tensor.detach() for tensor in case.tensors]
     for index, tensor in enumerate(tensors):
-        for view in views_of(tensor):
+        for view in views_of(tensor, expanded=not case.op._schema.is_mutable):
             yield view, [*copies(tensors[:index]), view, *copies(tensors[index + 1 :])]
 
 
@@ -156,18 +156,20 @@ def mutation(case, message):
 
 
 def gradient(case, message):
-    inputs = [
-        tensor.detach().double().requires_grad_(tensor.requires_grad)
-        if tensor.is_floating_point()
-        else tensor
-        for tensor in case.tensors
-    ]
+    """By gradcheck, at the sample and at its values reversed, as the audit also tries other values."""
     options = {"check_forward_ad": True} if "forward mode" in message else {}
     check = gradgradcheck if "second" in message else gradcheck
-    try:
-        check(lambda *tensors: case.outputs(*copies(tensors)), inputs, check_undefined_grad=False, **options)
-    except GradcheckError:
-        return True
+    for arrange in (torch.clone, lambda tensor: tensor.flatten().flip(0).view(tensor.shape)):
+        inputs = [
+            arrange(t.detach().double()).requires_grad_(t.requires_grad) if t.is_floating_point() else t
+            for t in case.tensors
+        ]
+        try:
+            check(
+                lambda *tensors: case.outputs(*copies(tensors)), inputs, check_undefined_grad=False, **options
+            )
+        except GradcheckError:
+            return True
     return False
 
 

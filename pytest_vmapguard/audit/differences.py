@@ -14,7 +14,7 @@ from pytest_vmapguard.audit.derivatives import replaced, weights
 from pytest_vmapguard.audit.variation import is_symmetric, is_triangular
 
 # The larger steps serve kernels that take float64 and compute in less.
-_STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2)
+_STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 1e-1)
 _RTOL = 1e-3
 _SMOOTHNESS = 0.05
 _ELEMENTS = 16
@@ -76,8 +76,9 @@ class Slopes:
         # At a kink or a jump the two sides disagree, or the steps do.
         for fine, coarse in pairwise(slopes):
             if fine.is_smooth and coarse.is_smooth and fine.matches(coarse.value, coarse.rounding):
-                spread = 4 * abs(fine.value - coarse.value)
-                return False if any(each.matches(claimed, spread) for each in slopes) else fine.value
+                # A kernel that rounds to half precision inside is flat at small steps, but not at large ones.
+                margin = max(4 * abs(fine.value - coarse.value), abs(claimed) / 2 * (fine.value == 0))
+                return False if any(each.matches(claimed, margin) for each in slopes) else fine.value
         return False
 
     def _measure(self, direction: Direction, step: float) -> _Slope | None:

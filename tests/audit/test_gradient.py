@@ -127,6 +127,25 @@ def test_wrong_formula_in_float32(differentiated):
     assert faults(op, tracked(MATRIX), skip=ONLY_GRADIENT) == {"gradient"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_kernel_that_rounds_inside_is_not_blamed(define, dtype):
+    op = define(lambda x: x.to(dtype).tanh().to(x.dtype), schema=UNARY, key="CompositeImplicitAutograd")
+    assert faults(op, tracked(MATRIX), skip=ONLY_GRADIENT) == set()
+
+
+def test_straight_through_estimator_disagrees(differentiated):
+    assert faults(differentiated(torch.round, lambda x, g: g), tracked(MATRIX), skip=ONLY_GRADIENT) == {
+        "gradient"
+    }
+
+
+def test_kernel_that_reads_any_memory_as_float32(differentiated):
+    def raw_cube(x):
+        return x.view(torch.float32).flatten()[: x.numel()].view(x.shape).to(x.dtype) ** 3
+
+    assert "gradient" in audit(differentiated(raw_cube, cube_slope), tracked(ROW), skip=ONLY_GRADIENT).passed
+
+
 def test_once_differentiable_is_undecided(differentiated):
     report = audit(
         differentiated(cube, cube_slope, wrap=once_differentiable), tracked(MATRIX), skip=ONLY_GRADIENT

@@ -60,7 +60,7 @@ def check_gradient(subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
         yield Undecided("gradient", subject.why_unrepeatable)
     else:
         run = subject.run_for_outputs
-        points = [_in_high_precision(run, point) for point in _points(subject)]
+        points = [_in_high_precision(subject, point) for point in _points(subject)]
         first = _decide(_FIRST, _backward, run, names, points)
         if first:
             yield first
@@ -176,13 +176,16 @@ def _refuse_once_differentiable(outputs: list[Tensor]) -> None:
             waiting += [parent for parent, _ in node.next_functions]
 
 
-def _in_high_precision(run: Run, sample: Tensors) -> Tensors:
-    """In float64 if the kernel takes it, else in float32, else as it is."""
+def _in_high_precision(subject: Subject, sample: Tensors) -> Tensors:
+    """In float64 if the kernel gives the same there, else in float32, else as it is."""
+    expected = subject.run(sample)
     for precision in (torch.float64, torch.float32):
         point = tuple(t.to(torch.promote_types(t.dtype, precision)) if is_inexact(t) else t for t in sample)
         try:
-            run(point)
+            results = subject.run(point)
+            rounded = {label: v.to(expected[label]) if is_inexact(v) else v for label, v in results.items()}
         except Exception:
             continue
-        return point
+        if not subject.differs(rounded, expected, sample):
+            return point
     return sample
