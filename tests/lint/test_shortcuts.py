@@ -36,6 +36,22 @@ ROUTES = {
         {"pkg/a.py": "import torch\nclass Maps:\n    def over(self, fn):\n        return torch.vmap(fn)"},
         "from pkg import a\nbatched = a.Maps().over",
     ),
+    "inherited method of a re-exported class": (
+        {
+            "pkg/a.py": "import torch\nclass Base:\n    def over(self, fn):\n        return torch.vmap(fn)",
+            "pkg/b.py": "from .a import Base\nclass Maps(Base): pass",
+            "pkg/__init__.py": "from .b import Maps",
+        },
+        "from pkg import Maps\nbatched = Maps().over",
+    ),
+    "callable object behind a factory": (
+        {
+            "pkg/a.py": "import torch\nclass Each:\n    def __init__(self, fn):\n        self.fn = fn\n"
+            "    def __call__(self, x):\n        return torch.vmap(self.fn)(x)",
+            "pkg/b.py": "from .a import Each\ndef make(fn):\n    return Each(fn)",
+        },
+        "from pkg.b import make as batched",
+    ),
     "partial at the margin": (
         {"pkg/a.py": "import functools, torch\neach = functools.partial(\ntorch.vmap,\nin_dims=0)"},
         "from pkg.a import each as batched",
@@ -65,6 +81,21 @@ def test_prefilter_leaves_out_what_cannot_reach_vmap(workspace):
         "tools",
         "user",
     }
+
+
+def test_in_a_large_project_wrappers_are_followed_further_than_other_callers(workspace, monkeypatch):
+    files = {"w0.py": WRAPPER.replace("batched", "w0"), "c0.py": "from w0 import w0\ndef c0(): w0(abs)"}
+    for n in range(1, 5):
+        files[f"w{n}.py"] = f"from w{n - 1} import w{n - 1}\ndef w{n}(fn):\n    return w{n - 1}(fn)"
+        files[f"c{n}.py"] = f"from c{n - 1} import c{n - 1}\ndef c{n}():\n    return c{n - 1}()"
+    workspace.write(files)
+
+    def starts():
+        return {module.path.name for module in prefilter.reaching(Project(workspace.root), ["vmap"])}
+
+    assert starts() == set(files)
+    monkeypatch.setattr(prefilter, "MAX_LINES", 0)
+    assert starts() == set(files) - {"c2.py", "c3.py", "c4.py"}
 
 
 def test_either_file_alone_shows_a_fault_that_spans_both(workspace):

@@ -55,12 +55,11 @@ def formatted_strings(text: str) -> Iterator[re.Match[str]]:
 def is_unfinished(text: str) -> bool:
     """Whether the next line would go on with the text's last statement."""
     code = code_only(f"{text}\n")
-    return not code.endswith("\n") or is_continued(code)
+    return not code.endswith("\n") or code.endswith("\\\n") or open_brackets(code) > 0
 
 
-def is_continued(code: str) -> bool:
-    """`is_unfinished`, for whole lines of `code_only`."""
-    return code.endswith("\\\n") or sum(map(code.count, "([{")) > sum(map(code.count, ")]}"))
+def open_brackets(code: str) -> int:
+    return sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
 
 
 def on_one_line(code: str) -> str:

@@ -1,73 +1,109 @@
-"""Which files are worth parsing, judged from their words alone. It errs towards too many."""
+"""Which files are worth parsing, judged from their words alone."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from vmapguard_lint.project import lexing
 from vmapguard_lint.project.module import Module
+from vmapguard_lint.project.outline import Binding, bindings_of
 from vmapguard_lint.project.project import Project
 
-_STATEMENT_START = re.compile(r"^(?=[^\s)\]}])", re.MULTILINE)
-_DEFINITION = re.compile(r"^[ \t]*(?:async[ \t]+)?(?:def|class)[ \t]+(\w+)", re.MULTILINE)
-_ASSIGNED = re.compile(r"^((?:[^=\n(.:\[]*=(?!=))+)", re.MULTILINE)
-_ANNOTATED = re.compile(r"^[ \t]*(\w+)[ \t]*[:\[][^=\n]*=", re.MULTILINE)
-_GLOBAL = re.compile(r"\bglobal ([\w, ]+)")
-_FROM_IMPORT = re.compile(r"\bfrom\b[ \t]*[\w.]+[ \t]+import\b[ \t]*(\([^)]*\)|(?:[^\n;\\]|\\\n)*)")
-_IMPORTED = re.compile(r"(\w+)(?:\s+as\s+(\w+))?")
+MAX_LINES = 15_000
+
 _FROM_OWN_PACKAGE = re.compile(r"from *(\.+) *import\b")
 _STAR = re.compile(r"from *([\w.]+) +import *\*")
-
-
-@dataclass(frozen=True)
-class _Binding:
-    """Top-level names, and the words of the statement that binds them."""
-
-    names: frozenset[str]
-    words: set[bytes]
-
-
-class _Outline:
-    def __init__(self, module: Module) -> None:
-        code = lexing.code_only(module.source.text)
-        self.bindings = [binding for statement in _statements(code) for binding in _bindings(statement)]
-        self.used: set[str] = set()
-        self.marked: set[str] = set()
-
-    def mark_users(self, words: set[str]) -> set[str]:
-        """Mark each name whose definition leads to one of the words, and return those that are new."""
-        self.used |= words
-        before = set(self.marked)
-        while wanted := {word.encode() for word in words}:
-            words = {name for b in self.bindings if not wanted.isdisjoint(b.words) for name in b.names}
-            words -= self.marked
-            self.marked |= words
-        return self.marked - before
+_SUBCLASS = re.compile(r"class +(\w+)[^(:\n]*\(([^)]*)")
 
 
 def reaching(project: Project, words: Iterable[str]) -> dict[Module, frozenset[str]]:
     """The modules that have one of the words or use a name that leads to one, each with those names.
 
-    That follows wrappers, aliases and re-exports, through any number of files.
+    Aliases, re-exports and wrappers are followed through any number of files, and so are the functions and
+    classes that use those. Their callers, and theirs, are followed while the result stays within
+    `MAX_LINES`: in a large library, words alone lead to every file in a few calls.
     """
-    words, importers = set(words), _Importers(project)
-    outlines: dict[Module, _Outline] = {}
-    passed_on: dict[tuple[str, Module], set[str]] = defaultdict(set)
-    pending = [(module, words, False) for module in project.mentioning(*words)]
-    while pending:
-        module, used, by_star = pending.pop()
-        outline = outlines[module] = outlines.get(module) or _Outline(module)
-        names = outline.mark_users(used) | (used if by_star else set())
-        for importer in importers.of(module) if names else ():
-            news = names - passed_on[_stem(module), importer]
-            passed_on[_stem(module), importer] |= news
-            by_star = importers.takes_all(importer, module)
-            if news := {name for name in news if by_star or name.encode() in importer.code_words}:
-                pending.append((importer, news, by_star))
-    return {module: frozenset(outline.used | outline.marked) for module, outline in outlines.items()}
+    return _Search(project).run(set(words))
+
+
+class _Search:
+    """Breadth first: one round for each call between a name and the words."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._importers = _Importers(project)
+        self._leads: dict[Module, set[str]] = defaultdict(set)
+        self._pending: dict[Module, set[str]] = defaultdict(set)
+        self._outline = cache(lambda module: bindings_of(module.source.text))
+        self._users_of = cache(self._users)
+
+    def run(self, words: set[str]) -> dict[Module, frozenset[str]]:
+        for module in self._project.mentioning(*words):
+            self._offer(module, words)
+        users, found = self._spread(through_wrappers=True), None
+        while found is None or users:
+            for module, binding in users:
+                self._mark(module, binding)
+            users = self._spread(through_wrappers=False)
+            if found is not None and sum(len(module.source.lines) for module in self._leads) > MAX_LINES:
+                break
+            found = {module: frozenset(leads) for module, leads in self._leads.items()}
+        return found
+
+    def _spread(self, through_wrappers: bool) -> list[tuple[Module, Binding]]:
+        """Pass the pending names on to what stands for them, and return their other users."""
+        users = []
+        while self._pending:
+            module, news = self._pending.popitem()
+            wanted = {word.encode() for word in news}
+            for binding in self._outline(module):
+                used = wanted & binding.words
+                if used and (binding.is_alias or (through_wrappers and any(map(binding.wraps, used)))):
+                    self._mark(module, binding)
+                elif used:
+                    users.append((module, binding))
+        return users
+
+    def _mark(self, module: Module, binding: Binding) -> None:
+        self._offer(module, binding.names)
+        for user in self._users_of(module, binding.owner):
+            self._offer(user, binding.names)
+
+    def _offer(self, module: Module, names: Iterable[str]) -> None:
+        used = {name for name in names if name.encode() in module.code_words}
+        if used and (news := used - self._leads[module]):
+            self._leads[module] |= news
+            self._pending[module] |= news
+
+    def _users(self, module: Module, owner: str | None) -> set[Module]:
+        """The modules that may see a name of the module, or a member of its class `owner`."""
+        users, exporters = set(), [module]
+        for exporter in exporters:
+            importers = self._importers.of(exporter)
+            users.update(importers)
+            exporters += (
+                m for m in importers if self._importers.takes_all(m, exporter) and m not in exporters
+            )
+        return users if owner is None else users | self._users_of_class(module, owner)
+
+    def _users_of_class(self, module: Module, name: str) -> set[Module]:
+        """The modules that name the class, a subclass, or something of its module that may give one."""
+        makers = (b.names for b in self._outline(module) if b.owner is None and name.encode() in b.words)
+        users = set(self._project.mentioning(*frozenset().union(*makers)))
+        classes, pending = {name}, [name]
+        while pending:
+            base = pending.pop()
+            for user in self._project.mentioning(base):
+                users.add(user)
+                news = {
+                    own
+                    for own, bases in _SUBCLASS.findall(user.source.text)
+                    if re.search(rf"\b{base}\b", bases)
+                } - classes
+                classes |= news
+                pending += news
+        return users
 
 
 def depending_on(project: Project, modules: Iterable[Module]) -> set[Module]:
@@ -105,30 +141,3 @@ class _Importers:
 
 def _stem(module: Module) -> str:
     return module.name.rpartition(".")[2]
-
-
-def _statements(code: str) -> Iterator[str]:
-    """The top-level statements, each with its decorators and its body."""
-    decorators = statement = ""
-    for piece in _STATEMENT_START.split(code):
-        statement += piece
-        if lexing.is_continued(statement):
-            continue
-        if statement.startswith("@"):
-            decorators += statement
-        else:
-            yield decorators + statement
-            decorators = ""
-        statement = ""
-    yield decorators + statement
-
-
-def _bindings(statement: str) -> Iterator[_Binding]:
-    if statement.startswith(("def ", "class ", "async ", "@")):
-        targets = _DEFINITION.findall(statement)[:1] + _GLOBAL.findall(statement)
-    else:
-        targets = [t for pattern in (_DEFINITION, _ASSIGNED, _ANNOTATED) for t in pattern.findall(statement)]
-        for imported in _FROM_IMPORT.findall(statement):
-            for name, alias in _IMPORTED.findall(imported):
-                yield _Binding(frozenset([alias or name]), {name.encode()})
-    yield _Binding(frozenset(re.findall(r"\w+", " ".join(targets))), lexing.words(statement))

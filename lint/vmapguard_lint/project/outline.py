@@ -1,0 +1,109 @@
+"""What a file defines and which words each definition has, read from its text without parsing."""
+
+import keyword
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from vmapguard_lint.project import lexing
+
+_CALLED_THROUGH_THE_CLASS = ("__init__", "__post_init__", "__new__", "__call__", "forward", "backward", "jvp")
+_DEFINITION = re.compile(r"^[ \t]*(?:async[ \t]+)?(?:def|class)[ \t]+(\w+)", re.MULTILINE)
+_ASSIGNED = re.compile(r"^((?:[^=\n(.:\[]*=(?!=))+)", re.MULTILINE)
+_ANNOTATED = re.compile(r"^[ \t]*(\w+)[ \t]*[:\[][^=\n]*=", re.MULTILINE)
+_GLOBAL = re.compile(r"global ([\w, ]+)")
+_ATTRIBUTE = re.compile(r"self\.(\w+)(?::[^=\n]+)? *=(?!=)(.*(?:[(\[]\s*\n.*)?)")
+_FROM_IMPORT = re.compile(r"from\b[ \t]*[\w.]+[ \t]+import\b[ \t]*(\([^)]*\)|(?:[^\n;\\]|\\\n)*)")
+_IMPORTED = re.compile(r"(\w+)(?:\s+as\s+(\w+))?")
+_FIRST_MEMBER = re.compile(r"^([ \t]+)(?:def |async |@)", re.MULTILINE)
+_SIGNATURE = re.compile(r"def +\w+[^(\n]*(\((?:[^()]|\([^()]*\))*)")
+_PARAMETER = re.compile(r"[(,]\s*\**(\w+)\s*(?=[,:=]|$)")
+_MAIN_GUARD = re.compile(r"if __name__\b")
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Names, and the statement that binds them."""
+
+    names: frozenset[str]
+    code: str
+    owner: str | None = None
+    """The class whose members the names are. Without one, they are the module's."""
+
+    @cached_property
+    def words(self) -> set[bytes]:
+        return lexing.words(self.code)
+
+    @cached_property
+    def is_alias(self) -> bool:
+        """Whether it is an import, an assignment or the head of a subclass."""
+        return self.owner is None and b"def" not in self.words
+
+    def wraps(self, lead: bytes) -> bool:
+        """Whether it is a function that calls a parameter, or gives one to the lead as its first argument."""
+        signatures = () if self.code[0].isspace() else _SIGNATURE.findall(self.code)
+        names = {name for signature in signatures for name in _PARAMETER.findall(signature)}
+        given = f"(?:{'|'.join(sorted(names))})"
+        uses = rf"(?<![.\w]){given}\(|\b{lead.decode()}[(,]\s*(?:[\w.]+\(\s*|\w+=|\*)*{given}\s*[,)]"
+        return bool(names and re.search(uses, self.code))
+
+
+def bindings_of(text: str) -> list[Binding]:
+    """It errs towards too many names and words."""
+    found: list[Binding] = []
+    for statement in _statements(lexing.code_only(text), ""):
+        is_definition = statement.startswith(("def ", "class ", "async ", "@"))
+        definition = _DEFINITION.search(statement) if is_definition else None
+        if definition and definition[0].startswith("class"):
+            found += _of_class(definition[1], statement)
+        elif definition:
+            found.append(_binding([definition[1], *_GLOBAL.findall(statement)], statement))
+        elif not _MAIN_GUARD.match(statement):
+            found += _of_plain_statement(statement)
+    return found
+
+
+def _binding(targets: list[str], code: str, owner: str | None = None) -> Binding:
+    names = re.findall(r"\w+", " ".join(targets))
+    return Binding(
+        frozenset(n for n in names if not n.endswith("__") and not keyword.iskeyword(n)), code, owner
+    )
+
+
+def _of_plain_statement(statement: str) -> Iterator[Binding]:
+    for imported in _FROM_IMPORT.findall(statement):
+        yield from (_binding([alias or name], name) for name, alias in _IMPORTED.findall(imported))
+    patterns = (_DEFINITION, _ASSIGNED, _ANNOTATED)
+    yield _binding([target for pattern in patterns for target in pattern.findall(statement)], statement)
+
+
+def _of_class(name: str, statement: str) -> Iterator[Binding]:
+    """Method by method, since a large class with one use of vmap would else lead all its users there."""
+    first = _FIRST_MEMBER.search(statement)
+    for part in _statements(statement, first[1]) if first else [statement]:
+        method = _DEFINITION.search(part) if part[0].isspace() else None
+        if method is None or method[1] in _CALLED_THROUGH_THE_CLASS:
+            yield _binding([name], part)
+        else:
+            yield _binding([method[1]], part, name)
+        yield from (_binding([attribute], value, name) for attribute, value in _ATTRIBUTE.findall(part))
+
+
+def _statements(code: str, indent: str) -> Iterator[str]:
+    """Those at one indentation, each with its decorators and its body."""
+    decorators = statement = ""
+    balance = 0
+    for piece in re.split(rf"(?m)^(?={indent}[^\s)\]}}])", code):
+        statement += piece
+        balance += lexing.open_brackets(piece)
+        if balance > 0 or piece.endswith("\\\n"):
+            continue
+        if statement.startswith(f"{indent}@"):
+            decorators += statement
+        elif statement:
+            yield decorators + statement
+            decorators = ""
+        statement, balance = "", 0
+    if decorators or statement:
+        yield decorators + statement
