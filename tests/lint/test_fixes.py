@@ -96,7 +96,7 @@ BODIES = [
     "if x.sum() > 0:\n    return x\nreturn -x",
     "if n < 1:\n    return x * 0  # flat\nelif 1 <= n < 3:\n    return x**2\nelse:\n    return 2 * x - 1",
     "if n > 3 or n < 1 and x[0] > 0:\n    return x\nif not n == 2:\n    return x.sin()\nreturn x.cos()",
-    "flag = False\nif flag:\n    return x\nelif n:\n    return x + 1\nreturn x",
+    "flag = False\nif flag:\n    return x\nelif n % 2:\n    return x + 1\nreturn x",
     "if (x > 0).any(): return x.max()\nelse: return torch.tensor(0.0)",
     "out = torch.zeros(4)\nout[:3] = x\nreturn out",
     "out = torch.ones((2, 3), dtype=torch.float64)\nout[0] += x\nreturn out",

@@ -42,7 +42,8 @@ def torch_name(scope: Scope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ...]] 
     first = next(iter([*of_torch, *imports, *body]), None)
     if first is None:
         return None
-    return "torch", (put_before(module, _with_decorators(first), "import torch"),)
+    gap = "\n\n" if isinstance(first, cst.FunctionDef | cst.ClassDef) else ""
+    return "torch", (put_before(module, _with_decorators(first), f"import torch{gap}"),)
 
 
 def _with_decorators(statement: cst.CSTNode) -> cst.CSTNode:

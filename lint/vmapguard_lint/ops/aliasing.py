@@ -190,7 +190,7 @@ class _Frame:
             given["self"] = self.value(cst.Name("self"))
         self.trace.calls_left -= 1
         # A decorator may keep the helper out of the graph.
-        if self.trace.calls_left < 0 or getattr(function.node, "decorators", ()):
+        if self.trace.calls_left < 0 or getattr(function.node, "decorators", None):
             return Tensor()
         closure = self.variables if function.scope is self.scope else {}
         seen = {name: tensor for name, tensor in closure.items() if name not in declared}

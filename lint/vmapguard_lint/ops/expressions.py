@@ -171,7 +171,7 @@ class Expressions:
             and isinstance(_only_index(target), cst.Comparison)
         ):
             return combined([whole, indices])
-        source = source or (value.cause and value.cause.node)
+        source = source or (value.cause.node if value.cause else None)
         # Writes from the same slice may cover the tensor piece by piece.
         is_shifted = isinstance(source, cst.Subscript) and self._sliced(source) != self._sliced(target)
         if indices == CONSTANT and (value == CONSTANT or is_shifted):
