@@ -13,7 +13,7 @@ from pytest_vmapguard.guarding import capture
 from tests.guard import samples
 from tests.guard.samples import X, body_line, histogram, needs_legacy_probes, ops_of, slow, windows
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 @pytest.fixture
@@ -130,11 +130,12 @@ def test_rules_come_and_go(library, rule_first):
 
 def test_users_kernel_at_the_probes_own_key_is_taken_silently(library, capfd):
     halve = define_halve(library)
-    with guard(), warnings.catch_warnings():
+    with capture(), warnings.catch_warnings():
         warnings.simplefilter("error")
         library.impl("halve", lambda x: x * 0.5, "FuncTorchBatchedDecomposition")
         torch.testing.assert_close(vmap(halve)(X), X / 2)
-    assert capfd.readouterr().err == ""
+    assert "Overriding" not in capfd.readouterr().err
+    assert "inactive" not in torch._C._dispatch_dump("seeing::halve")
 
 
 def test_backward_is_placed_at_the_vmap_call_and_with_a_trace_at_the_forward_line():
@@ -224,7 +225,8 @@ def test_backward_on_one_of_autograds_threads_finds_the_waiting_user():
     ]
 
 
-def test_loop_inside_one_of_torchs_rules_is_seen_through_its_warning():
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_loop_over_a_nested_tensor_is_seen_through_its_warning():
     nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)])
     with capture() as seen:
         vmap(torch.sin)(nested)
