@@ -8,10 +8,10 @@ import libcst as cst
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.findings import Edit
 from vmapguard_lint.flow.events import Event
-from vmapguard_lint.flow.syntax import statements_of
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.names import Names
 from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.project.syntax import statements_of
 
 _TIGHT = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.BaseNumber)
 

@@ -6,9 +6,9 @@ from pytest_vmapguard.catalog import Argument, Call, Catalog, Stack
 from vmapguard_lint.findings import Edit, Fix
 from vmapguard_lint.fixes.editing import Surroundings, operand
 from vmapguard_lint.flow.events import Event, OpProblem
-from vmapguard_lint.flow.syntax import walk
 from vmapguard_lint.project.names import Names
 from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.project.syntax import walk
 
 # Their plain forms give booleans, where the in-place forms keep the dtype.
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "less", "greater", "not", "logical")

@@ -9,9 +9,9 @@ import libcst as cst
 from vmapguard_lint.findings import Fix
 from vmapguard_lint.fixes.editing import Surroundings, indent_of, operand, torch_name
 from vmapguard_lint.flow.events import Event, TruthTest
-from vmapguard_lint.flow.syntax import statements_of, walk
 from vmapguard_lint.project import Module, lexing
 from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.project.syntax import statements_of, walk
 
 _WIDTH = 88
 _NO_TENSOR = (

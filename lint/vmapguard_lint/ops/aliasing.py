@@ -7,7 +7,6 @@ import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.flow.events import Event, Spot, Step
-from vmapguard_lint.flow.syntax import statements_of, walk
 from vmapguard_lint.ops.compiled import compiled_in, method
 from vmapguard_lint.ops.index import CustomOp, OpIndex, op_index
 from vmapguard_lint.ops.registrations import op_name
@@ -15,6 +14,7 @@ from vmapguard_lint.ops.views import Memory, Mutation, Tensor
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.names import Value
 from vmapguard_lint.project.scopes import Scope, passed
+from vmapguard_lint.project.syntax import statements_of, walk
 
 
 @dataclass

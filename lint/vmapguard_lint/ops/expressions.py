@@ -9,11 +9,11 @@ import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.flow.events import Spot
-from vmapguard_lint.flow.syntax import walk
 from vmapguard_lint.ops import elements
 from vmapguard_lint.ops.elements import CONSTANT, UNKNOWN, Elements, Kind, combined
 from vmapguard_lint.project.names import Names, Value
 from vmapguard_lint.project.scopes import Scope, passed
+from vmapguard_lint.project.syntax import walk
 
 _ARITHMETIC = ("abs", "pow")
 _ON_NUMBERS = (

@@ -3,12 +3,12 @@
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.flow.syntax import statements_of, walk
 from vmapguard_lint.ops.elements import CONSTANT, UNKNOWN, Elements, Kind, combined
 from vmapguard_lint.ops.expressions import Expressions, Reading
 from vmapguard_lint.ops.schemas import Schema
 from vmapguard_lint.project.names import Names, Value
 from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.project.syntax import statements_of, walk
 
 _NUMBERS = ("float", "int", "bool", "str", "Scalar", "SymInt", "Number", "ScalarType", "dtype")
 _HARMLESS = (cst.Assert, cst.Raise, cst.Pass, cst.Return, cst.Import, cst.ImportFrom, cst.FunctionDef)

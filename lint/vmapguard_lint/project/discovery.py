@@ -75,7 +75,9 @@ class Discovery:
             self.unreadable[folder] = f"Cannot read the folder: {error.strerror}"
             return []
         return [
-            (folder / name, is_folder) for name, is_folder in kinds if is_folder or name.endswith(SUFFIXES)
+            (folder / name, is_folder)
+            for name, is_folder in kinds
+            if is_folder or name.lower().endswith(SUFFIXES)
         ]
 
     def _is_left_out(

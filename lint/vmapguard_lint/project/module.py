@@ -40,7 +40,7 @@ class Module:
         return f"<module {self.name}>"
 
     def _read(self, data: bytes | None) -> Source:
-        is_notebook = self.path.suffix == ".ipynb"
+        is_notebook = self.path.suffix.lower() == ".ipynb"
         try:
             if data is None:
                 data = read_bytes(self.path, MAX_NOTEBOOK_BYTES if is_notebook else MAX_CODE_BYTES)

@@ -36,7 +36,8 @@ class Names:
 
     def __init__(self, project: Project | None = None) -> None:
         self._project = project
-        self._open: set[object] = set()
+        self._open: set[tuple[Scope, str]] = set()
+        self._texts: dict[Value, str | None] = {}
 
     def meaning(self, scope: Scope, node: cst.CSTNode | None) -> Meaning:
         match node:
@@ -62,13 +63,12 @@ class Names:
     def text(self, scope: Scope, node: cst.CSTNode | None) -> str | None:
         """The value of a string that is made of literals and constants."""
         value = self.meaning(scope, node)
-        if not isinstance(value, Value) or value in self._open:
+        if not isinstance(value, Value):
             return None
-        self._open.add(value)
-        try:
-            return self._literal(value.scope, value.node)
-        finally:
-            self._open.discard(value)
+        if value not in self._texts:
+            self._texts[value] = None  # What a constant that is made of itself finds.
+            self._texts[value] = self._literal(value.scope, value.node)
+        return self._texts[value]
 
     def elements(self, scope: Scope, node: cst.CSTNode | None) -> list[tuple[Scope, cst.CSTNode]] | None:
         """Of a tuple, list or set display."""
@@ -89,8 +89,7 @@ class Names:
             case cst.FormattedString(parts):
                 pieces = [self._literal(scope, part) for part in parts]
             case cst.ConcatenatedString(left, right) | cst.BinaryOperation(left, cst.Add(), right):
-                pieces = [self.text(scope, left)]
-                pieces.append(None if None in pieces else self.text(scope, right))
+                pieces = [self.text(scope, left), self.text(scope, right)]
             case _:
                 return None
         text = "".join(filter(None, pieces))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
-from vmapguard_lint.flow.syntax import walk
+from vmapguard_lint.project.syntax import walk
 
 if TYPE_CHECKING:
     from vmapguard_lint.project.module import Module

@@ -1,0 +1,45 @@
+"""Walking libcst trees, many times faster than its visitors, which rebuild each node that they pass."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from functools import cache
+
+import libcst as cst
+
+_LAYOUT = (
+    "whitespace",
+    "lpar",
+    "rpar",
+    "bracket",
+    "brace",
+    "comma",
+    "semicolon",
+    "lines",
+    "header",
+    "footer",
+)
+
+
+def walk(root: cst.CSTNode, skip: tuple[type, ...] = ()) -> Iterator[cst.CSTNode]:
+    """The node and those in it, less punctuation and what lies inside inner nodes of the types `skip`."""
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        yield node
+        if node is root or not isinstance(node, skip):
+            for name in _child_fields(type(node)):
+                child = getattr(node, name)
+                if isinstance(child, (tuple, list)):
+                    pending += child
+                elif isinstance(child, cst.CSTNode):
+                    pending.append(child)
+
+
+def statements_of(block: Sequence[cst.CSTNode]) -> list[cst.CSTNode]:
+    """The statements of a block, with those that share a line set apart."""
+    return [s for line in block for s in (line.body if isinstance(line, cst.SimpleStatementLine) else [line])]
+
+
+@cache
+def _child_fields(kind: type[cst.CSTNode]) -> tuple[str, ...]:
+    return tuple(f.name for f in fields(kind) if not any(word in f.name for word in _LAYOUT))
