@@ -106,7 +106,8 @@ class _Watch:
         """Ops and rules can appear at any time, even inside the mapped function."""
         library: Any = torch.library.Library
         namespaces: Any = type(torch.ops)
-        define, impl, load_library = library.define, library.impl, namespaces.load_library
+        define, impl, destroy = library.define, library.impl, library._destroy
+        load_library = namespaces.load_library
 
         @functools.wraps(define)
         def defining(lib: Any, schema: str, *args: Any, **kwargs: Any) -> Any:
@@ -120,6 +121,11 @@ class _Watch:
                 self._make_way(_qualified(lib.ns, name), dispatch_key or lib.dispatch_key)
             return impl(lib, op_name, fn, dispatch_key, **kwargs)
 
+        @functools.wraps(destroy)
+        def destroying(lib: Any) -> None:
+            destroy(lib)
+            self._scanned_at = None
+
         @functools.wraps(load_library)
         def loading(*args: Any, **kwargs: Any) -> None:
             load_library(*args, **kwargs)
@@ -128,6 +134,7 @@ class _Watch:
 
         patch(self.undo, library, "define", defining)
         patch(self.undo, library, "impl", implementing)
+        patch(self.undo, library, "_destroy", destroying)
         patch(self.undo, namespaces, "load_library", loading)
 
     @hidden_from_compile

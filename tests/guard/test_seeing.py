@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.func import grad, jacrev, vmap
 
-from pytest_vmapguard import guard
+from pytest_vmapguard import arming, guard
+from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.guarding import capture
 from tests.guard import samples
 from tests.guard.samples import X, body_line, histogram, needs_legacy_probes, ops_of, slow, windows
@@ -126,6 +127,15 @@ def test_rules_come_and_go(library, rule_first):
     with capture() as without_rule:
         vmap(halve)(X)
     assert (ops_of(with_rule), ops_of(without_rule)) == ([], ["seeing::halve"])
+
+
+def test_op_gets_its_probe_when_a_repair_that_was_there_first_ends():
+    arming.disarm()
+    with repaired("aten::histc"), guard():
+        slow()
+    with capture() as seen:
+        slow()
+    assert [(found.op, found.batch_size) for found in seen.fallbacks] == [("aten::histc", 4)]
 
 
 def test_users_kernel_at_the_probes_own_key_is_taken_silently(library, capfd):
