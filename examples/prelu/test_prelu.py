@@ -1,11 +1,15 @@
-"""Run with `pytest examples/prelu`. With `--vmapguard-audit`, the first test alone finds the faults."""
+"""Run with `pytest examples/prelu`. With `--vmapguard-audit`, the first test alone shows faults."""
 
-import prelu_composite
-import prelu_monolithic
 import pytest
 import torch
 
 from pytest_vmapguard import check_op, check_vmap
+
+if torch.__version__ < "2.8":
+    pytest.skip("custom_op takes tags from torch 2.8 on", allow_module_level=True)
+
+import prelu_composite
+import prelu_monolithic
 
 X = torch.linspace(-2, 2, 24).reshape(2, 3, 4).requires_grad_()
 WEIGHT = torch.tensor([0.1, 0.25, 0.5], requires_grad=True)

@@ -19,7 +19,7 @@ from pytest_vmapguard.report import text
 
 _REMEDIES = {
     "vmap-values": "Compute the result from the arguments alone, with tensor ops: no branch on a value, "
-    "no Python or numpy numbers drawn or taken from tensors, no write to shared state.",
+    "no Python or numpy numbers drawn or taken from tensors, no write into a tensor that is not mapped.",
     "gradient": "Write each custom backward with tensor ops that vmap can batch, and keep the vmap rules "
     "differentiable. If the function is never differentiated, pass gradients=False.",
 }
