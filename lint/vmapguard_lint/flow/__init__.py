@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 TRIGGER_WORDS = (
     "vmap",
     "_vmap",
+    "chunk_vmap",
     "jacrev",
     "jacfwd",
     "hessian",

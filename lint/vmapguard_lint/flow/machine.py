@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from vmapguard_lint.flow.context import OUTSIDE, Context
+from vmapguard_lint.flow.context import MAPPING, OUTSIDE, Context, Level
 from vmapguard_lint.flow.events import CustomOpCall, Event, OpProblem, SilentDifference, Site, Spot
 from vmapguard_lint.flow.lattice import join, leaves, map_leaves, sure_levels, tensors
 from vmapguard_lint.flow.values import (
     Data,
     Function,
+    Instance,
     Invocation,
     Scope,
     Seq,
@@ -66,11 +67,11 @@ class Frame:
 
 @dataclass
 class Budget:
-    """What one root has used."""
+    """The work of one root."""
 
+    detours_left: int = 0
+    """How many more calls may be followed that are outside any transform, and not on the way to one."""
     steps: int = 0
-    detours: int = 0
-    """Calls followed outside any transform, and not on the way to one."""
     calls: Counter[Hashable] = field(default_factory=Counter)
     results: dict[Hashable, Value] = field(default_factory=dict)
 
@@ -173,17 +174,30 @@ class Machine(ABC):
 
     def stored(self, value: Value, born: Context, escape: Escape) -> Value:
         """The value as kept in an object. If that outlives the value's vmap, later uses are errors."""
-        outlived = [lv for lv in self.context.levels if lv not in born.levels and lv in sure_levels(value)]
-        if not outlived:
-            return value
+        for level in reversed(self.context.levels):
+            if level.mode in MAPPING and level not in born.levels:
+                value = self._escaped(value, level, escape)
+        return value
+
+    def _escaped(self, value: Value, level: Level, escape: Escape) -> Value:
+        depth, seen = self.context.levels.index(level) + 1, set()
 
         def mark(leaf: Value) -> Value:
-            if not isinstance(leaf, Tensor) or outlived[-1] not in leaf.levels:
+            if isinstance(leaf, Instance) and level in leaf.born.levels and leaf not in seen:
+                seen.add(leaf)
+                leaf.attributes = {name: map_leaves(mark, held) for name, held in leaf.attributes.items()}
+            if (
+                not isinstance(leaf, Tensor)
+                or level not in leaf.levels
+                or (leaf.escape and leaf.escape[0] > depth)
+            ):
                 return leaf
             event = replace(escape, chain=self.context.chain, origin=leaf.origin)
-            return replace(leaf, escape=(self.context.levels.index(outlived[-1]) + 1, event))
+            return replace(leaf, escape=(depth, event))
 
-        return map_leaves(mark, value)
+        return (
+            map_leaves(mark, value) if level in sure_levels(value) or isinstance(value, Instance) else value
+        )
 
     def use(self, *values: Value) -> None:
         """Note that these values are computed with, which fails for one that has escaped its vmap."""

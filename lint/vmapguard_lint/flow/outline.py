@@ -1,11 +1,12 @@
 """Which functions of a module can lead to a transform, judged by the names that they mention."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import libcst as cst
 
-from vmapguard_lint.flow.syntax import walk
+from vmapguard_lint.project.syntax import walk
 
 _DEFINITIONS = (cst.FunctionDef, cst.ClassDef)
 
@@ -25,23 +26,29 @@ def words(node: cst.CSTNode) -> frozenset[str]:
     return frozenset(inner.value for inner in walk(node) if type(inner) is cst.Name)
 
 
-def leading_items(tree: cst.Module, leads: Collection[str]) -> tuple[list[Item], set[str]]:
-    """The items that mention a lead, those that no other calls first, and the leads with what they bind."""
-    items = list(_items(tree, ()))
+def items_of(tree: cst.Module) -> list[Item]:
+    return list(_items(tree, ()))
+
+
+def widened(items: Sequence[Item], leads: Collection[str]) -> set[str]:
+    """The leads, and every name that is bound by an item which mentions one."""
     known = set(leads)
-    found: list[Item] = []
-    while new := [item for item in items if item not in found and not known.isdisjoint(item.mentions)]:
-        found += new
-        known.update(*(item.binds for item in new))
-    found = [item for item in items if item in found]
-    return sorted(found, key=lambda item: _is_mentioned(item, found)), known
+    while (
+        new := {name for item in items if not known.isdisjoint(item.mentions) for name in item.binds} - known
+    ):
+        known |= new
+    return known
 
 
-def _is_mentioned(item: Item, items: Sequence[Item]) -> bool:
-    name = item.node.name.value if isinstance(item.node, cst.FunctionDef) else ""
-    if name in ("forward", "__call__"):  # Calling an instance mentions neither.
-        return True
-    return any(name in other.mentions for other in items if other is not item)
+def callers_first(items: Sequence[Item]) -> list[Item]:
+    """A function is best run by its callers, which know its arguments."""
+    counts = Counter(name for item in items for name in item.mentions)
+
+    def is_mentioned(item: Item) -> bool:
+        name = item.node.name.value if isinstance(item.node, cst.FunctionDef) else ""
+        return counts[name] > 1 or name in ("forward", "__call__")  # Calling an instance mentions neither.
+
+    return sorted(items, key=is_mentioned)
 
 
 def _items(owner: cst.CSTNode, classes: tuple[str, ...]) -> Iterator[Item]:

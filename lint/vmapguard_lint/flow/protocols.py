@@ -17,7 +17,6 @@ from vmapguard_lint.flow.values import (
     Function,
     Instance,
     Invocation,
-    Native,
     Partial,
     Plain,
     Seq,
@@ -25,7 +24,6 @@ from vmapguard_lint.flow.values import (
     Transformed,
     Unknown,
     Value,
-    is_batched,
 )
 
 MAX_ROWS = 6  # A tensor with more is iterated as if their number were unknown.
@@ -36,15 +34,16 @@ def truth(
 ) -> bool | None:
     """Whether the value is true, or None if that is not known."""
     match value:
-        case Tensor(opaque=False) if value.levels:
+        case Tensor(opaque=False):
             m.use(value)
-            m.emit(TruthTest(spot=spot, construct=construct, statement=statement), value)
+            if value.levels & m.context.mapping:
+                m.emit(TruthTest(spot=spot, construct=construct, statement=statement), value)
         case Const():
             return bool(value.value)
         case Seq(kind="tuple" | "list" | "set") | Dict():
             known = value.items if isinstance(value, Seq) else value.entries
             return bool(known) if known or value.rest is None else None
-        case Function() | Class() | Partial() | Transformed() | Native():
+        case Function() | Class() | Transformed() | Partial(function=Function()):
             return True
     return None
 
@@ -52,9 +51,10 @@ def truth(
 def read_on_host(m: Machine, value: Value, spot: Spot, reader: str) -> bool:
     """Note that Python needs the value as a number or an array. True if that fails."""
     m.use(value)
-    if is_batched(value):
+    fails = isinstance(value, Tensor) and bool(value.levels & m.context.mapping)
+    if fails:
         m.emit(HostRead(spot=spot, reader=reader), value)
-    return is_batched(value)
+    return fails
 
 
 def items_of(m: Machine, value: Value, spot: Spot) -> Seq:

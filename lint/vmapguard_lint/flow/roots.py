@@ -9,14 +9,12 @@ from itertools import islice
 
 import libcst as cst
 
-from vmapguard_lint.flow import outline
+from vmapguard_lint.flow import TRIGGER_WORDS, outline
 from vmapguard_lint.flow.context import OUTSIDE
 from vmapguard_lint.flow.events import Spot
-from vmapguard_lint.flow.hierarchy import find_member, lineage
 from vmapguard_lint.flow.library import layers, mapping, unresolved
 from vmapguard_lint.flow.machine import Budget, Frame, Machine, OutOfBudget
 from vmapguard_lint.flow.python import functions, names
-from vmapguard_lint.flow.syntax import walk
 from vmapguard_lint.flow.values import (
     NUMBER,
     UNKNOWN,
@@ -36,32 +34,37 @@ from vmapguard_lint.flow.values import (
     Wrapped,
 )
 from vmapguard_lint.project import Module
+from vmapguard_lint.project.syntax import walk
 
+DETOURS = 200
+FEW_DETOURS = 24  # For a function that only mentions what may lead to a transform in another file.
 MAX_LEFTOVERS = 400
 _ENTRIES = {f"torch.func.{name}": name for name in ("vmap", "jacrev", "jacfwd", "hessian")}
 
 
 def explore(m: Machine, module: Module, leads: Collection[str] | None) -> None:
-    items, known = outline.leading_items(module.tree, outline.words(module.tree) if leads is None else leads)
+    everything = outline.items_of(module.tree)
+    direct = outline.widened(everything, TRIGGER_WORDS)
+    known = outline.widened(everything, outline.words(module.tree) if leads is None else leads)
+    items = outline.callers_first([item for item in everything if not known.isdisjoint(item.mentions)])
     if not items:
         return
     _run_root(m, Scope(module, "module"), partial(names.module_scope, m, module))
     scope = m.scopes[module]
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
-            _run_root(m, scope, partial(_call_definition, m, item.node, item.classes, known))
+            detours = FEW_DETOURS if direct.isdisjoint(item.mentions) else DETOURS
+            _run_root(m, scope, partial(_call_definition, m, item.node, item.classes, known), detours)
         elif item.classes:
             _run_root(m, scope, partial(_find_class, m, item.classes))
-        elif isinstance(item.node, cst.ClassDef):
-            _run_root(m, scope, partial(_call_inherited, m, item.node.name.value))
     for callee in islice(_leftovers(m, module, known), MAX_LEFTOVERS):
         _run_root(m, scope, partial(_call_leftover, m, callee))
     for item in items:
         _run_root(m, scope, partial(_note_unreached, m, item.node))
 
 
-def _run_root(m: Machine, scope: Scope, work: Callable[[], object]) -> None:
-    m.budget, noted = Budget(), set(m.sites)
+def _run_root(m: Machine, scope: Scope, work: Callable[[], object], detours: int = DETOURS) -> None:
+    m.budget, noted = Budget(detours), set(m.sites)
     try:
         with m.running(Frame(scope), OUTSIDE):
             work()
@@ -93,23 +96,6 @@ def _call_definition(m: Machine, node: cst.FunctionDef, classes: tuple[str, ...]
     if node not in m.entered:
         callee = Wrapped(function, decorated.changes) if isinstance(decorated, Wrapped) else function
         m.use(m.call(callee, _some_arguments(m, function, receiver, m.spot(node))))
-
-
-def _call_inherited(m: Machine, name: str) -> None:
-    """A base class may map a method that this class overrides."""
-    cls = _find_class(m, (name,))
-    if not isinstance(cls, Class):
-        return
-    for base in lineage(cls)[1:]:
-        for method in list(base.body.names) if isinstance(base, Class) else ():
-            function = find_member(cls, method)
-            if (
-                isinstance(function, Function)
-                and function.owner is not cls.body
-                and functions.has_trigger(m, function)
-            ):
-                spot = Spot(function.scope.module, function.node)
-                m.call(function, _some_arguments(m, function, [_some_instance(m, cls, spot)], spot))
 
 
 def _leftovers(m: Machine, module: Module, leads: set[str]) -> Iterator[Function | Transformed]:

@@ -104,6 +104,8 @@ class Backward:
     no_grad: bool = False
     legacy_at: Spot | None = None
     """The call that asks for the legacy vmap, if that is what batches it."""
+    is_plain: bool = True
+    """False for a vectorized Hessian or forward mode, which run only some of a backward pass's ops."""
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,7 @@ class Function(Value):
     defaults: dict[str, Value]
     owner: Scope | None = None
     """The body of the class that defines it."""
+    attributes: dict[str, Value] = field(default_factory=dict)
     was_called: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Programs that would take for ever to follow in full. The analysis ends, and still finds what is in reach."""
+"""Programs that would take for ever to follow in full. The analysis ends, and finds what is in reach."""
 
 import pytest
 
@@ -15,16 +15,23 @@ def nested(header, depth):
     return "\n".join(["def f0(x, k):", *lines, f"{' ' * (depth + 1)}x = x + 1", " return x\n"])
 
 
+def body(*lines):
+    return "def f0(x, k):\n" + "".join(f"    {line}\n" for line in lines)
+
+
 HARD = {
     "calls that double": fan_out(40, "{f}(x, k) + {f}(x, k)"),
     "calls that double with new constants": fan_out(40, "{f}(x, 2 * k) + {f}(x, 2 * k + 1)"),
-    "vmaps that double": fan_out(30, "x + torch.vmap({f}, (0, None))(x, k) + torch.vmap({f}, (0, None))(x, k)"),
-    "endless recursion": "def f0(x, k):\n    return x + f0(x, k + 1) + f0(x, k + 2)\n",
-    "containers that hold themselves": "def f0(x, k):\n    a = [x]\n    a.append(a)\n    b = [a, a]\n"
-    "    return x + torch.stack(a if x.ndim else b)\n",
-    "containers that double": "def f0(x, k):\n    a = [x]\n" + "    a = [a, a] if x.ndim else [a, a]\n" * 60 + "    return x + len(a)\n",
-    "huge constants": "def f0(x, k):\n    return x * 9**9**9**9 * len([0] * 10**9) * len('a' * 10**9) * len(range(10**9))\n",
-}  # fmt: skip
+    "vmaps that double": fan_out(30, "x + torch.vmap({f})(x, k=k) + torch.vmap({f})(x, k=k)"),
+    "endless recursion": body("return x + f0(x, k + 1) + f0(x, k + 2)"),
+    "containers that hold themselves": body(
+        "a = [x]", "a.append(a)", "return x + torch.stack(a if x.ndim else [a])"
+    ),
+    "containers that double": body(
+        "a = [x]", *["a = [a, a] if x.ndim else [a, a]"] * 60, "return x + len(a)"
+    ),
+    "huge constants": body("return x * 9**9**9**9 * len([0] * 10**9) * len('a' * 10**9) * len(range(10**9))"),
+}
 
 
 @pytest.mark.parametrize("definitions", HARD.values(), ids=HARD)

@@ -1,4 +1,4 @@
-"""Code as libraries write it: spread over modules, with no caller in view and arguments that are not known."""
+"""Code as libraries write it: over several modules, with no caller in view and unknown arguments."""
 
 from textwrap import dedent
 
@@ -134,7 +134,7 @@ PROJECTS = {
         "src/lib/__init__.py": "",
         "src/lib/core/__init__.py": "from .maths import *\n",
         "src/lib/core/maths.py": FAULT,
-        "src/lib/api.py": "import torch\nfrom . import core\n\ndef run(xs):\n    return torch.vmap(core.f)(xs)\n",
+        "src/lib/api.py": "import torch\nfrom . import core\n\nmapped = torch.vmap(core.f)\n",
     },
     "wrapper that decorates a function in another module": {
         "batching.py": """
@@ -148,19 +148,27 @@ PROJECTS = {
         "model.py": f"from batching import batched\n\n@batched\n{FAULT}",
     },
     "base class in another module": {
-        "base.py": "import torch\n\nclass Base:\n    def run(self, xs):\n        return torch.vmap(self.one)(xs)\n",
+        "base.py": """
+            import torch
+
+            class Base:
+                def run(self, xs):
+                    return torch.vmap(self.one)(xs)
+        """,
         "child.py": """
             import base
 
             class Child(base.Base):
                 def one(self, x):
                     return x.nonzero()  # VG103
+
+            def main(xs):
+                return Child().run(xs)
         """,
     },
     "import cycle": {
-        "a.py": "import torch\nimport b\nfrom b import g\n\ndef run(xs):\n    return torch.vmap(g)(xs)\n\n"
-        + FAULT,
-        "b.py": "from a import f\nfrom a import missing\nimport a\n\ndef g(x):\n    return a.f(missing(x) + f(x))\n",
+        "a.py": f"import torch\nimport b\nfrom b import g\n\n{FAULT}\nmapped = torch.vmap(g)\n",
+        "b.py": "from a import f, missing\nimport a\n\ndef g(x):\n    return a.f(missing(x) + f(x))\n",
     },
     "rule for an aten op": {
         "rules.py": 'import torch\n\ntorch.library.register_vmap("aten::histc", print)\n',
@@ -209,13 +217,23 @@ def test_a_wrapper_that_cannot_be_inferred_can_be_declared(workspace, home, use)
 
 
 def test_a_finding_tells_the_way_from_the_vmap_and_what_is_batched(workspace):
-    source = "import torch\n\ndef g(y):\n    return y.item()\n\ndef f(x):\n    return g(x * 2)\n\ntorch.vmap(f)(1 + q)\n"
+    source = """
+        import torch
+
+        def g(y):
+            return y.item()
+
+        def f(x):
+            return g(x * 2)
+
+        torch.vmap(f)(torch.ones(3))
+    """
     workspace.write({"lib.py": source})
 
     output = workspace.lint().out
 
-    places = [output.index(text) for text in ("vmap maps `f`", "calls `g`", "`x` is batched")]
-    assert places[0] < places[1]
+    assert output.index("lib.py:10:1: vmap maps `f`") < output.index("lib.py:8:12: calls `g`")
+    assert "lib.py:7:7: `x` is batched" in output
 
 
 def test_coverage_says_why_a_site_was_not_analysed(workspace):

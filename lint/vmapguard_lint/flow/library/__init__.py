@@ -127,6 +127,8 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
         return distributions.construct(m, name, given)
     if name.startswith("torch.ops."):
         return custom_ops.call_by_name(m, name.removeprefix("torch.ops."), given)
+    if package == "torch" and m.catalog.spelling(name) is None and m.catalog.overloads(f"aten::{last}"):
+        return custom_ops.call_by_name(m, f"aten.{last}", given)
     if name.startswith("torch."):
         return tensors.call(m, name, given)
     return host.call(m, name, given) or stdlib.call(m, name, given)

@@ -27,6 +27,9 @@ from vmapguard_lint.flow.values import (
 Feature = Literal["backward", "requires_grad", "checkpoint", "functional"]
 
 
+_REVERSE = Const("reverse-mode")
+
+
 def _forbid(m: Machine, call: Invocation, feature: Feature, operation: str) -> bool:
     is_forbidden = m.context.has(FUNCTORCH_BATCHING)
     if is_forbidden:
@@ -100,11 +103,9 @@ def _functional(name: str, m: Machine, call: Invocation) -> Value:
     inputs = derivatives.track(m, call.get(1, "inputs"), level, True)
     given = inputs if isinstance(inputs, Seq) else Seq("tuple", [inputs])
     arguments = Invocation(call.spot, tuple(given.items), rest=given.rest)
-    strategy = call.get(5, "strategy", "outer_jacobian_strategy", default=Const("reverse-mode"))
-    doubt = None if strategy == Const("reverse-mode") else "the catalog has no data on its forward mode"
-    output = run_under(m, Transformed("vectorize", call.get(0, "func"), call), level, arguments, doubt)
-    if doubt is None:
-        results.run_backward(output, Backward(frozenset({level}), legacy_at=call.spot))
+    output = run_under(m, Transformed("vectorize", call.get(0, "func"), call), level, arguments)
+    is_plain = name == "jacobian" and call.get(5, "strategy", default=_REVERSE) == _REVERSE
+    results.run_backward(output, Backward(frozenset({level}), legacy_at=call.spot, is_plain=is_plain))
     return m.unknown()
 
 

@@ -55,6 +55,7 @@ def _to_bool(m: Machine, call: Invocation) -> Value:
 
 
 @model("torch", "_assert")
+@model("torch.testing", "assert_close", "assert_allclose")
 def _torch_assert(m: Machine, call: Invocation) -> Value:
     truth(m, call.get(0), call.spot, "an assertion")
     return NONE

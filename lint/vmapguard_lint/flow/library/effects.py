@@ -1,5 +1,6 @@
 """Asking the catalog what a torch call does under the running transforms, and turning that into events."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,7 @@ from vmapguard_lint.flow.values import (
 )
 
 Sources = frozenset[object]
+_SPELT_OUT = re.compile("gelu|silu|mish")
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,18 @@ def report_backward(m: Machine, op: TorchCall, then: Context, backward: Backward
     """Emit what the derivative of a call, made in the context `then`, runs into."""
     for stack, level in _backward_stacks(op, then, backward):
         for effect in op.predict(stack, level, backward.wanted, "different"):
-            if not effect.backward or remedies.is_mended(m, then, effect):
+            if not _is_sure(op, effect, backward) or remedies.is_mended(m, then, effect):
                 continue
             event = replace(_event(op, effect, level), chain=then.chain or m.context.chain)
             if backward.legacy_at is not None and isinstance(event, events.OpProblem):
-                # Most backward formulas fall back there, so the mend is at the call that chose it.
-                origin = events.Step(event.spot, "its backward pass has no legacy batching rule")
-                event = replace(event, spot=backward.legacy_at, origin=origin, legacy=True, chain=())
+                event = at_legacy_call(event, backward.legacy_at)
             m.emit(event, *op.values)
+
+
+def at_legacy_call(event: events.OpProblem, spot: events.Spot) -> events.OpProblem:
+    """Most backward formulas fall back under the legacy vmap, so the mend is at the call that chose it."""
+    origin = events.Step(event.spot, "its derivative has no legacy batching rule")
+    return replace(event, spot=spot, origin=origin, legacy=True, chain=())
 
 
 def is_random(op: TorchCall) -> bool | None:
@@ -110,6 +116,16 @@ def _tangent_effects(op: TorchCall, level: Level) -> Iterator[Effect]:
     for effect in op.predict(Stack.JACFWD, None, frozenset({level}), level.randomness):
         if has_tangent or effect.cause is Cause.RANDOMNESS:
             yield effect
+
+
+def _is_sure(op: TorchCall, effect: Effect, backward: Backward) -> bool:
+    name = effect.op or ""
+    if (
+        name == "aten::sum" and op.spelling.pointwise
+    ):  # It undoes broadcasting, of which two scalars need none.
+        return effect.backward and backward.is_plain and any(tensor.rank for tensor in tensors(*op.values))
+    # A fused backward kernel also serves forward mode and second derivatives, unless those spell it out.
+    return effect.backward and (backward.is_plain or ("_backward" in name and not _SPELT_OUT.search(name)))
 
 
 def _backward_stacks(

@@ -1,16 +1,23 @@
-"""Indexing tensors. Python's indexing layer picks among many ops, so the catalog has no one entry for it."""
+"""Indexing tensors, where each part of the key decides which ops run."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from vmapguard_lint.flow.events import DynamicShape, HostRead, Spot
+from pytest_vmapguard.catalog import Outcome
+from vmapguard_lint.flow.context import DIFFERENTIATING
+from vmapguard_lint.flow.events import DynamicShape, HostRead, OpProblem, Spot
 from vmapguard_lint.flow.lattice import tensors, vague
-from vmapguard_lint.flow.library import results
+from vmapguard_lint.flow.library import effects, results
+from vmapguard_lint.flow.library.effects import TorchCall
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.values import (
     NONE,
     NUMBER,
     TEXT,
+    Backward,
     Const,
+    Invocation,
     Seq,
     Shape,
     Slice,
@@ -25,10 +32,11 @@ def read(m: Machine, owner: Tensor, key: Value, spot: Spot) -> Value:
     m.use(owner, key)
     if owner.opaque and vague(key) == TEXT:
         return owner
-    if _is_refused(m, key, spot):
+    if _is_refused(m, owner, key, spot):
         return m.unknown()
     parts = _parts(key)
-    item = results.derive(m, [owner, key], _shape(owner.shape, parts), boolean=owner.boolean)
+    replay = _replay_read(m, Invocation(spot, (owner, next(iter(tensors(key)), key))))
+    item = results.derive(m, [owner, key], _shape(owner.shape, parts), boolean=owner.boolean, replay=replay)
     is_view = not tensors(key)
     return replace(
         item,
@@ -41,9 +49,11 @@ def write(m: Machine, owner: Tensor, key: Value, value: Value, spot: Spot) -> No
     m.use(owner, key, value)
     if owner.opaque and not isinstance(key, (Seq, Slice, Tensor)):
         return
-    if results.check_write(m, owner, [key, value], spot, "item assignment") or _is_refused(m, key, spot):
+    if results.check_write(m, owner, [key, value], spot, "item assignment") or _is_refused(
+        m, owner, key, spot
+    ):
         return
-    computed = results.derive(m, [owner, value])
+    computed = results.derive(m, [owner, value], replay=partial(_replay_write, m, spot))
     if computed.sources:
         results.rebind(m, owner, replace(owner, sources=computed.sources, tape=computed.tape))
 
@@ -52,7 +62,7 @@ def _parts(key: Value) -> list[Value]:
     return key.items if isinstance(key, Seq) and key.kind == "tuple" and key.rest is None else [key]
 
 
-def _is_refused(m: Machine, key: Value, spot: Spot) -> bool:
+def _is_refused(m: Machine, owner: Tensor, key: Value, spot: Spot) -> bool:
     for part in _parts(key):
         if not isinstance(part, Tensor) or not part.levels:
             continue
@@ -62,7 +72,27 @@ def _is_refused(m: Machine, key: Value, spot: Spot) -> bool:
         if part.rank == 0 and part.wrapped:  # Seeing no batch, torch takes it for a Python integer.
             m.emit(HostRead(spot=spot, reader="a scalar index under `grad`"), part)
             return True
+        spelling = None if m.context.has(DIFFERENTIATING) else m.catalog.spelling("torch.Tensor.__getitem__")
+        if spelling and effects.report_forward(m, TorchCall(spelling, Invocation(spot, (owner, part)))):
+            return True
     return False
+
+
+def _replay_write(m: Machine, spot: Spot, backward: Backward) -> None:
+    """The backward pass of a write copies a part of the gradient."""
+    copy = m.catalog.op("aten::copy_")
+    if backward.legacy_at and backward.is_plain and copy and copy.legacy.outcome is Outcome.FALLS_BACK:
+        event = OpProblem(
+            spot=spot, spelling="torch.Tensor.__setitem__", problem="backward fallback", op=copy.name
+        )
+        m.emit(effects.at_legacy_call(event, backward.legacy_at))
+
+
+def _replay_read(m: Machine, call: Invocation) -> Callable[[Backward], None]:
+    spelling = m.catalog.spelling("torch.Tensor.__getitem__")
+    if spelling is None:
+        return lambda _: None
+    return partial(effects.report_backward, m, TorchCall(spelling, call), m.context)
 
 
 def _shape(shape: Shape | None, parts: list[Value]) -> Shape | None:

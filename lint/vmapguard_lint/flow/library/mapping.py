@@ -9,7 +9,17 @@ from vmapguard_lint.flow.lattice import leaves
 from vmapguard_lint.flow.library import dims
 from vmapguard_lint.flow.library.entering import run_under
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import NONE, UNKNOWN, Const, Invocation, Seq, Tensor, Transformed, Value
+from vmapguard_lint.flow.values import (
+    NONE,
+    OTHER,
+    UNKNOWN,
+    Const,
+    Invocation,
+    Seq,
+    Tensor,
+    Transformed,
+    Value,
+)
 
 
 def in_dims_of(mapped: Transformed) -> Value:
@@ -84,6 +94,8 @@ def _check_returned(m: Machine, result: Value, out_dims: Value, spot: Spot, entr
             m.emit(NonTensorResult(spot=spot, described=described, chain=(*m.context.chain, entry)))
         return leaf
 
+    if isinstance(result, Seq) and result.kind in ("set", "iterator"):  # Neither is a pytree.
+        result = OTHER
     with suppress(dims.Misfit):
         dims.pair_up(_for_result(out_dims, result), result, check)
 

@@ -7,9 +7,10 @@ from vmapguard_lint.flow.lattice import join_all, leaves, map_leaves
 from vmapguard_lint.flow.library import unresolved
 from vmapguard_lint.flow.library.registry import listed, model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host
+from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
 from vmapguard_lint.flow.values import (
     NONE,
+    NUMBER,
     Class,
     Const,
     Descriptor,
@@ -90,6 +91,18 @@ def _reduce(m: Machine, given: Invocation) -> Value:
 @named_model("operator", *_OPERATORS)
 def _operator(name: str, m: Machine, given: Invocation) -> Value:
     return m.operate(name.rstrip("_"), given.get(0), given.get(1), given.spot)
+
+
+@model("operator", "methodcaller")
+def _method_caller(m: Machine, given: Invocation) -> Value:
+    name = text(given.get(0)) or ""
+    return Native(lambda then: m.call_method(then.get(0), name, replace(given.without(1), spot=then.spot)))
+
+
+@named_model("bisect", "bisect", "bisect_left", "bisect_right")
+def _bisect(name: str, m: Machine, given: Invocation) -> Value:
+    truth(m, given.get(1, "x"), given.spot, f"`{name}`")
+    return NUMBER
 
 
 @named_model("itertools", "product", "combinations", "permutations", "pairwise")

@@ -7,7 +7,7 @@ from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mod
 from vmapguard_lint.flow.events import AutogradCall, SilentDifference, Spot
 from vmapguard_lint.flow.lattice import possible_levels
 from vmapguard_lint.flow.library import factories, results, shapes, tensors
-from vmapguard_lint.flow.library.registry import MODELS, model, named_model
+from vmapguard_lint.flow.library.registry import MODELS, listed, model, named_model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.protocols import read_on_host
 from vmapguard_lint.flow.values import (
@@ -33,7 +33,10 @@ from vmapguard_lint.flow.values import (
 )
 
 _VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
-_METADATA = frozenset({"dtype", "device", "layout", "names", "itemsize", "nbytes"})
+_METADATA = listed(
+    "dtype device layout names itemsize nbytes grad_dtype output_nr retains_grad is_leaf is_nested "
+    "is_quantized is_sparse is_sparse_csr is_mkldnn is_meta is_cpu is_cuda is_mps is_xpu is_xla is_mtia"
+)
 # No common class but Tensor has these, so they tell what an unknown value is.
 _TELLING = frozenset({"clone", "new_zeros", "new_ones", "new_empty", "new_full", "backward"})
 
@@ -54,9 +57,10 @@ def read(m: Machine, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
         return results.derive(m, [owner], shape, boolean=owner.boolean)
     if owner.opaque and name in ("items", "values", "keys", "get"):
         return Partial(External(f"builtins.dict.{name}"), Invocation(spot, (Dict({}, owner),)))
-    if _is_method(m, name):
-        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
-    return OTHER if name in _METADATA else m.unknown()
+    if name in _METADATA:
+        return OTHER
+    is_method = name != "grad" and _is_method(m, name)
+    return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,))) if is_method else m.unknown()
 
 
 def write(m: Machine, owner: Tensor, name: str, value: Value, spot: Spot) -> None:

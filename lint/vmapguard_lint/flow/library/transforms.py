@@ -23,6 +23,11 @@ def _transform(entry: str, m: Machine, call: Invocation) -> Value:
     return transformed
 
 
+@model("torch.func", "chunk_vmap")
+def _chunk_vmap(m: Machine, call: Invocation) -> Value:
+    return _transform("vmap", m, call)
+
+
 @model(*LEGACY_VMAP.split("."))
 def _legacy_vmap(m: Machine, call: Invocation) -> Value:
     return _transform("legacy vmap", m, call)

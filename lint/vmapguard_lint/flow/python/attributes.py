@@ -4,7 +4,7 @@ from vmapguard_lint.flow import library
 from vmapguard_lint.flow.containers import set_attribute
 from vmapguard_lint.flow.events import Escape, Spot
 from vmapguard_lint.flow.hierarchy import all_fields, find_member
-from vmapguard_lint.flow.lattice import join_all
+from vmapguard_lint.flow.lattice import join_all, vague
 from vmapguard_lint.flow.library import layers, tensor_members
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.python import names
@@ -33,7 +33,7 @@ def read(m: Machine, owner: Value, name: str, spot: Spot) -> Value:
     match owner:
         case Namespace() | External():
             return names.member(m, owner, name)
-        case Instance() if name in owner.attributes:
+        case Instance() | Function() if name in owner.attributes:
             return owner.attributes[name]
         case Instance() if name == "__class__":
             return owner.cls
@@ -62,6 +62,9 @@ def write(m: Machine, owner: Value, name: str, value: Value, spot: Spot) -> None
         case Instance():
             layers.note_change(owner, name)
             set_attribute(m, owner, name, value, spot)
+        case Function():
+            escape = Escape(spot=spot, place=f"the attribute `{name}`")
+            owner.attributes[name] = m.stored(vague(value), owner.scope.born, escape)
         case Tensor():
             tensor_members.write(m, owner, name, value, spot)
         case Class() | Namespace():

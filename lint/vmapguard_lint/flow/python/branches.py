@@ -12,8 +12,8 @@ from vmapguard_lint.flow.machine import Machine, Names
 from vmapguard_lint.flow.protocols import truth
 from vmapguard_lint.flow.python import names, operators
 from vmapguard_lint.flow.python.assignments import assign
-from vmapguard_lint.flow.syntax import statements_of, walk
 from vmapguard_lint.flow.values import Instance, Invocation, Manager, Value
+from vmapguard_lint.project.syntax import statements_of, walk
 
 Path = Callable[[], bool]
 _CATCH_VMAP_ERRORS = frozenset({"BaseException", "Exception", "RuntimeError", "ValueError"})

@@ -46,7 +46,11 @@ def evaluate_call(m: Machine, node: cst.Call) -> Value:
         else:
             concatenate(positional, Seq("tuple", [value]))
     return call(
-        m, callee, Invocation(m.spot(node), tuple(positional.items), keywords, positional.rest, more_keywords)
+        m,
+        callee,
+        Invocation(
+            m.spot(_place(node, callee)), tuple(positional.items), keywords, positional.rest, more_keywords
+        ),
     )
 
 
@@ -80,6 +84,14 @@ def call(m: Machine, callee: Value, given: Invocation) -> Value:
             with m.within(guesses=m.guess(), is_tentative=True):
                 return join_all(call(m, option, given) for option in library.likely(callee) if option != NONE)
     return unresolved.call(m, given)
+
+
+def _place(node: cst.Call, callee: Value) -> cst.CSTNode:
+    """In a chain of methods over several lines, a call is on the line of its name, as in a traceback."""
+    method = node.func
+    if isinstance(callee, Partial) and isinstance(method, cst.Attribute):
+        return method.attr if isinstance(method.dot.whitespace_before, cst.ParenthesizedWhitespace) else node
+    return node
 
 
 def _combined(bound: Invocation, given: Invocation) -> Invocation:

@@ -8,8 +8,8 @@ from vmapguard_lint.flow import library
 from vmapguard_lint.flow.hierarchy import all_fields, external_bases, find_member, is_fully_known, lineage
 from vmapguard_lint.flow.machine import Frame, Machine
 from vmapguard_lint.flow.python.functions import bind_definition, decorate
-from vmapguard_lint.flow.syntax import statements_of
 from vmapguard_lint.flow.values import Class, Instance, Invocation, Native, Scope, Seq, Value
+from vmapguard_lint.project.syntax import statements_of
 
 
 def run_definition(m: Machine, node: cst.ClassDef) -> None:
@@ -19,7 +19,8 @@ def run_definition(m: Machine, node: cst.ClassDef) -> None:
 def instantiate(m: Machine, cls: Class, call: Invocation) -> Value:
     if "typing.NamedTuple" in external_bases(cls):
         return Seq("tuple", list(_field_values(m, cls, call).values()), None, m.context, cls)
-    if find_member(cls, "__new__") or any(base.startswith("enum.") for base in external_bases(cls)):
+    is_made_by_new = find_member(cls, "__new__") and not find_member(cls, "__init__")
+    if is_made_by_new or any(base.startswith("enum.") for base in external_bases(cls)):
         return m.unknown()
     instance = Instance(cls, m.context)
     if (

@@ -32,7 +32,7 @@ from vmapguard_lint.flow.values import (
 
 MAX_DEPTH = 48
 MAX_LEVELS = 8
-MAX_DETOURS = 120
+SPARE_DETOURS = 40  # For calls that are given a function.
 MAX_DETOUR_GUESSES = 3
 MAX_RECURSION = 3
 MAX_LIKE_CALLS = 12  # Further calls of a function with like arguments reuse the last result.
@@ -95,7 +95,7 @@ def call(m: Machine, function: Function, call: Invocation) -> Value:
     return result
 
 
-def has_trigger(m: Machine, function: Function) -> bool:
+def _has_trigger(m: Machine, function: Function) -> bool:
     if function.node not in m.has_trigger:
         m.has_trigger[function.node] = not words(function.node).isdisjoint(TRIGGER_WORDS)
     return m.has_trigger[function.node]
@@ -105,14 +105,13 @@ def _is_worth_following(
     m: Machine, function: Function, call: Invocation, stack: Sequence[cst.CSTNode]
 ) -> bool:
     """Outside any transform, a call that does not lead to one matters only for what it builds."""
-    if m.context.levels or not stack or any(isinstance(value, _CALLABLES) for value in call.values):
+    if m.context.levels or not stack or _has_trigger(m, function):
         return True
-    if has_trigger(m, function):
-        return True
-    if len(m.context.guesses) > MAX_DETOUR_GUESSES or function.node in stack:
+    may_be_wrapper = any(isinstance(value, _CALLABLES) for value in call.values)
+    if not may_be_wrapper and (len(m.context.guesses) > MAX_DETOUR_GUESSES or function.node in stack):
         return False
-    m.budget.detours += 1
-    return m.budget.detours <= MAX_DETOURS
+    m.budget.detours_left -= 1
+    return m.budget.detours_left + SPARE_DETOURS * may_be_wrapper >= 0
 
 
 def _define(m: Machine, node: cst.FunctionDef) -> Value:
