@@ -30,7 +30,7 @@ class Stack(Enum):
     """The transforms that a call runs under."""
 
     VMAP = "vmap"
-    VMAP_GRAD = "vmap-grad"  # vmap of grad, vjp or jacrev: forward and backward are both batched.
+    VMAP_GRAD = "vmap-grad"  # The call and its backward pass are both batched.
     JACREV = "jacrev"  # Only the backward pass is batched.
     JACREV_NO_GRAD = "jacrev-no-grad"  # Under no_grad some ops choose another backward formula.
     JACFWD = "jacfwd"  # Only the tangents are batched.

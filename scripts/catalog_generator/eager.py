@@ -32,7 +32,8 @@ def is_usable(sample: Sample) -> bool:
         result, _ = _run(sample)
     except Exception:
         return False
-    return result is not NotImplemented and all(tensor.numel() for tensor in tensors_in(result))
+    sizes = [tensor.numel() for tensor in tensors_in(result)]
+    return result is not NotImplemented and (not sizes or any(sizes))
 
 
 def baseline_of(sample: Sample) -> Baseline:

@@ -1,39 +1,13 @@
-"""Finds the facts that decide whether an effect occurs. No condition is kept that any trial contradicts."""
+"""Turns the trials under one stack into cases. No condition is kept that any trial contradicts."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from pytest_vmapguard.catalog.facts import NO, OPAQUE, YES, Facts
+from catalog_generator.explaining import Observation, Term, explain
+from pytest_vmapguard.catalog.facts import NO, YES, Facts
 from pytest_vmapguard.catalog.outcomes import Cause
 from pytest_vmapguard.catalog.spellings import Case, Condition, Effect
-
-Term = tuple[str, str]
-"""A fact and its value."""
-
-MOST_TERMS = 4
-MOST_CONJUNCTIONS = 6
-NARROW_TO_WIDE = {
-    ("boolean", YES): -3,
-    ("tensor", YES): -2,
-    ("given", NO): -2,
-    ("given", YES): 1,
-    ("tensor", NO): 1,
-    ("boolean", NO): 2,
-    ("list", NO): 2,
-    ("batched", NO): 1,
-    ("differentiated", NO): 2,
-}
-NUMBER_CLASSES = ("0", "1", "negative", "positive")
-
-
-@dataclass(frozen=True)
-class Observation:
-    facts: Facts
-    effects: frozenset[Effect]
-    finished: bool
-    sample: int
 
 
 def learn(observations: Sequence[Observation]) -> tuple[Case, ...]:
@@ -57,20 +31,17 @@ def _summaries(effects: set[Effect]) -> Iterator[tuple[Effect, set[Effect]]]:
     for (backward, _), group in itertools.groupby(sorted(effects, key=_order), lambda e: _order(e)[:2]):
         members = list(group)
         packets = {(effect.op or "").partition(".")[0] for effect in members}
+        op = packets.pop() if len(packets) == 1 else None
         if len(members) > 1:
-            yield (
-                Effect(members[0].cause, packets.pop() if len(packets) == 1 else None, backward),
-                set(members),
-            )
+            yield Effect(members[0].cause, op, backward), set(members)
 
 
 def _cases(effect: Effect, members: set[Effect], observations: Sequence[Observation]) -> list[Case]:
     """When a trial shows one of `members`. Each `randomness=` has its own reasons to refuse a random op."""
     groups = defaultdict(list)
     for observation in observations:
-        groups[observation.facts["randomness"] if effect.cause is Cause.RANDOMNESS else None].append(
-            observation
-        )
+        setting = observation.facts["randomness"] if effect.cause is Cause.RANDOMNESS else None
+        groups[setting].append(observation)
     conditions, explained = [], True
     for setting, group in groups.items():
         found = _conditions(effect, members, group)
@@ -90,7 +61,7 @@ def _conditions(
     comparable = [
         o for o in observations if premise.items() <= o.facts.items() and not _is_cut_short(o, effect)
     ]
-    conjunctions = _explain(showing, [o.facts for o in comparable if not o.effects & members])
+    conjunctions = explain(showing, [o.facts for o in comparable if not o.effects & members])
     if conjunctions is None:
         return None
     return [premise | dict(terms) | dict(_presence(terms, showing, observations)) for terms in conjunctions]
@@ -121,89 +92,6 @@ def _is_cut_short(observation: Observation, effect: Effect) -> bool:
     if any(effect.cause is None or effect.backward > error.backward for error in errors):
         return True
     return effect.backward and not observation.finished
-
-
-def _explain(showing: Sequence[Observation], lacking: list[Facts]) -> list[tuple[Term, ...]] | None:
-    """A few conjunctions that together hold for all of `showing`, and for none of `lacking`.
-
-    None if there are no such. What explains only a part is mostly chance.
-    """
-    if not lacking:
-        return [()]
-    terms = sorted(filter(_is_usable, dict.fromkeys(t for o in showing for t in o.facts.items())), key=_trust)
-    holds = {term: _mask(o.facts.get(term[0]) == term[1] for o in showing) for term in terms}
-    admits = {term: _mask(facts.get(term[0]) == term[1] for facts in lacking) for term in terms}
-    # Of terms that no trial tells apart, the most trusted stands for all.
-    distinct = {(holds[term], admits[term]): term for term in reversed(terms)}
-    useful = sorted((t for t in distinct.values() if admits[t] != (1 << len(lacking)) - 1), key=_trust)
-    candidates = dict(_conjunctions(useful, holds, admits, (), -1, -1))
-    supported = {c: mask for c, mask in candidates.items() if _is_supported(c, mask, showing)}
-    uncovered, chosen = (1 << len(showing)) - 1, []
-    while supported and uncovered and len(chosen) < MOST_CONJUNCTIONS:
-        best = max(supported, key=lambda c: (supported[c] & uncovered).bit_count() / _cost(*c) ** 0.25)
-        chosen.append(best)
-        uncovered &= ~supported.pop(best)
-    return None if uncovered else chosen
-
-
-def _conjunctions(
-    terms: list[Term],
-    holds: dict[Term, int],
-    admits: dict[Term, int],
-    prefix: tuple[Term, ...],
-    covered: int,
-    admitted: int,
-) -> Iterator[tuple[tuple[Term, ...], int]]:
-    """Each extension of `prefix` that admits no counterexample, with the trials that it covers."""
-    for index, term in enumerate(terms):
-        now_covered, now_admitted = covered & holds[term], admitted & admits[term]
-        if not now_covered or now_admitted == admitted:
-            continue
-        if not now_admitted:
-            yield (*prefix, term), now_covered
-        elif len(prefix) + 1 < MOST_TERMS:
-            yield from _conjunctions(
-                terms[index + 1 :], holds, admits, (*prefix, term), now_covered, now_admitted
-            )
-
-
-def _is_supported(terms: tuple[Term, ...], mask: int, showing: Sequence[Observation]) -> bool:
-    """Ranks and numbers agree by chance too easily for one sample to prove anything."""
-    weak = sum(map(_is_weak, terms))
-    return not weak or len({o.sample for index, o in enumerate(showing) if mask >> index & 1}) > weak
-
-
-def _is_weak(term: Term) -> bool:
-    fact, value = term
-    return fact.endswith(".rank") or (fact.endswith(".value") and value in NUMBER_CLASSES)
-
-
-def _is_usable(term: Term) -> bool:
-    """Which axis or index a sample names does not decide an effect."""
-    fact, value = term
-    is_place = fact.endswith(".value") and any(word in fact for word in ("dim", "axis", "index"))
-    return value != OPAQUE and not (is_place and value in NUMBER_CLASSES)
-
-
-def _cost(*terms: Term) -> int:
-    """Low for facts that are likely to be the true reason, and that a linter is likely to know."""
-    cheap = {("batched", YES), ("differentiated", YES)}
-    total = 0
-    for fact, value in terms:
-        is_cheap = fact in ("randomness", "training") or (fact.rpartition(".")[2], value) in cheap
-        total += 1 if is_cheap else 3 if _is_weak((fact, value)) else 2
-    return total
-
-
-def _trust(term: Term) -> tuple[int, int]:
-    """Of two terms that cost the same, the narrower comes first: it errs on the side of silence."""
-    fact, value = term
-    aspect = fact.rpartition(".")[2]
-    return _cost(term), NARROW_TO_WIDE.get((aspect, value), 0)
-
-
-def _mask(flags: Iterator[bool]) -> int:
-    return sum(1 << index for index, flag in enumerate(flags) if flag)
 
 
 def _merge(conditions: list[dict[str, tuple[str, ...]]]) -> list[Condition]:

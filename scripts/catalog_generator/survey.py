@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from catalog_generator import trials
-from catalog_generator.learning import Observation, learn
+from catalog_generator.explaining import Observation
+from catalog_generator.learning import learn
 from catalog_generator.samples import Slot, Source
 from catalog_generator.selection import Selection, Subject
 from catalog_generator.trials import Trial

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._vmap_internals import _vmap as legacy_vmap
-from torch.func import jvp, vjp, vmap
+from torch.func import grad, jvp, vjp, vmap
 from torch.utils._pytree import tree_map_only
 
 from catalog_generator import messages
@@ -77,9 +77,10 @@ class _Run:
         self._map(legacy_vmap, self._call)
 
     def vmap_grad(self) -> None:
+        # Not vjp: under grad the backward pass runs inside the transform, which splits composite ops.
         def gradient(operands: Operands, scale: torch.Tensor) -> None:
-            outputs, pull_back = vjp(*self._differentiable(operands))
-            pull_back([torch.ones_like(output) * scale for output in outputs])
+            function, primals = self._differentiable(operands)
+            grad(lambda each: sum((output * scale).sum().real for output in function(each)))(primals)
 
         self._map(vmap, gradient, randomness=self.trial.randomness)
 
