@@ -3,7 +3,8 @@
 from vmapguard_lint.flow.events import Escape, Spot
 from vmapguard_lint.flow.lattice import join_all
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import Const, Dict, Instance, Seq, Value, integer
+from vmapguard_lint.flow.objects import Instance
+from vmapguard_lint.flow.values import Const, Dict, Seq, Value, integer
 
 MAX_ITEMS = 64
 

@@ -1,6 +1,7 @@
 """Looking things up in classes and their bases."""
 
-from vmapguard_lint.flow.values import Class, External, Instance, Scope, Value, force
+from vmapguard_lint.flow.objects import Class, External, Instance, Scope, force
+from vmapguard_lint.flow.values import Value
 
 _ADD_NOTHING = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
 

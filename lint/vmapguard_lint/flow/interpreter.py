@@ -8,6 +8,7 @@ import libcst as cst
 from vmapguard_lint.flow.containers import extend
 from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.machine import Machine, OutOfBudget
+from vmapguard_lint.flow.objects import Invocation
 from vmapguard_lint.flow.protocols import items_of
 from vmapguard_lint.flow.python import (
     assignments,
@@ -22,7 +23,7 @@ from vmapguard_lint.flow.python import (
     operators,
     subscripts,
 )
-from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Const, Invocation, Seq, Value
+from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Const, Seq, Value
 
 MAX_STEPS = 40_000
 """Expressions evaluated for one root."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 
 from vmapguard_lint.flow.context import NO_LEVELS, Levels
+from vmapguard_lint.flow.objects import Either, Lazy, force
 from vmapguard_lint.flow.values import (
     NONE,
     NUMBER,
@@ -14,15 +15,12 @@ from vmapguard_lint.flow.values import (
     Const,
     Data,
     Dict,
-    Either,
-    Lazy,
     Plain,
     Seq,
     Shape,
     Tensor,
     Unknown,
     Value,
-    force,
 )
 
 MAX_OPTIONS = 4

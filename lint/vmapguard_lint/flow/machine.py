@@ -12,18 +12,8 @@ from typing import TYPE_CHECKING, Any
 from vmapguard_lint.flow.context import MAPPING, OUTSIDE, Context, Level
 from vmapguard_lint.flow.events import CustomOpCall, Event, OpProblem, SilentDifference, Site, Spot
 from vmapguard_lint.flow.lattice import join, leaves, map_leaves, sure_levels, tensors
-from vmapguard_lint.flow.values import (
-    Data,
-    Function,
-    Instance,
-    Invocation,
-    Scope,
-    Seq,
-    Tensor,
-    Transformed,
-    Unknown,
-    Value,
-)
+from vmapguard_lint.flow.objects import Function, Instance, Invocation, Scope, Transformed
+from vmapguard_lint.flow.values import Data, Seq, Tensor, Unknown, Value
 
 if TYPE_CHECKING:
     import libcst as cst

@@ -8,23 +8,8 @@ from vmapguard_lint.flow.events import HostRead, Spot, TruthTest
 from vmapguard_lint.flow.hierarchy import external_base, find_member
 from vmapguard_lint.flow.lattice import join_all
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    OTHER,
-    TEXT,
-    Class,
-    Const,
-    Dict,
-    Function,
-    Instance,
-    Invocation,
-    Partial,
-    Plain,
-    Seq,
-    Tensor,
-    Transformed,
-    Unknown,
-    Value,
-)
+from vmapguard_lint.flow.objects import Class, Function, Instance, Invocation, Partial, Transformed
+from vmapguard_lint.flow.values import OTHER, TEXT, Const, Dict, Plain, Seq, Tensor, Unknown, Value
 
 MAX_ROWS = 6  # A tensor with more is iterated as if their number were unknown.
 

@@ -14,25 +14,19 @@ from vmapguard_lint.flow.context import OUTSIDE
 from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.library import layers, mapping, unresolved
 from vmapguard_lint.flow.machine import Budget, Frame, Machine, OutOfBudget
-from vmapguard_lint.flow.python import functions, names
-from vmapguard_lint.flow.values import (
-    NUMBER,
-    UNKNOWN,
+from vmapguard_lint.flow.objects import (
     Class,
-    Dict,
     External,
     Function,
     Instance,
     Invocation,
     Partial,
     Scope,
-    Seq,
-    Tensor,
     Transformed,
-    Unknown,
-    Value,
     Wrapped,
 )
+from vmapguard_lint.flow.python import functions, names
+from vmapguard_lint.flow.values import NUMBER, UNKNOWN, Dict, Seq, Tensor, Unknown, Value
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.syntax import walk
 

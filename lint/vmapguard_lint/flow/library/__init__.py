@@ -28,23 +28,8 @@ from vmapguard_lint.flow.library import (
 from vmapguard_lint.flow.library.registry import MODELS
 from vmapguard_lint.flow.library.transforms import apply_declared_wrapper
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    NUMBER,
-    Class,
-    Const,
-    Dict,
-    Either,
-    External,
-    Instance,
-    Invocation,
-    Native,
-    Partial,
-    Plain,
-    Seq,
-    Tensor,
-    Unknown,
-    Value,
-)
+from vmapguard_lint.flow.objects import Class, Either, External, Instance, Invocation, Native, Partial
+from vmapguard_lint.flow.values import NUMBER, Const, Dict, Plain, Seq, Tensor, Unknown, Value
 
 __all__ = [
     "apply_declared_wrapper",

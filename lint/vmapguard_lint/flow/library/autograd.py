@@ -10,19 +10,8 @@ from vmapguard_lint.flow.library import derivatives, factories, results
 from vmapguard_lint.flow.library.entering import run_under
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    FALSE,
-    NONE,
-    TRUE,
-    Backward,
-    Const,
-    Invocation,
-    Seq,
-    Tensor,
-    Transformed,
-    Unknown,
-    Value,
-)
+from vmapguard_lint.flow.objects import Invocation, Transformed
+from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Backward, Const, Seq, Tensor, Unknown, Value
 
 Feature = Literal["backward", "requires_grad", "checkpoint", "functional"]
 
@@ -54,7 +43,7 @@ def _require_grad(name: str, m: Machine, call: Invocation) -> Value:
     if name == "retain_grad" or not isinstance(tensor, (Tensor, Unknown)):
         return NONE
     if call.get(1, "requires_grad", default=TRUE) != TRUE:
-        changed = replace(tensor, sources=frozenset(), tape=()) if isinstance(tensor, Tensor) else tensor
+        changed = tensor.detached() if isinstance(tensor, Tensor) else tensor
     else:
         changed = replace(factories.as_leaf(tensor), opaque=not isinstance(tensor, Tensor) or tensor.opaque)
     results.rebind(m, tensor, changed)

@@ -8,22 +8,9 @@ from vmapguard_lint.flow.hierarchy import all_fields
 from vmapguard_lint.flow.lattice import join_all
 from vmapguard_lint.flow.library.registry import MODELS, model, named_model
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import External, Invocation, Partial
 from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host
-from vmapguard_lint.flow.values import (
-    NONE,
-    OTHER,
-    TEXT,
-    UNKNOWN,
-    Const,
-    Dict,
-    External,
-    Invocation,
-    Partial,
-    Plain,
-    Seq,
-    Value,
-    text,
-)
+from vmapguard_lint.flow.values import NONE, OTHER, TEXT, UNKNOWN, Const, Dict, Plain, Seq, Value, text
 
 _LIST, _DICT = "builtins.list", "builtins.dict"
 

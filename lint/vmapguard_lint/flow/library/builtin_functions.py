@@ -7,26 +7,28 @@ from vmapguard_lint.flow.lattice import join_all, vague
 from vmapguard_lint.flow.library import layers, tensors
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
-from vmapguard_lint.flow.values import (
-    NONE,
-    NUMBER,
-    TEXT,
+from vmapguard_lint.flow.objects import (
     Class,
-    Const,
     Descriptor,
-    Dict,
     External,
     Function,
     Instance,
     Invocation,
     Partial,
+    Super,
+    Transformed,
+)
+from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
+from vmapguard_lint.flow.values import (
+    NONE,
+    NUMBER,
+    TEXT,
+    Const,
+    Dict,
     Plain,
     Seq,
     Slice,
-    Super,
     Tensor,
-    Transformed,
     Unknown,
     Value,
     flag,

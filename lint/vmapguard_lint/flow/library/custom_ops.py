@@ -13,20 +13,8 @@ from vmapguard_lint.flow.lattice import map_leaves, sure_levels
 from vmapguard_lint.flow.library import results, tensors
 from vmapguard_lint.flow.library.registry import model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    FALSE,
-    NONE,
-    TRUE,
-    Backward,
-    Class,
-    External,
-    Instance,
-    Invocation,
-    Native,
-    Seq,
-    Tensor,
-    Value,
-)
+from vmapguard_lint.flow.objects import Class, External, Instance, Invocation, Native
+from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Backward, Seq, Tensor, Value
 from vmapguard_lint.ops.index import CustomOp, op_index
 
 _CONTEXT = "torch.autograd.function.FunctionCtx"

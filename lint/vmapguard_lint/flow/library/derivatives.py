@@ -8,20 +8,8 @@ from vmapguard_lint.flow.library import results
 from vmapguard_lint.flow.library.entering import run_under
 from vmapguard_lint.flow.library.registry import model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    FALSE,
-    TRUE,
-    Backward,
-    Const,
-    Invocation,
-    Native,
-    Seq,
-    Tensor,
-    Transformed,
-    Unknown,
-    Value,
-    integer,
-)
+from vmapguard_lint.flow.objects import Invocation, Native, Transformed
+from vmapguard_lint.flow.values import FALSE, TRUE, Backward, Const, Seq, Tensor, Unknown, Value, integer
 
 
 def run(m: Machine, transformed: Transformed, level: Level, call: Invocation) -> Value:

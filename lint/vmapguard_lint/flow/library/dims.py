@@ -8,17 +8,15 @@ from vmapguard_lint.flow.events import Step
 from vmapguard_lint.flow.hierarchy import external_bases, is_fully_known, lineage
 from vmapguard_lint.flow.lattice import leaves, map_leaves, vague
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Class, Function, Instance
 from vmapguard_lint.flow.values import (
     ARRAY,
     NONE,
     NUMBER,
     TEXT,
-    Class,
     Const,
     Data,
     Dict,
-    Function,
-    Instance,
     Plain,
     Seq,
     Tensor,

@@ -8,7 +8,8 @@ from vmapguard_lint.flow.library import effects, tensors
 from vmapguard_lint.flow.library.effects import TorchCall
 from vmapguard_lint.flow.library.registry import model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import FALSE, NONE, TRUE, External, Instance, Invocation, Native, Value
+from vmapguard_lint.flow.objects import External, Instance, Invocation, Native
+from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Value
 
 _PACKAGE = "torch.distributions"
 _WRAPPERS = (f"{_PACKAGE}.Independent", f"{_PACKAGE}.TransformedDistribution")

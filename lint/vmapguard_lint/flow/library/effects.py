@@ -11,19 +11,8 @@ from vmapguard_lint.flow.context import DIFFERENTIATING, MAPPING, REVERSE, Conte
 from vmapguard_lint.flow.lattice import leaves, possible_levels, sure_levels, tensors, vague
 from vmapguard_lint.flow.library import remedies
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    NUMBER,
-    TEXT,
-    UNKNOWN,
-    Backward,
-    Const,
-    External,
-    Invocation,
-    Seq,
-    Tensor,
-    Unknown,
-    Value,
-)
+from vmapguard_lint.flow.objects import External, Invocation
+from vmapguard_lint.flow.values import NUMBER, TEXT, UNKNOWN, Backward, Const, Seq, Tensor, Unknown, Value
 
 Sources = frozenset[object]
 _SPELT_OUT = re.compile("gelu|silu|mish")

@@ -7,7 +7,7 @@ from vmapguard_lint.flow.events import Step
 from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.library import layers
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
+from vmapguard_lint.flow.objects import (
     Class,
     Either,
     External,
@@ -17,9 +17,9 @@ from vmapguard_lint.flow.values import (
     Native,
     Partial,
     Transformed,
-    Value,
     Wrapped,
 )
+from vmapguard_lint.flow.values import Value
 
 NO_SITES = frozenset({"grad", "grad_and_value", "vjp", "jvp"})
 """Transforms that batch nothing."""

@@ -8,6 +8,7 @@ from vmapguard_lint.flow.lattice import vague
 from vmapguard_lint.flow.library import results, shapes, tensors
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import External, Invocation
 from vmapguard_lint.flow.protocols import read_on_host
 from vmapguard_lint.flow.values import (
     FALSE,
@@ -15,9 +16,7 @@ from vmapguard_lint.flow.values import (
     NUMBER,
     TRUE,
     Const,
-    External,
     Factory,
-    Invocation,
     Seq,
     Shape,
     Tensor,
@@ -34,14 +33,10 @@ def _from_sizes(name: str, m: Machine, call: Invocation) -> Value:
     made = tensors.call(m, f"torch.{name}", call)
     if not isinstance(made, Tensor):
         return made
-    if name != "linspace":  # Any tensor among the arguments is read as a number.
-        made = replace(
-            made, levels=made.levels if "rand" in name else frozenset(), sources=frozenset(), tape=()
-        )
-        made = made if "rand" in name else replace(made, maybe=frozenset())
-    return _finished(
-        replace(made, shape=_requested_shape(name, call), factory=_factory(m, call)), call, False
-    )
+    if name != "linspace" and "rand" not in name:  # A tensor among the arguments is read as a number.
+        made = results.derive(m, [])
+    made = replace(made, shape=_requested_shape(name, call), factory=_factory(m, call))
+    return _finished(made, call, False)
 
 
 @named_model("torch", *(f"{name}_like" for name in _FILLED))
@@ -52,11 +47,8 @@ def _like(name: str, m: Machine, call: Invocation) -> Value:
     if "rand" in name:  # With randomness="same" there is one draw for all samples.
         made = replace(made, levels=frozenset(lv for lv in made.levels if lv.randomness == "different"))
     known = template if isinstance(template, Tensor) else Tensor()
-    return _finished(
-        replace(made, shape=known.shape, sources=frozenset(), tape=(), factory=_factory(m, call)),
-        call,
-        known.boolean,
-    )
+    made = replace(made.detached(), shape=known.shape, factory=_factory(m, call))
+    return _finished(made, call, known.boolean)
 
 
 @named_model("torch.Tensor", "new_zeros", "new_ones", "new_empty", "new_full")
@@ -75,16 +67,14 @@ def _from_data(name: str, m: Machine, call: Invocation) -> Value:
             read_on_host(m, tensor, call.spot, f"`torch.{name}` of a list")
         shape = _shape_of_data(data)
         return _finished(results.derive(m, [], shape), call, _holds_bools(data))
-    if isinstance(data, Tensor) and data.levels and not data.wrapped and name in ("tensor", "new_tensor"):
-        m.emit(
-            OpProblem(spot=call.spot, spelling=f"torch.{name}", problem="unsupported", op="aten::detach_"),
-            data,
-        )
-    known = (
-        data if isinstance(data, Tensor) else Tensor(shape=_shape_of_data(data) if name.islower() else None)
-    )
-    made = results.derive(m, [data], known.shape, differentiable=name.startswith("as"))
-    return _finished(made, call, known.boolean)
+    if not isinstance(data, Tensor):  # For the legacy constructors, a number is a size.
+        made = results.derive(m, [data], _shape_of_data(data) if name.islower() else None)
+        return _finished(made, call, None)
+    if name == "tensor" and data.levels and not data.wrapped:  # It detaches its copy in place.
+        event = OpProblem(spot=call.spot, spelling="torch.tensor", problem="unsupported", op="aten::detach_")
+        m.emit(event, data)
+    made = results.derive(m, [data], data.shape, differentiable=name.startswith("as"))
+    return _finished(made, call, data.boolean)
 
 
 @model("torch.Tensor", "new_tensor")

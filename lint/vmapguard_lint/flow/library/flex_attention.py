@@ -8,7 +8,8 @@ from vmapguard_lint.flow.library import results
 from vmapguard_lint.flow.library.entering import run_under
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import NONE, Function, Invocation, Native, Tensor, Transformed, Value
+from vmapguard_lint.flow.objects import Function, Invocation, Native, Transformed
+from vmapguard_lint.flow.values import NONE, Tensor, Value
 
 _MODULE = "torch.nn.attention.flex_attention"
 _MASK_ARGUMENTS, _SCORE_ARGUMENTS = 4, 5

@@ -7,19 +7,9 @@ from vmapguard_lint.flow.library import layers
 from vmapguard_lint.flow.library.module_methods import modules_of
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Instance, Invocation, Native
 from vmapguard_lint.flow.protocols import any_item
-from vmapguard_lint.flow.values import (
-    NONE,
-    Const,
-    Data,
-    Dict,
-    Instance,
-    Invocation,
-    Native,
-    Seq,
-    Tensor,
-    Value,
-)
+from vmapguard_lint.flow.values import NONE, Const, Data, Dict, Seq, Tensor, Value
 
 
 @model("torch.func", "functional_call")

@@ -8,8 +8,9 @@ from vmapguard_lint.flow.hierarchy import external_base
 from vmapguard_lint.flow.lattice import tensors
 from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import External, Instance, Invocation
 from vmapguard_lint.flow.protocols import any_item, read_on_host
-from vmapguard_lint.flow.values import ARRAY, NONE, NUMBER, OTHER, External, Instance, Invocation, Seq, Value
+from vmapguard_lint.flow.values import ARRAY, NONE, NUMBER, OTHER, Seq, Value
 
 _NUMERIC = ("math", "cmath", "statistics", "numpy", "scipy")
 # These call the tensor's own methods, or look only at its shape.

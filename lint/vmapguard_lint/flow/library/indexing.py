@@ -11,19 +11,8 @@ from vmapguard_lint.flow.lattice import tensors, vague
 from vmapguard_lint.flow.library import effects, results
 from vmapguard_lint.flow.library.effects import TorchCall
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    NONE,
-    NUMBER,
-    TEXT,
-    Backward,
-    Const,
-    Invocation,
-    Seq,
-    Shape,
-    Slice,
-    Tensor,
-    Value,
-)
+from vmapguard_lint.flow.objects import Invocation
+from vmapguard_lint.flow.values import NONE, NUMBER, TEXT, Backward, Const, Seq, Shape, Slice, Tensor, Value
 
 _ELLIPSIS = Const(...)
 

@@ -13,25 +13,9 @@ from vmapguard_lint.flow.library import effects, factories, results, tensors, un
 from vmapguard_lint.flow.library.effects import TorchCall
 from vmapguard_lint.flow.library.registry import MODELS
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Either, External, Instance, Invocation, Native, Partial
 from vmapguard_lint.flow.protocols import items_of
-from vmapguard_lint.flow.values import (
-    FALSE,
-    NONE,
-    TRUE,
-    UNKNOWN,
-    Dict,
-    Either,
-    External,
-    Instance,
-    Invocation,
-    Native,
-    Partial,
-    Seq,
-    Shape,
-    Slice,
-    Tensor,
-    Value,
-)
+from vmapguard_lint.flow.values import FALSE, NONE, TRUE, UNKNOWN, Dict, Seq, Shape, Slice, Tensor, Value
 
 MODULE = "torch.nn.Module"
 ITEMS = "_modules"

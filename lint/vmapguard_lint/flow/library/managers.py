@@ -2,7 +2,8 @@
 
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import FALSE, TRUE, Const, Invocation, Manager, Value, Wrapped
+from vmapguard_lint.flow.objects import Invocation, Manager, Wrapped
+from vmapguard_lint.flow.values import FALSE, TRUE, Const, Value
 
 
 @named_model("torch", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")

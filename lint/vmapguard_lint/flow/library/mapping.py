@@ -9,17 +9,8 @@ from vmapguard_lint.flow.lattice import leaves
 from vmapguard_lint.flow.library import dims
 from vmapguard_lint.flow.library.entering import run_under
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    NONE,
-    OTHER,
-    UNKNOWN,
-    Const,
-    Invocation,
-    Seq,
-    Tensor,
-    Transformed,
-    Value,
-)
+from vmapguard_lint.flow.objects import Invocation, Transformed
+from vmapguard_lint.flow.values import NONE, OTHER, UNKNOWN, Const, Seq, Tensor, Value
 
 
 def in_dims_of(mapped: Transformed) -> Value:

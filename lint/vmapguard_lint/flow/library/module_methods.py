@@ -8,21 +8,8 @@ from vmapguard_lint.flow.library import layers
 from vmapguard_lint.flow.library.layers import HOOKS, ITEMS, MODULE
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    FALSE,
-    NONE,
-    TEXT,
-    TRUE,
-    Dict,
-    External,
-    Instance,
-    Invocation,
-    Native,
-    Seq,
-    Tensor,
-    Value,
-    text,
-)
+from vmapguard_lint.flow.objects import External, Instance, Invocation, Native
+from vmapguard_lint.flow.values import FALSE, NONE, TEXT, TRUE, Dict, Seq, Tensor, Value, text
 
 
 def modules_of(value: Value) -> list[Instance]:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import Invocation, Value
+from vmapguard_lint.flow.objects import Invocation
+from vmapguard_lint.flow.values import Value
 
 Model = Callable[[Machine, Invocation], Value]
 NamedModel = Callable[[str, Machine, Invocation], Value]

@@ -7,7 +7,8 @@ from vmapguard_lint.flow.context import Context
 from vmapguard_lint.flow.lattice import leaves
 from vmapguard_lint.flow.library.registry import model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import FALSE, NONE, External, Invocation, Manager, Value
+from vmapguard_lint.flow.objects import External, Invocation, Manager
+from vmapguard_lint.flow.values import FALSE, NONE, Value
 
 _FUSED_ATTENTION = "scaled_dot_product"
 _FAST_PATH = "_native_multi_head_attention|_transformer_encoder_layer_fwd"

@@ -5,19 +5,8 @@ from itertools import zip_longest
 
 from vmapguard_lint.flow.lattice import vague
 from vmapguard_lint.flow.library.registry import listed
-from vmapguard_lint.flow.values import (
-    FALSE,
-    NONE,
-    NUMBER,
-    TRUE,
-    Const,
-    Invocation,
-    Seq,
-    Shape,
-    Tensor,
-    Value,
-    integer,
-)
+from vmapguard_lint.flow.objects import Invocation
+from vmapguard_lint.flow.values import FALSE, NONE, NUMBER, TRUE, Const, Seq, Shape, Tensor, Value, integer
 
 Rule = Callable[[Shape, Invocation], Shape | None]
 
@@ -171,7 +160,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("matmul", "mm", "mv", "bmm"), _multiplied),
     **dict.fromkeys(("linear", "scaled_dot_product_attention"), _last_changed),
     **dict.fromkeys(
-        listed("permute movedim narrow pad conv1d conv2d conv3d index_select gather chunk split topk sort"),
+        listed("permute movedim narrow pad conv1d conv2d conv3d index_select chunk split topk sort"),
         _same_rank,
     ),
 }

@@ -7,14 +7,9 @@ from vmapguard_lint.flow.lattice import join_all, leaves, map_leaves
 from vmapguard_lint.flow.library import unresolved
 from vmapguard_lint.flow.library.registry import listed, model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
-from vmapguard_lint.flow.values import (
-    NONE,
-    NUMBER,
+from vmapguard_lint.flow.objects import (
     Class,
-    Const,
     Descriptor,
-    Dict,
     External,
     Instance,
     Invocation,
@@ -22,11 +17,9 @@ from vmapguard_lint.flow.values import (
     Native,
     Partial,
     Scope,
-    Seq,
-    Tensor,
-    Value,
-    text,
 )
+from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
+from vmapguard_lint.flow.values import NONE, NUMBER, Const, Dict, Seq, Tensor, Value, text
 
 _OPERATORS = listed("add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem")
 _EXPECT_ERRORS = ("raises", "suppress", "assertRaises", "assertRaisesRegex")

@@ -1,7 +1,6 @@
 """The attributes of tensors, and the calls that look only at their metadata or read them on the host."""
 
 import math
-from dataclasses import replace
 
 from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
 from vmapguard_lint.flow.events import AutogradCall, SilentDifference, Spot
@@ -9,6 +8,7 @@ from vmapguard_lint.flow.lattice import possible_levels
 from vmapguard_lint.flow.library import factories, results, shapes, tensors
 from vmapguard_lint.flow.library.registry import MODELS, listed, model, named_model
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import External, Invocation, Partial
 from vmapguard_lint.flow.protocols import read_on_host
 from vmapguard_lint.flow.values import (
     ARRAY,
@@ -16,13 +16,11 @@ from vmapguard_lint.flow.values import (
     NONE,
     NUMBER,
     OTHER,
+    TEXT,
     TRUE,
     UNKNOWN,
     Const,
     Dict,
-    External,
-    Invocation,
-    Partial,
     Plain,
     Seq,
     Tensor,
@@ -58,7 +56,7 @@ def read(m: Machine, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
     if owner.opaque and name in ("items", "values", "keys", "get"):
         return Partial(External(f"builtins.dict.{name}"), Invocation(spot, (Dict({}, owner),)))
     if name in _METADATA:
-        return OTHER
+        return TEXT if name == "device" else OTHER  # A device stands where its name can.
     is_method = name != "grad" and _is_method(m, name)
     return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,))) if is_method else m.unknown()
 
@@ -99,7 +97,7 @@ def _data(m: Machine, tensor: Tensor, spot: Spot) -> Value:
         return m.unknown()
     if tensor.levels and not tensor.wrapped and m.context.has(FUNCTORCH_BATCHING):
         m.emit(AutogradCall(spot=spot, feature="data", operation="`.data`"), tensor)
-    return replace(tensor, sources=frozenset(), tape=())
+    return tensor.detached()
 
 
 def _shape_of(call: Invocation) -> tuple[int | None, ...] | None:

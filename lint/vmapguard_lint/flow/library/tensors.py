@@ -10,28 +10,17 @@ from vmapguard_lint.flow.library import effects, results, shapes, unresolved
 from vmapguard_lint.flow.library.effects import TorchCall
 from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import (
-    NONE,
-    OTHER,
-    TEXT,
-    Const,
-    External,
-    Invocation,
-    Seq,
-    Shape,
-    Tensor,
-    Value,
-)
+from vmapguard_lint.flow.objects import External, Invocation
+from vmapguard_lint.flow.values import NONE, OTHER, TEXT, Const, Seq, Shape, Tensor, Value
 
 # These take only a shape, a dtype or a device from their other arguments.
 _FOLLOW_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
 _EACH_ON_ITS_OWN = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
-_KEEP_DTYPE = listed(
-    "and or xor invert rand ror rxor clone contiguous cpu cuda reshape flatten tril triu roll "
-    "flip repeat bitwise_and bitwise_or bitwise_xor bitwise_not stack cat"
-)
+_BITWISE = listed("and or xor invert rand ror rxor bitwise_and bitwise_or bitwise_xor bitwise_not")
+_KEEP_DTYPE = listed("clone contiguous cpu cuda reshape flatten tril triu roll flip repeat")
 _COPIES = frozenset({"clone", "contiguous", "to", "type_as", "float", "double"})
 _ARITHMETIC = listed("add sub mul truediv floordiv mod pow neg pos radd rsub rmul rtruediv rpow")
+_RESIZING = listed("resize resize_as set")
 _WITH_INDICES = frozenset({"max", "min", "median", "nanmedian"})
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__" for name in listed("add sub mul truediv floordiv mod pow and or xor lshift rshift")
@@ -101,15 +90,11 @@ def _is_refused(m: Machine, name: str, given: Invocation) -> bool:
 
 def _changed_in_place(m: Machine, op: TorchCall, target: Tensor) -> Tensor:
     computed = result_of(m, op, op.call.values)
-    # Only ops such as unsqueeze_ change the shape, and those are views.
-    is_reshaped = any(
-        "view" in o.tags for o in m.catalog.overloads(f"aten::{op.spelling.name.rpartition('.')[2][:-1]}")
-    )
-    changed = replace(
-        target, sources=computed.sources, tape=computed.tape, shape=None if is_reshaped else target.shape
-    )
-    if m.context.no_grad:
-        changed = replace(changed, sources=target.sources, tape=target.tape)
+    name = op.spelling.name.rpartition(".")[2].removesuffix("_")
+    is_view = any("view" in overload.tags for overload in m.catalog.overloads(f"aten::{name}"))
+    changed = replace(target, shape=None if is_view or name in _RESIZING else target.shape)
+    if not m.context.no_grad:
+        changed = replace(changed, sources=computed.sources, tape=computed.tape)
     results.rebind(m, target, changed)
     return changed
 
@@ -118,15 +103,9 @@ def _result(m: Machine, op: TorchCall, name: str) -> Value:
     given, spelling = op.call, op.spelling
     first = given.get(0, "input")
     if name in _EACH_ON_ITS_OWN:
-        parts = first.items if isinstance(first, Seq) else given.positional
-        each: list[Value] = [result_of(m, op, [part]) for part in parts]
-        is_single = len(each) == 1 and name.startswith("atleast") and not isinstance(first, Seq)
-        return (
-            each[0] if is_single else Seq("tuple", each, None if given.rest is None and each else m.unknown())
-        )
-    tensor = result_of(
-        m, op, [first] if name in _FOLLOW_FIRST else given.values, _shape(spelling, name, given)
-    )
+        return _each_on_its_own(m, op, name)
+    inputs = [first] if name in _FOLLOW_FIRST else given.values
+    tensor = result_of(m, op, inputs, _shape(spelling, name, given))
     if isinstance(first, Tensor):
         tensor = _like_first(tensor, first, spelling, name, given)
     if name in _WITH_INDICES:
@@ -137,6 +116,15 @@ def _result(m: Machine, op: TorchCall, name: str) -> Value:
         at = shapes.axis(given.get(1, "dim", default=Const(0)), len(first.shape))
         tensor = replace(tensor, shape=None if at is None else first.shape[:at] + first.shape[at + 1 :])
     return packed(m, spelling, tensor)
+
+
+def _each_on_its_own(m: Machine, op: TorchCall, name: str) -> Value:
+    first = op.call.get(0)
+    parts = first if isinstance(first, Seq) else Seq("tuple", list(op.call.positional), op.call.rest)
+    each: list[Value] = [result_of(m, op, [part]) for part in parts.items]
+    if name.startswith("atleast") and parts.members == [first]:
+        return each[0] if each else m.unknown()
+    return Seq("tuple", each, parts.rest and m.unknown())
 
 
 def _shape(spelling: Spelling, name: str, given: Invocation) -> Shape | None:
@@ -150,18 +138,14 @@ def _shape(spelling: Spelling, name: str, given: Invocation) -> Shape | None:
 def _like_first(tensor: Tensor, first: Tensor, spelling: Spelling, name: str, given: Invocation) -> Tensor:
     """Carry over what the result shares with the op's first argument."""
     dtypes = [value.name for value in given.values if isinstance(value, External)]
+    is_moved = name == "to" and vague(given.get(1, "device")) == TEXT
     if "torch.bool" in dtypes:
         tensor = replace(tensor, boolean=True)
-    elif (
-        (
-            tensor.boolean is None
-            and (spelling.view or name in _KEEP_DTYPE)
-            and not dtypes
-            and name not in _COPIES
+    elif name in _BITWISE:
+        tensor = replace(
+            tensor, boolean=all(isinstance(v, Tensor) and v.boolean for v in given.values) or None
         )
-        or name in ("clone", "contiguous")
-        or (name == "to" and vague(given.get(1, "device")) == TEXT)
-    ):
+    elif not dtypes and (is_moved or name in _KEEP_DTYPE or (spelling.view and name not in _COPIES)):
         tensor = replace(tensor, boolean=first.boolean)
     if name in _COPIES or spelling.view:
         tensor = replace(tensor, factory=first.factory)
@@ -178,4 +162,4 @@ def _extremum(m: Machine, tensor: Tensor, given: Invocation) -> Value:
         return tensor
     if not isinstance(second, Const):
         return replace(tensor, opaque=True, shape=None)
-    return Seq("results", [tensor, replace(tensor, sources=frozenset(), tape=())], None, m.context)
+    return Seq("results", [tensor, tensor.detached()], None, m.context)

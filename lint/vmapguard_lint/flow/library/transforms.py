@@ -8,7 +8,8 @@ from vmapguard_lint.flow.library import derivatives, dims, mapping
 from vmapguard_lint.flow.library.entering import NO_SITES
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import NONE, Const, Invocation, Native, Transformed, Value, text
+from vmapguard_lint.flow.objects import Invocation, Native, Transformed
+from vmapguard_lint.flow.values import NONE, Const, Value, text
 
 LEGACY_VMAP = "torch.legacy_vmap"
 _MODES = {"grad": Mode.GRAD, "grad_and_value": Mode.GRAD, "jacrev": Mode.JACREV, "jacfwd": Mode.JACFWD}

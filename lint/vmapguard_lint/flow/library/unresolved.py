@@ -3,7 +3,8 @@
 from vmapguard_lint.flow.containers import forget_order
 from vmapguard_lint.flow.hierarchy import external_base
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.values import UNKNOWN, Class, Const, Dict, Either, Instance, Invocation, Seq, Value
+from vmapguard_lint.flow.objects import Class, Either, Instance, Invocation
+from vmapguard_lint.flow.values import UNKNOWN, Const, Dict, Seq, Value
 
 
 def call(m: Machine, given: Invocation, *, may_change_arguments: bool = False) -> Value:

@@ -6,9 +6,10 @@ from vmapguard_lint.flow.containers import extend, forget_order
 from vmapguard_lint.flow.lattice import join_all
 from vmapguard_lint.flow.library import tensors
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Invocation
 from vmapguard_lint.flow.protocols import items_of
 from vmapguard_lint.flow.python import attributes, names, operators, subscripts
-from vmapguard_lint.flow.values import Dict, Invocation, Seq, Tensor, Value
+from vmapguard_lint.flow.values import Dict, Seq, Tensor, Value
 
 
 def assign(m: Machine, target: cst.BaseExpression, value: Value) -> None:

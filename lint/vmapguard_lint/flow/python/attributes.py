@@ -7,10 +7,7 @@ from vmapguard_lint.flow.hierarchy import all_fields, find_member
 from vmapguard_lint.flow.lattice import join_all, vague
 from vmapguard_lint.flow.library import layers, tensor_members
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.python import names
-from vmapguard_lint.flow.values import (
-    NONE,
-    TEXT,
+from vmapguard_lint.flow.objects import (
     Class,
     Descriptor,
     Either,
@@ -20,13 +17,12 @@ from vmapguard_lint.flow.values import (
     Invocation,
     Namespace,
     Partial,
-    Seq,
     Super,
-    Tensor,
     Transformed,
-    Value,
     Wrapped,
 )
+from vmapguard_lint.flow.python import names
+from vmapguard_lint.flow.values import NONE, TEXT, Seq, Tensor, Value
 
 
 def read(m: Machine, owner: Value, name: str, spot: Spot) -> Value:

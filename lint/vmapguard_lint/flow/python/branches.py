@@ -9,10 +9,11 @@ import libcst as cst
 from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.lattice import join
 from vmapguard_lint.flow.machine import Machine, Names
+from vmapguard_lint.flow.objects import Instance, Invocation, Manager
 from vmapguard_lint.flow.protocols import truth
 from vmapguard_lint.flow.python import names, operators
 from vmapguard_lint.flow.python.assignments import assign
-from vmapguard_lint.flow.values import Instance, Invocation, Manager, Value
+from vmapguard_lint.flow.values import Value
 from vmapguard_lint.project.syntax import statements_of, walk
 
 Path = Callable[[], bool]

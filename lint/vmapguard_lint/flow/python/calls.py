@@ -8,13 +8,9 @@ from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.lattice import join_all
 from vmapguard_lint.flow.library import transforms, unresolved
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.protocols import items_of
-from vmapguard_lint.flow.python import classes, functions
-from vmapguard_lint.flow.values import (
-    NONE,
+from vmapguard_lint.flow.objects import (
     Class,
     Descriptor,
-    Dict,
     Either,
     External,
     Function,
@@ -23,11 +19,12 @@ from vmapguard_lint.flow.values import (
     Manager,
     Native,
     Partial,
-    Seq,
     Transformed,
-    Value,
     Wrapped,
 )
+from vmapguard_lint.flow.protocols import items_of
+from vmapguard_lint.flow.python import classes, functions
+from vmapguard_lint.flow.values import NONE, Dict, Seq, Value
 
 
 def evaluate_call(m: Machine, node: cst.Call) -> Value:

@@ -7,8 +7,9 @@ import libcst as cst
 from vmapguard_lint.flow import library
 from vmapguard_lint.flow.hierarchy import all_fields, external_bases, find_member, is_fully_known, lineage
 from vmapguard_lint.flow.machine import Frame, Machine
+from vmapguard_lint.flow.objects import Class, Instance, Invocation, Native, Scope
 from vmapguard_lint.flow.python.functions import bind_definition, decorate
-from vmapguard_lint.flow.values import Class, Instance, Invocation, Native, Scope, Seq, Value
+from vmapguard_lint.flow.values import Seq, Value
 from vmapguard_lint.project.syntax import statements_of
 
 

@@ -11,24 +11,10 @@ from vmapguard_lint.flow.events import Spot, Step
 from vmapguard_lint.flow.lattice import join_all, map_leaves, sure_levels, vague
 from vmapguard_lint.flow.library import custom_ops, unresolved
 from vmapguard_lint.flow.machine import Frame, Machine
+from vmapguard_lint.flow.objects import Function, Invocation, Partial, Scope, Transformed, Wrapped
 from vmapguard_lint.flow.outline import words
 from vmapguard_lint.flow.python import names
-from vmapguard_lint.flow.values import (
-    NONE,
-    Const,
-    Data,
-    Dict,
-    Function,
-    Invocation,
-    Partial,
-    Plain,
-    Scope,
-    Seq,
-    Tensor,
-    Transformed,
-    Value,
-    Wrapped,
-)
+from vmapguard_lint.flow.values import NONE, Const, Data, Dict, Plain, Seq, Tensor, Value
 
 MAX_DEPTH = 48
 MAX_LEVELS = 8

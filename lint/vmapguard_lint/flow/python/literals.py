@@ -4,8 +4,9 @@ import libcst as cst
 
 from vmapguard_lint.flow.containers import concatenate, set_item
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Invocation
 from vmapguard_lint.flow.protocols import items_of, read_on_host
-from vmapguard_lint.flow.values import NUMBER, TEXT, Const, Dict, Invocation, Seq, Tensor, Value
+from vmapguard_lint.flow.values import NUMBER, TEXT, Const, Dict, Seq, Tensor, Value
 
 _LONGEST_LITERAL = 200
 

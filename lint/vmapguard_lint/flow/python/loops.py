@@ -9,11 +9,12 @@ import libcst as cst
 from vmapguard_lint.flow.containers import extend, set_item
 from vmapguard_lint.flow.lattice import advance, join_all
 from vmapguard_lint.flow.machine import Exits, Machine
+from vmapguard_lint.flow.objects import Scope
 from vmapguard_lint.flow.protocols import items_of
 from vmapguard_lint.flow.python import operators
 from vmapguard_lint.flow.python.assignments import assign
 from vmapguard_lint.flow.python.branches import merge
-from vmapguard_lint.flow.values import Dict, Scope, Seq, Value
+from vmapguard_lint.flow.values import Dict, Seq, Value
 
 MAX_UNROLLED = 24
 MAX_SURE_PASSES = 5

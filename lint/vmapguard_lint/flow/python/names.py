@@ -9,18 +9,8 @@ from vmapguard_lint.flow import library
 from vmapguard_lint.flow.context import OUTSIDE
 from vmapguard_lint.flow.events import Escape, Spot
 from vmapguard_lint.flow.machine import Frame, Machine
-from vmapguard_lint.flow.values import (
-    TEXT,
-    UNKNOWN,
-    External,
-    Lazy,
-    Namespace,
-    Native,
-    Scope,
-    Unknown,
-    Value,
-    force,
-)
+from vmapguard_lint.flow.objects import External, Lazy, Namespace, Native, Scope, force
+from vmapguard_lint.flow.values import TEXT, UNKNOWN, Unknown, Value
 from vmapguard_lint.project import Module
 
 

@@ -12,6 +12,7 @@ from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.lattice import join, join_all, possible_levels, vague
 from vmapguard_lint.flow.library import tensors
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Either, Instance, Invocation
 from vmapguard_lint.flow.protocols import read_on_host, truth
 from vmapguard_lint.flow.values import (
     ARRAY,
@@ -21,9 +22,6 @@ from vmapguard_lint.flow.values import (
     TEXT,
     Const,
     Dict,
-    Either,
-    Instance,
-    Invocation,
     Plain,
     Seq,
     Tensor,

@@ -7,17 +7,14 @@ from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.lattice import join_all, possible_levels, vague
 from vmapguard_lint.flow.library import indexing
 from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.protocols import read_on_host
 from vmapguard_lint.flow.values import (
     ARRAY,
     NONE,
     OTHER,
-    Class,
     Const,
     Dict,
-    External,
-    Instance,
-    Invocation,
     Plain,
     Seq,
     Slice,
