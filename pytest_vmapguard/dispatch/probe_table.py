@@ -15,12 +15,14 @@ _WRITTEN = r"Tensor\([^)]*![^)]*\)( \w+)?"
 _IN_PLACE = re.compile(rf"{_WRITTEN}(,.*)?\) -> {_WRITTEN}")
 
 
-def can_loop(schema: ops.FunctionSchema) -> bool:
+def can_loop(schema: ops.FunctionSchema, legacy: bool = False) -> bool:
     """Whether the fallback takes an op of this schema, and does not raise.
 
     From the schema's text, which is ten times as fast to read as its objects.
     """
     signature = str(schema).partition("(")[2]
+    if legacy:  # It takes a list of optional tensors, which is how ops get their indices.
+        signature = signature.replace("Tensor?[]", "list")
     parameters, _, results = signature.rpartition(") -> ")
     if "Tensor" not in parameters or _TENSOR_LIST.search(signature):
         return False
@@ -74,7 +76,7 @@ class ProbeTable:
         schema = ops.schema(name)
         if schema is None:
             return
-        if not can_loop(schema):
+        if not can_loop(schema, self._legacy):
             self._never_loop.add(name)
             return
         self._libraries[name] = _register(name, self.key, Probe(name, schema, self._legacy))

@@ -196,6 +196,13 @@ def test_legacy_vmap():
     assert found.batch_size == (6 if samples.EXACT_LEGACY else None)
 
 
+def test_legacy_vmap_loops_over_an_op_with_a_list_of_indices():
+    with capture() as seen:
+        rows = torch.autograd.functional.jacobian(lambda x: x[:, [1, 3]], X, vectorize=True)
+    assert any("index_put" in op for op in ops_of(seen))
+    torch.testing.assert_close(rows, torch.autograd.functional.jacobian(lambda x: x[:, [1, 3]], X))
+
+
 def test_gradchecks_own_vmap_does_not_count_but_the_functions_does():
     row = X[0].double().requires_grad_()
     with capture() as seen:
