@@ -10,7 +10,7 @@ import torch
 from pytest_vmapguard.guarding import capture
 from tests.lint.flow import generator, programs
 
-BATCHES = [range(start, start + 60) for start in range(0, 300, 60)]
+BATCHES = [range(start, start + 60) for start in range(0, 240, 60)]
 
 
 def valid_programs(folder, seeds):

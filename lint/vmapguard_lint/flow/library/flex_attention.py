@@ -44,7 +44,6 @@ def _combine_masks(m: Machine, masks: Invocation) -> Value:
 def _run(m: Machine, transformed: Transformed, count: int) -> None:
     level, spot = Level(Mode.VMAP, transformed.entry, "error"), transformed.options.spot
     batched = frozenset({level})
-    index = Tensor(
-        levels=batched, maybe=batched, shape=(), boolean=False, origin=Step(spot, "its indices are batched")
-    )
+    # Their rank is left unknown: flex attention itself makes indexing with these scalars work.
+    index = Tensor(levels=batched, maybe=batched, boolean=False, origin=Step(spot, "its indices are batched"))
     run_under(m, transformed, level, Invocation(spot, tuple(replace(index) for _ in range(count))))
