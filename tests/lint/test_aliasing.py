@@ -61,6 +61,7 @@ def clones_or_differs(function, monkeypatch):
 
     eager, compiled = torch.arange(16.0).view(4, 4).clone(), torch.arange(16.0).view(4, 4).clone()
     function(eager)
+    torch.compiler.reset()
     with monkeypatch.context() as patch, config.patch(force_disable_caches=True):
         patch.setattr(post_grad, "decompose_auto_functionalized", noting_clones)
         torch.compile(function, backend=lambda *given: compile_fx.compile_fx(*given, passes_only))(compiled)
@@ -77,6 +78,16 @@ def test_labels_hold_for_the_real_compiler(monkeypatch):
         exec(f"def step(x): {body}", names)
         faulty += [body] if clones_or_differs(names["step"], monkeypatch) else []
     assert faulty == FAULTY
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the cases were chosen for torch 2.9 and newer")
+def test_write_is_lost_without_inductor_too():
+    names = {}
+    exec(f"{OPS}def step(x): {FAULTY[0]}", names)
+    x = torch.zeros(2)
+    torch.compiler.reset()
+    torch.compile(names["step"], backend="aot_eager")(x)
+    assert x.tolist() != [1, 10]
 
 
 def test_short_cases(workspace):
