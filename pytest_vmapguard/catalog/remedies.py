@@ -94,11 +94,9 @@ def _rewrite(op: str) -> str | None:
 
 def _is_batched(op: str) -> bool:
     """Whether every catalogued torch batches the op. A bare name means its overloads without `out=`."""
-    catalogs = map(load, catalogued())
-    if op in op_names():
-        known = [catalog.op(op) for catalog in catalogs]
-    else:
-        known = [overload for catalog in catalogs for overload in catalog.overloads(op)]
+    catalogs = [load(version) for version in catalogued()]
+    names = [op] if op in op_names() else [overload.name for overload in catalogs[-1].overloads(op)]
+    known = [catalog.op(name) for catalog in catalogs for name in names]
     outcomes = {each.vmap.outcome for each in known if each and each.vmap.cause is not Cause.OUT_ARGUMENT}
     return bool(outcomes) and outcomes <= {Outcome.RULE, Outcome.DECOMPOSES}
 

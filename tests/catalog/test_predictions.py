@@ -10,8 +10,9 @@ from torch.func import grad, jacfwd, jacrev, vmap
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.catalog import Argument, Call, Cause, Result, Stack
+from pytest_vmapguard.catalog.versions import catalogued
 
-DATA = catalog.load(torch.__version__)
+DATA = catalog.load("2.13")
 X = Argument(batched=True, differentiated=False, kind="tensor")
 SHARED = Argument(batched=False, differentiated=False, kind="tensor")
 TRACKED = Argument(batched=False, differentiated=True, kind="tensor")
@@ -44,6 +45,15 @@ def really(stack, function, randomness):
         except RuntimeError:
             return "raises"
     return LOOP if any("performance drop" in str(warning.message) for warning in log) else FINE
+
+
+def predicted(data, name, stack, call):
+    effects = data.spelling(f"torch.{name}").predict(stack, call)
+    return (effects[0].cause or LOOP) if effects else FINE
+
+
+def normal(x):
+    return distributions.Normal(x, 1.0, validate_args=False)
 
 
 def module_call(training=None, **constructor):
@@ -121,11 +131,11 @@ CASES = [
     ),
     ("nn.GRU", VMAP, nn.GRU(4, 2), module_call(), Cause.NO_RULE),
     ("nn.GRUCell", VMAP, lambda x: CELL(x, x), Call([X, X]), LOOP),
-    ("distributions.Normal.sample", VMAP, lambda x: distributions.Normal(x, 1.0).sample(), DRAW, FINE),
+    ("distributions.Normal.sample", VMAP, lambda x: normal(x).sample(), DRAW, FINE),
     (
         "distributions.Normal.rsample",
         VMAP,
-        lambda x: distributions.Normal(x, 1.0).rsample(),
+        lambda x: normal(x).rsample(),
         DRAW,
         Cause.RANDOMNESS,
     ),
@@ -136,9 +146,12 @@ CASES = [
     ("name", "stack", "function", "call", "expected"), CASES, ids=[case[0] for case in CASES]
 )
 def test_a_prediction_is_what_torch_does(name, stack, function, call, expected):
-    effects = DATA.spelling(f"torch.{name}").predict(stack, call)
-    assert (effects[0].cause or LOOP if effects else FINE) == expected
-    assert really(stack, function, call.randomness) == ("raises" if isinstance(expected, Cause) else expected)
+    assert predicted(DATA, name, stack, call) == expected
+    # Other versions may batch more or less than the one that `expected` is for.
+    outcome = predicted(catalog.load(torch.__version__), name, stack, call)
+    if ".".join(torch.__version__.split(".")[:2]) not in catalogued():
+        pytest.skip(f"the catalog has no data for torch {torch.__version__}")
+    assert really(stack, function, call.randomness) == ("raises" if isinstance(outcome, Cause) else outcome)
 
 
 @pytest.mark.parametrize(
