@@ -13,6 +13,7 @@ CAUSES = {
     "dynamic shape": Cause.DYNAMIC_SHAPE,
     "return a differently shaped": Cause.DYNAMIC_SHAPE,
     "positive num_classes": Cause.DYNAMIC_SHAPE,
+    "requires the `output_size` argument": Cause.DYNAMIC_SHAPE,
     "randomness error mode": Cause.RANDOMNESS,
     "different inplace randomness": Cause.RANDOMNESS,
     "same randomness with a batched tensor": Cause.RANDOMNESS,
