@@ -8,6 +8,8 @@ from types import ModuleType
 
 from pytest_vmapguard.errors import BlindGuardError
 
+_WATCH = "pytest_vmapguard.dispatch.watch"
+
 
 def arm() -> None:
     """Put the probes in, or raise `BlindGuardError`."""
@@ -28,8 +30,14 @@ def arm() -> None:
 
 
 def disarm() -> None:
-    if watch := sys.modules.get("pytest_vmapguard.dispatch.watch"):
+    if watch := sys.modules.get(_WATCH):
         watch.stop()
+
+
+def blind_spots() -> str | None:
+    """What the guard cannot see on this version of torch, if it has been armed."""
+    watch = sys.modules.get(_WATCH)
+    return watch.blind_spots() if watch else None
 
 
 def torch_version() -> str | None:

@@ -194,7 +194,7 @@ def blind_spots() -> str | None:
         return None
     return (
         "before torch 2.9 the legacy vmap is seen only through its warnings: the guard cannot see "
-        "custom ops under it, nor the device, batch size, time or forward line of its fallbacks"
+        "a custom op in its forward pass, nor the device, batch size, time or forward line of its fallbacks"
     )
 
 

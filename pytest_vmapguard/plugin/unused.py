@@ -1,38 +1,37 @@
 """Allowances that nothing needed, in a run that could have shown the need."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
 from pytest_vmapguard.allowances import Allowance
 from pytest_vmapguard.plugin import devices
-from pytest_vmapguard.plugin.extent import Extent
-from pytest_vmapguard.report.text import printable
+from pytest_vmapguard.plugin.results import Results
+from pytest_vmapguard.report import text
 
 
-def find(
-    tests_of: Mapping[Allowance, Sequence[str]],
-    configured: Iterable[Allowance],
-    used: set[Allowance],
-    extent: Extent,
-) -> list[Allowance]:
-    def all_its_tests_ran(allowance: Allowance) -> bool:
-        tests = tests_of[allowance]
-        is_known_whole = not extent.picks_tests or list(tests) == [allowance.owner]
-        return is_known_whole and all(map(extent.completed, tests))
+def find(results: Results, configured: Iterable[Allowance]) -> list[Allowance]:
+    extent = results.extent
 
-    unused = [allowance for allowance in tests_of if allowance not in used and all_its_tests_ran(allowance)]
-    unused += [allowance for allowance in configured if allowance not in used and extent.is_whole_suite]
-    return [allowance for allowance in unused if not (allowance.device and devices.absence(allowance.device))]
+    def had_its_chance(allowance: Allowance) -> bool:
+        if allowance.device and devices.absence(allowance.device):
+            return False
+        if allowance.source == "config":
+            return extent.is_whole_suite
+        tests = results.tests_of[allowance]
+        all_were_collected = not extent.picks_tests or tests == [allowance.owner]
+        return all_were_collected and all(map(extent.completed, tests))
+
+    declared = (*results.tests_of, *configured)
+    return [
+        allowance for allowance in declared if allowance not in results.used and had_its_chance(allowance)
+    ]
 
 
-def lines(unused: Iterable[Allowance], seen_ops: Iterable[str]) -> Iterator[str]:
-    seen_ops = set(seen_ops)
+def lines(unused: Iterable[Allowance], seen_ops: Collection[str]) -> Iterator[str]:
     for allowance in unused:
-        ops = "" if allowance.op == "*" else f'"{allowance.op}"'
-        device = f'device="{allowance.device}"' if allowance.device else ""
-        arguments = ", ".join(filter(None, (ops, device)))
-        what = f"allow = [{arguments}]" if allowance.source == "config" else f"allow_fallback({arguments})"
-        hint = allowance.spelling_hint(seen_ops)
-        yield printable(
-            f"  {allowance.owner or '[tool.vmapguard]'}: {what}"
-            + (f" names no known op.{hint}" if hint else "")
+        arguments = text.listed(
+            allowance.op != "*" and f'"{allowance.op}"', allowance.device and f'device="{allowance.device}"'
         )
+        what = f"allow = [{arguments}]" if allowance.source == "config" else f"allow_fallback({arguments})"
+        if hint := allowance.spelling_hint(seen_ops):
+            what += f" names no known op.{hint}"
+        yield text.printable(f"  {allowance.owner or '[tool.vmapguard]'}: {what}")

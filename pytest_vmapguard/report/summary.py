@@ -39,7 +39,7 @@ class Hotspot:
 
     def facts(self) -> str:
         batch_size = max(fallback.batch_size or 0 for fallback in self.fallbacks)
-        facts = [
+        return text.listed(
             *sorted({text.direction(fallback) for fallback in self.fallbacks}),
             *sorted({fallback.device for fallback in self.fallbacks if fallback.device}),
             batch_size and f"batch size {batch_size}",
@@ -49,8 +49,7 @@ class Hotspot:
             *sorted(
                 {f"allowed by the {fallback.allowed_by}" for fallback in self.fallbacks if fallback.allowed}
             ),
-        ]
-        return ", ".join(str(fact) for fact in facts if fact)
+        )
 
 
 def rank(fallbacks: Iterable[Fallback]) -> list[Hotspot]:

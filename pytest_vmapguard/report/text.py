@@ -19,6 +19,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def listed(*facts: object) -> str:
+    """The facts that apply, with commas."""
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
 def printable(text: str) -> str:
     """One line of text, in which a path or a name cannot pass for a terminal's or a CI runner's command."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -41,14 +46,14 @@ def remedy(fallback: Fallback) -> str:
 
 
 def headline(fallback: Fallback) -> str:
-    facts = [
+    facts = listed(
         direction(fallback),
         fallback.device,
         fallback.batch_size and f"batch size {fallback.batch_size}",
         count(fallback.calls, "call"),
         fallback.allowed_by and f"allowed by the {fallback.allowed_by}",
-    ]
-    return f"{fallback.op} ({', '.join(str(fact) for fact in facts if fact)})"
+    )
+    return f"{fallback.op} ({facts})"
 
 
 def wrapped(label: str, text: str, indent: str = "  ") -> str:
@@ -73,9 +78,9 @@ def failure(
     fallbacks: Sequence[Fallback], allowances: Iterable[Allowance] = (), trace: Trace | None = None
 ) -> str:
     ops = _op_names(fallbacks)
-    listed = ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")
+    named = listed(*ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")
     parts = [
-        f"vmap has no batching rule for {listed}, and ran a loop over the batch instead.",
+        f"vmap has no batching rule for {named}, and ran a loop over the batch instead.",
         describe(fallbacks),
     ]
     for allowance in allowances:

@@ -1,0 +1,47 @@
+"""What the tests of all processes have reported, gathered in the main one."""
+
+from typing import Any
+
+import pytest
+
+from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.plugin.extent import Extent
+from pytest_vmapguard.plugin.options import Settings
+from pytest_vmapguard.records import Fallback
+
+
+class Results:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self._settings = settings
+        self.extent = Extent(config)
+        self.fallbacks: list[Fallback] = []
+        self.in_vmap: set[str] = set()
+        self.used: set[Allowance] = set()
+        self.tests_of: dict[Allowance, list[str]] = {}
+        self._opted_in: set[str | None] = set()
+
+    def add_phase(self, phase: str, facts: dict[str, Any]) -> None:
+        """`facts` come from `Runner`."""
+        self.extent.note(facts["test"], phase, facts["ran_through"])
+        if facts["entered_vmap"]:
+            self.in_vmap.add(facts["test"])
+        if facts["opted_in"]:
+            self._opted_in.add(facts["test"])
+        self._add(facts)
+
+    def add_collection(self, facts: dict[str, Any]) -> None:
+        """`facts` come from `Collection`."""
+        self.extent.collected.update(facts["tests"])
+        self.tests_of = {Allowance(*fields): tests for fields, tests in facts["declared"]}
+        self._add(facts)
+
+    def has_failed_a_test(self, fallback: Fallback) -> bool:
+        opted_in = fallback.test in self._opted_in
+        return fallback.test is not None and self._settings.fails(fallback, opted_in=opted_in)
+
+    def _add(self, facts: dict[str, Any]) -> None:
+        self.used.update(Allowance(*fields) for fields in facts["used"])
+        for fallback in filter(self._settings.counts, map(Fallback.from_plain, facts["fallbacks"])):
+            self.fallbacks.append(fallback)
+            self._config.hook.pytest_vmapguard_fallback(fallback=fallback, config=self._config)
