@@ -43,7 +43,7 @@ class Fallback:
     phase: str | None = None
     """`collect`, `setup`, `call` or `teardown`."""
     fixture: str | None = None
-    """The fixture that was being set up, if several tests share it."""
+    """The fixture that was being set up or torn down, if several tests share it."""
     arguments: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The first call's arguments by their names in the op's schema, without those left at their default.
 

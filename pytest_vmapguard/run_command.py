@@ -2,13 +2,18 @@
 
 import argparse
 import atexit
+import builtins
 import os
+import pkgutil
 import runpy
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from pytest_vmapguard import allowances, arming, config, ownership, scopes
 from pytest_vmapguard.errors import BlindGuardError, InputError
@@ -27,10 +32,7 @@ def main(argv: Sequence[str]) -> int:
     # The program's own threads and exit handlers come first, and may still use vmap.
     atexit.register(observer.finish)
     try:
-        if options.module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(target, run_name="__main__")
+        _run_as_main(target, as_module=options.module)
     except (Exception, KeyboardInterrupt) as error:
         _print_like_python(error)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
@@ -72,6 +74,22 @@ def _enter_like_python(target: str, arguments: list[str], *, as_module: bool) ->
         raise InputError(f"no module named {target!r}")
     if not as_module and not Path(target).exists():
         raise InputError(f"{target}: no such file")
+
+
+def _run_as_main(target: str, *, as_module: bool) -> None:
+    """runpy's public functions take `__main__` away again, before exit handlers can pickle its classes."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    run_module: Any = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if as_module:
+        run_module(target)
+    elif pkgutil.get_importer(target) is not None:  # A folder or a zip file with a __main__.py.
+        sys.path[0] = str(Path(target).absolute())
+        run_module("__main__", alter_argv=False)
+    else:
+        main.__file__ = str(Path(target).absolute())
+        main.__loader__ = SourceFileLoader("__main__", main.__file__)
+        exec(compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 
 def _print_like_python(error: BaseException) -> None:
@@ -124,7 +142,7 @@ class _Observer:
             with suppress(OSError):
                 sys.stdout.flush()
         with ownership.project_at(self._root):
-            for line in self._conclusion():
+            for line in (*self._conclusion(), *self._save_report()):
                 print(line, file=sys.__stderr__)
 
     def _conclusion(self) -> Iterator[str]:
@@ -133,15 +151,16 @@ class _Observer:
             return
         from pytest_vmapguard.dispatch import watch
 
-        fallbacks = self._recorder.seen.records()
-        hotspots = summary.rank(fallbacks)
+        hotspots = summary.rank(self._recorder.seen.records())
         found = f"fallbacks at {text.count(len(hotspots), 'place')}" if hotspots else "no fallback"
         yield f"vmapguard: {found}, in {text.count(watch.vmap_entries(), 'call')} of vmap"
         yield from summary.lines(hotspots, measure=self._options.measure)
         if blind := watch.blind_spots():
             yield f"vmapguard: {blind}"
+
+    def _save_report(self) -> Iterator[str]:
         if self._options.report:
             try:
-                Report(fallbacks, arming.torch_version()).save(self._options.report)
+                Report(self._recorder.seen.records(), arming.torch_version()).save(self._options.report)
             except InputError as error:
                 yield f"vmapguard run: error: {error}"

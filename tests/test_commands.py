@@ -48,6 +48,23 @@ def test_module_that_fails_has_pythons_own_traceback_and_then_the_summary(suite)
     assert result.errlines[-1].startswith("vmapguard: no fallback")
 
 
+@pytest.mark.parametrize("program", [["app/__main__.py"], ["app"], ["-m", "app"]], ids=str)
+def test_program_finds_itself_as_under_python(suite, program):
+    suite.write(
+        "app/__main__.py",
+        """
+        import atexit, pickle, sys
+        class Checkpoint: pass
+        atexit.register(lambda: print(len(pickle.dumps(Checkpoint()))))
+        print(__name__, __file__, __package__, type(__builtins__), sys.argv, sys.path[0])
+        """,
+    )
+    wanted = suite.python(*program, "x").outlines
+    assert len(wanted) == 2
+    assert suite.python(*RUN, "--report=r.json", *program, "x").outlines == wanted
+    assert suite.json("r.json")["fallbacks"] == []
+
+
 @pytest.mark.parametrize(
     ("args", "status", "message"),
     [

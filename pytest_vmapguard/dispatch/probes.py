@@ -1,10 +1,10 @@
 """The probe: a kernel that runs vmap's own fallback for one op, and reports that it did."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from importlib import import_module
+from time import perf_counter  # By name, so that a test which mocks it does not reach us.
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Probe:
         outer, running.loop = running.loop, self._name
         try:
             with muting.muted() if self._should_mute() else nullcontext():
-                started = time.perf_counter()
+                started = perf_counter()
                 result = self._fallback(keyset, *restored, **kwargs)
         finally:
             running.loop = outer
@@ -84,11 +84,9 @@ class Probe:
 def record_loop(
     op: ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], started: float | None = None
 ) -> None:
-    """Report a loop that a batching rule runs itself. `started` is from `time.perf_counter()`."""
+    """Report a loop that a batching rule runs itself. `started` is from `perf_counter()`."""
     if scopes.any_open():
-        sightings.report_loop(
-            op.name(), op._schema, args, kwargs, started or time.perf_counter(), legacy=False
-        )
+        sightings.report_loop(op.name(), op._schema, args, kwargs, started or perf_counter(), legacy=False)
 
 
 def forget_python_dispatch(name: str) -> None:

@@ -41,7 +41,7 @@ _EXPLANATIONS = (
         "Pass num_classes.",
     ),
     Explanation(
-        r"Cannot access data pointer of Tensor that doesn't have storage",
+        r"Cannot access data pointer of Tensor that doesn't have storage|storage of BatchedTensorImpl",
         "a batched tensor's memory is read, by .numpy(), .tolist() or an extension, and it has none",
         "Use torch functions, or wrap the code in a custom op with register_vmap.",
         needs_vmap_frame=True,

@@ -2,8 +2,8 @@
 
 import math
 import threading
-import time
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def report_loop(
     legacy: bool,
 ) -> None:
     """Tell the open guards and traces of a loop that began at `started` and has just ended."""
-    seconds = time.perf_counter() - started
+    seconds = perf_counter() - started
     stack = callsite.Stack()
     if legacy and stack.is_gradchecks_vmap():
         return

@@ -2,10 +2,10 @@
 
 import functools
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -45,9 +45,9 @@ class _KernelLog(TorchDispatchMode):
         tensors = arguments.tensors_in(args, kwargs)
         with torch._C.DisableTorchFunction():
             shapes, device = tuple(map(arguments.shape_of, tensors)), arguments.device_of(tensors)
-        started = time.perf_counter()
+        started = perf_counter()
         result = func(*args, **kwargs)
-        seconds = time.perf_counter() - started
+        seconds = perf_counter() - started
         if device is None and isinstance(result, torch.Tensor):
             device = result.device.type
         backward = torch._C._current_graph_task_id() != self._backward_pass_at_entry

@@ -75,7 +75,7 @@ def _was_looked_for(entry: Entry, extent: Extent) -> bool:
     if device and devices.absence(device):
         return False
     if test.startswith(_FIXTURE):
-        return extent.is_whole_suite and all(map(extent.completed, extent.collected))
+        return extent.completed_the_suite
     return extent.completed(test) or (not extent.is_partial and extent.no_longer_exists(test))
 
 

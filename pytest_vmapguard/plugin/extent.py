@@ -15,6 +15,7 @@ class Extent:
         self.collected: set[str] = set()
         self.started: set[str] = set()
         self.interrupted = False
+        self._hides_fallbacks = config.option.vmapguard_repair or config.option.vmapguard_legacy == "off"
         self._finished: set[str] = set()
         self._cut_short: set[str] = set()
 
@@ -30,7 +31,11 @@ class Extent:
 
     def completed(self, test: str) -> bool:
         """Whether the test ran under the guard to its end, and failed of nothing but fallbacks."""
-        return test in self._finished and test not in self._cut_short
+        return test in self._finished and test not in self._cut_short and not self._hides_fallbacks
+
+    @cached_property
+    def completed_the_suite(self) -> bool:
+        return all(map(self.completed, self.collected)) and self.is_whole_suite
 
     @cached_property
     def picks_tests(self) -> bool:
@@ -44,9 +49,8 @@ class Extent:
         """`-m` alone does not count, since for many projects it is part of every run."""
         option = self._config.option
         by_mark_alone = option.markexpr and not option.keyword and not option.deselect
-        return (
-            self.interrupted or self.picks_tests or (not self.collected <= self.started and not by_mark_alone)
-        )
+        left_out = not self.collected <= self.started and not by_mark_alone
+        return self.interrupted or self.picks_tests or left_out or self._hides_fallbacks
 
     @cached_property
     def is_whole_suite(self) -> bool:

@@ -19,15 +19,15 @@ class Results:
         self.in_vmap: set[str] = set()
         self.used: set[Allowance] = set()
         self.tests_of: dict[Allowance, list[str]] = {}
-        self._opted_in: set[str | None] = set()
+        self._failed_places: set[tuple[Any, ...]] = set()
 
-    def add_phase(self, phase: str, facts: dict[str, Any]) -> None:
+    def add_phase(self, report: pytest.TestReport, facts: dict[str, Any]) -> None:
         """`facts` come from `Runner`."""
-        self.extent.note(facts["test"], phase, facts["ran_through"])
+        self.extent.note(facts["test"], report.when, facts["ran_through"])
         if facts["entered_vmap"]:
             self.in_vmap.add(facts["test"])
-        if facts["opted_in"]:
-            self._opted_in.add(facts["test"])
+        if report.failed:
+            self._failed_places.update(map(tuple, facts["failing"]))
         self._add(facts)
 
     def add_collection(self, facts: dict[str, Any]) -> None:
@@ -37,8 +37,7 @@ class Results:
         self._add(facts)
 
     def has_failed_a_test(self, fallback: Fallback) -> bool:
-        opted_in = fallback.test in self._opted_in
-        return fallback.test is not None and self._settings.fails(fallback, opted_in=opted_in)
+        return (fallback.op, fallback.file, fallback.line) in self._failed_places
 
     def _add(self, facts: dict[str, Any]) -> None:
         self.used.update(Allowance(*fields) for fields in facts["used"])

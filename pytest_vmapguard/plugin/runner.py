@@ -1,13 +1,14 @@
 """Guarding each test: record during a phase, and fail at its end."""
 
-from collections.abc import Generator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, suppress
 from dataclasses import astuple, replace
 from typing import Any, NoReturn
 
 import pytest
 
 from pytest_vmapguard import arming, scopes
+from pytest_vmapguard.allowances import Allowance
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.guarding import FallbackError, Guard
 from pytest_vmapguard.interception import intercepting
@@ -16,6 +17,7 @@ from pytest_vmapguard.plugin.baseline import KnownFallbacks
 from pytest_vmapguard.plugin.options import Settings
 from pytest_vmapguard.records import Fallback, Trace
 
+_ReadAllowances = Callable[[pytest.Item], tuple[Allowance, ...]]
 _NEXT_PHASE = {"setup": "call", "call": "teardown", "teardown": "teardown"}
 
 
@@ -30,8 +32,11 @@ class _PhaseFailed(FallbackError, pytest.fail.Exception):  # type: ignore[misc,n
 class _GuardedTest(scopes.Recorder):
     inherits = False
 
-    def __init__(self, item: pytest.Item, baseline: KnownFallbacks) -> None:
-        super().__init__()
+    def __init__(self, item: pytest.Item, baseline: KnownFallbacks, read_allowances: _ReadAllowances) -> None:
+        super().__init__(read_allowances(item))
+        self._item = item
+        self._read_allowances = read_allowances
+        self._markers_read = len(item.own_markers)
         self.test = _stable_id(item)
         self.phase = "setup"
         self.fixture: str | None = None
@@ -44,6 +49,10 @@ class _GuardedTest(scopes.Recorder):
         return replace(fallback, test=self.test, phase=self.phase, fixture=self.fixture)
 
     def excuse(self, fallback: Fallback) -> str | None:
+        if self._markers_read != len(self._item.own_markers):  # A fixture or the test has added one.
+            self._markers_read = len(self._item.own_markers)
+            with suppress(InputError):
+                self.allowances = self._read_allowances(self._item)
         return super().excuse(fallback) or (
             "baseline" if self._baseline.accepts(self.label(fallback)) else None
         )
@@ -93,6 +102,12 @@ class Runner:
             return (yield)
         finally:
             test.fixture = outer
+            # Finalizers run last to first, so this one comes before the fixture's teardown.
+            fixturedef.addfinalizer(lambda: self._name_fixture(fixturedef.argname))
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if self._test is not None and self._test.fixture == fixturedef.argname:
+            self._name_fixture(None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -114,9 +129,7 @@ class Runner:
     def _run_phase(self, item: pytest.Item, phase: str) -> Generator[None, None, None]:
         __tracebackhide__ = True
         self._phase = phase
-        if self._test is not None:
-            self._read_markers(self._test, item)
-        elif phase == "setup" and self._is_guarded(item):
+        if phase == "setup" and self._is_guarded(item):
             self._begin(item)
         try:
             yield
@@ -136,15 +149,14 @@ class Runner:
     def _begin(self, item: pytest.Item) -> _GuardedTest:
         try:
             arming.arm()
-        except BlindGuardError as error:
+            test = _GuardedTest(item, self._baseline, self._allowances)
+        except (BlindGuardError, InputError) as error:
             raise pytest.fail.Exception(f"vmapguard: {error}", pytrace=False) from None
         from pytest_vmapguard.dispatch import trace, watch
 
-        test = _GuardedTest(item, self._baseline)
         test.phase = self._phase
         test.opted_in |= "vmap_guard" in getattr(item, "fixturenames", ())
         test.entries_before = watch.vmap_entries()
-        self._read_markers(test, item)
         if self._settings.trace:
             test.trace = test.last_trace = Trace()
             test.undo.enter_context(trace.tracing())
@@ -153,13 +165,12 @@ class Runner:
         self._test = test
         return test
 
-    def _read_markers(self, test: _GuardedTest, item: pytest.Item) -> None:
-        """Before each phase, since a fixture can add a marker."""
-        try:
-            test.allowances = (*self._markers.allowances(item), *self._settings.allowances)
-        except InputError as error:
-            if self._phase != "teardown":
-                raise pytest.fail.Exception(f"vmapguard: {error}", pytrace=False) from None
+    def _allowances(self, item: pytest.Item) -> tuple[Allowance, ...]:
+        return (*self._markers.allowances(item), *self._settings.allowances)
+
+    def _name_fixture(self, name: str | None) -> None:
+        if self._test is not None:
+            self._test.fixture = name
 
     def _end_phase(self, item: pytest.Item, phase: str) -> _PhaseFailed | None:
         if (test := self._test) is None:
@@ -179,7 +190,7 @@ class Runner:
             "fallbacks": [fallback.to_plain() for fallback in seen if fallback.phase == phase],
             "entered_vmap": bool(seen) or watch.vmap_entries() > test.entries_before,
             "used": [astuple(allowance) for allowance in test.used],
-            "opted_in": test.opted_in,
+            "failing": [(found.op, found.file, found.line) for found in failing],
             "problem": self._save_trace(test) if phase == "teardown" else None,
         }
         item.stash[reports.ENDED_PHASE] = reports.EndedPhase(facts, failure)

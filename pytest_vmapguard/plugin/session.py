@@ -53,7 +53,7 @@ class Session:
         if self._is_worker:
             return
         if facts := getattr(report, "vmapguard", None):
-            self._results.add_phase(report.when, facts)
+            self._results.add_phase(report, facts)
             self._errors += filter(None, [facts["problem"]])
         elif report.failed or report.skipped:  # A subtest, whose failure its test goes on after.
             self._results.extent.cut_short(report.nodeid)

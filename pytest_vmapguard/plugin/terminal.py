@@ -29,6 +29,8 @@ def run_summary(results: Results, *, verbose: bool, measure: bool) -> Iterator[s
     allowed = summary.rank(fallback for fallback in results.fallbacks if fallback.allowed)
     if found:
         verdict = f"Fallbacks at {text.count(len(found), 'place')}, by the time spent in them:"
+    elif not results.extent.started:
+        verdict = "Nothing was checked."
     else:
         verdict = "No fallback that is not allowed." if allowed else "No fallback."
     guarded = text.count(len(results.extent.started), "guarded test")
@@ -52,5 +54,5 @@ def run_summary(results: Results, *, verbose: bool, measure: bool) -> Iterator[s
 def annotations(results: Results, wanted: str) -> Iterator[str]:
     if wanted == "always" or (wanted == "auto" and os.environ.get("GITHUB_ACTIONS") == "true"):
         for hotspot in summary.rank(fallback for fallback in results.fallbacks if not fallback.allowed):
-            failed = any(map(results.has_failed_a_test, hotspot.fallbacks))
+            failed = results.has_failed_a_test(hotspot.costliest)
             yield summary.annotation(hotspot, "error" if failed else "warning")

@@ -15,7 +15,7 @@ def find(results: Results, configured: Iterable[Allowance]) -> list[Allowance]:
         if allowance.device and devices.absence(allowance.device):
             return False
         if allowance.source == "config":
-            return extent.is_whole_suite
+            return extent.completed_the_suite
         tests = results.tests_of[allowance]
         all_were_collected = not extent.picks_tests or tests == [allowance.owner]
         return all_were_collected and all(map(extent.completed, tests))

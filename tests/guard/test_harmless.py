@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import tracemalloc
 import warnings
 
@@ -115,6 +116,13 @@ def test_users_choice_to_silence_torchs_warning_outlives_the_guard():
     finally:
         torch._C._functorch._set_vmap_fallback_warning_enabled(True)
     assert caught == []
+
+
+def test_test_that_mocks_the_clock_keeps_its_readings(monkeypatch):
+    with guard(allow="*"), monkeypatch.context() as patched:
+        patched.setattr(time, "perf_counter", iter([1.0]).__next__)
+        slow()
+        assert time.perf_counter() == 1.0
 
 
 def test_first_guard_may_open_under_a_transform():

@@ -16,10 +16,11 @@ def test_marker_on_a_test_a_parameter_a_class_and_a_module(suite):
         @pytest.fixture
         def lenient(request): request.applymarker(pytest.mark.allow_fallback)
         def test_marked_by_a_fixture(lenient): slow()
+        def test_marked_by_itself(request): request.applymarker(pytest.mark.allow_fallback); slow()
     """)
     suite.tests("pytestmark = pytest.mark.allow_fallback\ndef test_module(): slow()", "test_module.py")
     result = suite.run(*GUARD)
-    result.assert_outcomes(passed=5, failed=1)
+    result.assert_outcomes(passed=6, failed=1)
     assert "FAILED test_it.py::test_parameter[2]" in result.text
 
 
@@ -140,6 +141,7 @@ def test_allowance_of_a_test_that_did_not_finish_is_not_unused(suite):
         @pytest.mark.allow_fallback
         def test_broken(): raise KeyError
     """)
+    suite.configure('allow = ["aten::take"]')
     assert unused(suite.run("--vmapguard-strict")) == []
 
 

@@ -79,6 +79,7 @@ def test_fixed_and_deleted_tests_are_listed_and_then_removed(recorded):
         ("def test_a(): pytest.skip()\ndef test_b(): assert False", []),
         ("raise ImportError", ["--continue-on-collection-errors"]),
         ("pytest.skip(allow_module_level=True)", []),
+        (TWO_SLOW, ["--vmapguard-repair"]),
     ],
     ids=[
         "-k",
@@ -89,6 +90,7 @@ def test_fixed_and_deleted_tests_are_listed_and_then_removed(recorded):
         "skip and failure",
         "import error",
         "module skipped",
+        "repaired",
     ],
 )
 def test_partial_run_drops_nothing(recorded, source, args):
@@ -142,15 +144,16 @@ def test_version_that_was_never_recorded_borrows_the_others_entries(suite):
 def test_entries_hold_for_any_test_order_and_with_the_trace(suite):
     suite.tests("""
         @pytest.fixture(scope="module")
-        def shared(): return slow()
+        def shared(): yield slow(); other_slow()
         def windows(row): return row.unfold(0, 2, 1).sum(-1)
         def test_a(shared): pass
         def test_b(shared): jacrev(windows)(X[0])
     """)
     suite.configure('baseline = "ci/known.json"')
     suite.run(UPDATE)
-    assert len(suite.json("ci/known.json")["entries"]) == 2
+    assert len(suite.json("ci/known.json")["entries"]) == 3
     suite.run(*GUARD, "-k", "test_b", "--vmapguard-trace").assert_outcomes(passed=1, deselected=1)
+    suite.run(*GUARD, "-k", "test_a").assert_outcomes(passed=1, deselected=1)
 
 
 @pytest.mark.parametrize(

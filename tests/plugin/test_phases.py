@@ -1,6 +1,5 @@
 """When and how a test fails, beside pytest's other features."""
 
-
 GUARD = ("-p", "vmapguard")
 
 
@@ -67,7 +66,9 @@ def test_skip_and_xfail_keep_their_meaning(suite):
         @pytest.mark.xfail(raises=FallbackError, strict=True)
         def test_expects_the_guard(): slow()
     """)
-    suite.run(*GUARD).assert_outcomes(skipped=1, xfailed=2)
+    result = suite.run(*GUARD, "--vmapguard-annotations=always")
+    result.assert_outcomes(skipped=1, xfailed=2)
+    assert ("::warning" in result.text, "::error" in result.text) == (True, False)
 
 
 def test_warnings_as_errors_and_listeners(suite):
