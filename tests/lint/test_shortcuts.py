@@ -96,6 +96,8 @@ def test_in_a_large_project_wrappers_are_followed_further_than_other_callers(wor
     assert starts() == set(files)
     monkeypatch.setattr(prefilter, "MAX_LINES", 0)
     assert starts() == set(files) - {"c2.py", "c3.py", "c4.py"}
+    monkeypatch.setattr(prefilter, "MAX_WRAPPER_LINES", 0)
+    assert starts() == {"w0.py", "c0.py", "w1.py"}
 
 
 def test_either_file_alone_shows_a_fault_that_spans_both(workspace):

@@ -3,13 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from vmapguard_lint.project.module import Module
 from vmapguard_lint.project.outline import Binding, bindings_of
 from vmapguard_lint.project.project import Project
 
+MAX_WRAPPER_LINES = 150_000
 MAX_LINES = 15_000
 
 _FROM_OWN_PACKAGE = re.compile(r"from *(\.+) *import\b")
@@ -20,11 +22,22 @@ _SUBCLASS = re.compile(r"class +(\w+)[^(:\n]*\(([^)]*)")
 def reaching(project: Project, words: Iterable[str]) -> dict[Module, frozenset[str]]:
     """The modules that have one of the words or use a name that leads to one, each with those names.
 
-    Aliases, re-exports and wrappers are followed through any number of files, and so are the functions and
-    classes that use those. Their callers, and theirs, are followed while the result stays within
-    `MAX_LINES`: in a large library, words alone lead to every file in a few calls.
+    Aliases and re-exports are followed through any number of files. So are wrappers, and then all callers,
+    each for one round and further while the result stays within its limit of lines: in a large library,
+    words alone lead to every file in a few calls.
     """
     return _Search(project).run(set(words))
+
+
+@dataclass
+class _Use:
+    module: Module
+    binding: Binding
+    words: set[bytes]
+
+    @cached_property
+    def is_wrapper(self) -> bool:
+        return any(map(self.binding.wraps, self.words))
 
 
 class _Search:
@@ -41,29 +54,39 @@ class _Search:
     def run(self, words: set[str]) -> dict[Module, frozenset[str]]:
         for module in self._project.mentioning(*words):
             self._offer(module, words)
-        users, found = self._spread(through_wrappers=True), None
-        while found is None or users:
-            for module, binding in users:
-                self._mark(module, binding)
-            users = self._spread(through_wrappers=False)
-            if found is not None and sum(len(module.source.lines) for module in self._leads) > MAX_LINES:
-                break
-            found = {module: frozenset(leads) for module, leads in self._leads.items()}
+        waiting = self._spread()
+        found = self._found()
+        for wrappers_only, limit in ((True, MAX_WRAPPER_LINES), (False, MAX_LINES)):
+            is_first_round = True
+            while chosen := [use for use in waiting if not wrappers_only or use.is_wrapper]:
+                waiting = [use for use in waiting if wrappers_only and not use.is_wrapper]
+                for use in chosen:
+                    self._mark(use.module, use.binding)
+                waiting += self._spread()
+                if not is_first_round and self._lines() > limit:
+                    return found
+                found, is_first_round = self._found(), False
         return found
 
-    def _spread(self, through_wrappers: bool) -> list[tuple[Module, Binding]]:
-        """Pass the pending names on to what stands for them, and return their other users."""
-        users = []
+    def _found(self) -> dict[Module, frozenset[str]]:
+        return {module: frozenset(leads) for module, leads in self._leads.items()}
+
+    def _lines(self) -> int:
+        return sum(len(module.source.lines) for module in self._leads)
+
+    def _spread(self) -> list[_Use]:
+        """Pass the pending names on to their aliases, and return their other users."""
+        uses = []
         while self._pending:
             module, news = self._pending.popitem()
             wanted = {word.encode() for word in news}
             for binding in self._outline(module):
                 used = wanted & binding.words
-                if used and (binding.is_alias or (through_wrappers and any(map(binding.wraps, used)))):
+                if used and binding.is_alias:
                     self._mark(module, binding)
                 elif used:
-                    users.append((module, binding))
-        return users
+                    uses.append(_Use(module, binding, used))
+        return uses
 
     def _mark(self, module: Module, binding: Binding) -> None:
         self._offer(module, binding.names)
