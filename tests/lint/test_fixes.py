@@ -109,6 +109,12 @@ BODIES = [
     "y = x.clone()\ny[1:].cumsum_(0)\nreturn y",
     "y = x.clone()\ny %= 1 + 1\nreturn y",
     "y = x.clone()\ntorch.clamp_(y, max=0.5)\nreturn y",
+    "y = x * 2\nkept = []\nkept += [y]\ny.clamp_(0, 1)\nreturn kept[0]",
+    "y = x * 2\nkept = (x,) + (y,)\ny.clamp_(0, 1)\nreturn kept[1]",
+    "y = x * 2\nz = torch.atleast_1d(y)\nz.clamp_(0, 1)\nreturn y",
+    "y = x * 2\nz = torch.einsum('i->i', y)\ny.clamp_(0, 1)\nreturn z",
+    "y = x * 2\nz = torch.nn.functional.dropout(y, 0.5, False)\nz.clamp_(0, 1)\nreturn y",
+    "def twice(y): return 2 * y\nif n > 2:\n    return twice(x)\nreturn torch.max(x, -x)",
 ]
 
 
@@ -150,6 +156,10 @@ def test_layout_of_a_long_chain(workspace):
     "body",
     [
         "if n > 0:\n    return x, n\nreturn -x, n",
+        "both = (x, n)\nif n > 0:\n    return both\nreturn both[::-1]",
+        "def pair(y): return y, y\nif n > 0:\n    return pair(x)\nreturn pair(-x)",
+        "if n > 0:\n    return x.max(0)\nreturn x.min(dim=0)",
+        "if n < 3:\n    return x[n]\nreturn x[0]",
         "if n > 0:\n    x = x + 1\n    return x\nreturn x",
         "if n > 0:\n    return x.add_(1)\nreturn x",
         "if n > 0:\n    return f(x, n - 1)\nreturn x",

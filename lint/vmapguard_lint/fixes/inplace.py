@@ -1,5 +1,7 @@
 """An in-place op that falls back, to its plain form."""
 
+import re
+
 import libcst as cst
 
 from pytest_vmapguard.catalog import Argument, Call, Catalog, Stack
@@ -13,10 +15,14 @@ from vmapguard_lint.project.syntax import walk
 # Their plain forms give booleans, where the in-place forms keep the dtype.
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "less", "greater", "not", "logical")
 _OTHER_MEANING = ("bernoulli", "normal", "resize", "resize_as")
-_MAY_RETURN_THEIR_INPUT = (
-    *("to", "type", "type_as", "contiguous", "reshape", "reshape_as", "flatten", "ravel", "as_tensor"),
-    *("float", "double", "half", "bfloat16", "int", "long", "bool", "cpu", "cuda"),
+_MAY_RETURN_THEIR_INPUT = re.compile(
+    r"""to|to_dense|type|type_as|as_tensor|asarray|from_\w+|contiguous|reshape|reshape_as|flatten|ravel
+    |c?float|c?double|c?half|bfloat16|byte|char|short|int|long|bool|cpu|cuda|xpu|pin_memory|dequantize
+    |atleast_\dd|broadcast_\w+|meshgrid|cartesian_prod|einsum|sum_to_size|\w*dropout\w*
+    |conj\w*|resolve_\w+|real|positive""",
+    re.VERBOSE,
 )
+_DISPLAYS = (cst.BaseList, cst.Tuple, cst.BaseSet, cst.BaseDict)
 
 
 def use_plain_op(event: Event, around: Surroundings) -> Fix | None:
@@ -89,13 +95,24 @@ def _written(call: cst.Call, scope: Scope) -> cst.BaseExpression | None:
 
 def _is_new(node: object, scope: Scope, catalog: Catalog) -> bool:
     """Whether an expression evidently makes a tensor that shares no memory."""
+    if isinstance(node, cst.BinaryOperation):
+        return not _is_container(node)
     if not isinstance(node, cst.Call) or not isinstance(node.func, cst.Attribute):
-        return isinstance(node, cst.BinaryOperation | cst.Comparison)
+        return isinstance(node, cst.Comparison)
+    if any(arg.keyword and arg.keyword.value in ("inplace", "out") for arg in node.args):
+        return False
     name = node.func.attr.value
     if name.endswith("_"):
         return _is_new(_written(node, scope), scope, catalog)
     known = catalog.spelling(Names().dotted(scope, node.func) or f"torch.Tensor.{name}")
-    return known is not None and not known.view and name not in _MAY_RETURN_THEIR_INPUT
+    return known is not None and not known.view and not _MAY_RETURN_THEIR_INPUT.fullmatch(name)
+
+
+def _is_container(node: cst.BaseExpression) -> bool:
+    """Such as `[y]` or `states + (y,)`, which holds its tensors and does not compute with them."""
+    if isinstance(node, cst.BinaryOperation):
+        return _is_container(node.left) or _is_container(node.right)
+    return isinstance(node, _DISPLAYS)
 
 
 def _is_unshared(target: cst.BaseExpression, scope: Scope, catalog: Catalog) -> bool:
@@ -122,6 +139,8 @@ def _kept(node: cst.CSTNode) -> cst.CSTNode | None:
             | cst.NamedExpr(value=value)
             | cst.For(iter=value)
         ):
+            return value
+        case cst.AugAssign(value=value) if _is_container(value):
             return value
         case cst.Expr(cst.Call(cst.Attribute(attr=cst.Name(name))) as call) if not name.endswith("_"):
             return call

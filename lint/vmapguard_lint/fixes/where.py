@@ -1,6 +1,6 @@
 """An `if`/`elif` chain of returns, to `torch.where`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -10,6 +10,7 @@ from vmapguard_lint.findings import Fix
 from vmapguard_lint.fixes.editing import Surroundings, indent_of, operand, torch_name
 from vmapguard_lint.flow.events import Event, TruthTest
 from vmapguard_lint.project import Module, lexing
+from vmapguard_lint.project.names import Names, Value
 from vmapguard_lint.project.scopes import Scope
 from vmapguard_lint.project.syntax import statements_of, walk
 
@@ -23,6 +24,7 @@ _NO_TENSOR = (
     cst.GeneratorExp,
     cst.Lambda,
 )
+_SEVERAL_RESULTS = ("sort", "topk", "kthvalue", "split", "chunk", "unbind", "aminmax", "svd", "eigh", "qr")
 _SIDE_EFFECTS = (cst.NamedExpr, cst.Yield, cst.Await)
 _BOOLEAN_CALLS = ("any", "all", "isnan", "isinf", "isfinite", "bool")
 
@@ -47,6 +49,8 @@ def use_where(event: Event, around: Surroundings) -> Fix | None:
     ]
     results = [*(result for _, result in chain.branches), chain.last.value]
     if None in conditions or not all(_can_be_computed_always(result, scope) for result in results):
+        return None
+    if _may_guard_an_index(chain, results):
         return None
     texts = [module.positions.text(result) for result in results]
     opening, step = [], module.tree.default_indent
@@ -113,7 +117,40 @@ def _can_be_computed_always(result: cst.BaseExpression, scope: Scope) -> bool:
                 return False
             case _ if isinstance(node, _SIDE_EFFECTS):
                 return False
-    return not isinstance(result, _NO_TENSOR) and scope.module.code(result) != "None"
+    return not _is_no_tensor(result, scope)
+
+
+def _is_no_tensor(result: cst.CSTNode, scope: Scope, callers: tuple[Scope, ...] = ()) -> bool:
+    """As far as this file shows, through variables and the functions that it calls."""
+    value = Names().meaning(scope, result)
+    if not isinstance(value, Value):
+        return isinstance(result, cst.Name) and result.value == "None"
+    if not isinstance(value.node, cst.Call):
+        return isinstance(value.node, _NO_TENSOR)
+    if callee := Names().function(value.scope, value.node.func):
+        inner = callee.inner
+        returned = (node.value for node in inner.nodes if isinstance(node, cst.Return) and node.value)
+        return inner not in callers and any(
+            _is_no_tensor(each, inner, (*callers, inner)) for each in returned
+        )
+    match value.node:
+        case cst.Call(cst.Attribute(attr=cst.Name("max" | "min" | "median")), [*_, last]):
+            dim = last.value.expression if isinstance(last.value, cst.UnaryOperation) else last.value
+            return last.keyword is not None or isinstance(dim, cst.Integer)
+        case cst.Call(cst.Attribute(attr=cst.Name(name))):
+            return name in _SEVERAL_RESULTS
+    return False
+
+
+def _may_guard_an_index(chain: _Chain, results: Sequence[cst.BaseExpression]) -> bool:
+    """`table[i]` under `if i < len(table)` would be out of range for the other samples."""
+    indices = (node for result in results for node in walk(result) if isinstance(node, cst.SubscriptElement))
+    tests = (branch.test for branch, _ in chain.branches)
+    return not _variables(indices).isdisjoint(_variables(tests))
+
+
+def _variables(roots: Iterable[cst.CSTNode]) -> set[str]:
+    return {node.value for root in roots for node in walk(root) if isinstance(node, cst.Name)}
 
 
 def _condition(module: Module, test: cst.BaseExpression) -> str | None:
