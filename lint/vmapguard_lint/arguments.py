@@ -1,6 +1,7 @@
 """The options of `vmapguard lint`, in ruff's spelling where ruff has them."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from pytest_vmapguard.errors import InputError
 from vmapguard_lint.output import FORMATS
 from vmapguard_lint.settings import BASELINE, CACHE_DIR
+
+_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*\})")
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -34,7 +37,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 def _listed(metavar: str) -> dict[str, Any]:
     return {
         "action": "extend",
-        "type": lambda text: [item.strip() for item in text.split(",")],
+        "type": lambda text: [item.strip() for item in _COMMA_OUTSIDE_BRACES.split(text)],
         "metavar": metavar,
     }
 

@@ -1,5 +1,6 @@
 """`[tool.vmapguard.lint]` and the command line, merged."""
 
+import re
 from argparse import Namespace
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -139,10 +140,20 @@ def _excludes(table: Table, args: Namespace) -> Iterator[Patterns]:
 def _patterns(base: Path, lines: Iterable[str], source: str) -> Patterns:
     inside = f"{base.as_posix()}/"
     lines = [f"/{line.removeprefix(inside)}" if line.startswith(inside) else line for line in lines]
+    lines = [each for line in lines for each in _alternatives(line)]
     for line in lines:
         if not is_pattern(line):
             raise InputError(f"{source}: {line!r} is not a valid pattern")
     return Patterns(base, lines)
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """`{tests,docs}/*`, as ruff takes it, stands for two patterns."""
+    group = re.search(r"\{([^{}]*,[^{}]*)\}", pattern)
+    if group is None:
+        return [pattern]
+    before, after = pattern[: group.start()], pattern[group.end() :]
+    return [each for choice in group[1].split(",") for each in _alternatives(before + choice + after)]
 
 
 def _source_folders(table: Table) -> Iterator[Path]:

@@ -11,7 +11,11 @@ from vmapguard_lint.project import Module, Project, lexing
 from vmapguard_lint.project.source import row_and_column
 from vmapguard_lint.settings import Settings
 
-_DIRECTIVE = re.compile(r"#\s*vmapguard\s*:\s*ignore(-file)?(?![\w-])(?:\s*\[([^\]#]*)\]?)?")
+# Codes without brackets count too, since `ignore: VG101` must not pass for a suppression of every rule.
+_DIRECTIVE = re.compile(
+    r"#\s*vmapguard\s*:\s*ignore(?P<file>-file)?(?![\w-])"
+    r"(?:\s*\[(?P<listed>[^\]#]*)\]?|[\s:=(]+(?P<bare>[A-Z]+\d+\b(?:[\s,]+[A-Z]+\d+\b)*))?"
+)
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,14 @@ class _Suppression:
     code: str | None
     """None stands for every rule."""
     is_for_file: bool
+    first_row: int
+    """It holds from here to its own row."""
 
     def covers(self, finding: Finding) -> bool:
         # Any of its lines, because a formatter moves a comment when it wraps an expression.
-        is_in_reach = self.is_for_file or finding.span.row <= self.span.row <= finding.span.end_row
+        is_in_reach = self.is_for_file or (
+            finding.span.row <= self.span.row and self.first_row <= finding.span.end_row
+        )
         return is_in_reach and self.code in (None, finding.code) and finding.code != UNREADABLE
 
 
@@ -58,8 +66,22 @@ def _suppressions(module: Module) -> Iterator[_Suppression]:
         for match in _DIRECTIVE.finditer(text, comment.start(), comment.end()):
             row, column = row_and_column(text, match.start())
             span = Span(module.path, row, column, row, column + len(match[0]))
-            listed = [None] if match[2] is None else match[2].replace(",", " ").split()
-            yield from (_Suppression(span, code, bool(match[1])) for code in listed)
+            named = match["bare"] or match["listed"]
+            listed = [None] if named is None else named.replace(",", " ").split()
+            first_row = _opening_row(text, module.source.lines, row)
+            yield from (_Suppression(span, code, bool(match["file"]), first_row) for code in listed)
+
+
+def _opening_row(text: str, lines: list[str], row: int) -> int:
+    """Where the bracket opens with which this row starts. Formatters leave a wrapped line's comment there."""
+    if not lines[row - 1].lstrip().startswith((")", "]", "}")):
+        return row
+    code, depth = lexing.code_only(text), 1
+    offset = sum(len(line) + 1 for line in lines[: row - 1])
+    while depth and offset:
+        offset -= 1
+        depth += (code[offset] in ")]}") - (code[offset] in "([{")
+    return row_and_column(text, offset)[0]
 
 
 def _unused(

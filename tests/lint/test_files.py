@@ -29,6 +29,13 @@ def test_excludes(workspace):
     assert linted(workspace, "--force-exclude", *named) == ["notes.txt"]
 
 
+def test_patterns_take_alternatives_in_braces(workspace):
+    workspace.write(dict.fromkeys(["a.py", "docs/b.py", "pkg/tests/c.py", "tools/d.py"], OLD_IMPORT))
+    assert linted(workspace, "--exclude={docs,tools}/*.py,a.py") == ["pkg/tests/c.py"]
+    workspace.configure('per-file-ignores = {"**/{tests,docs}/*" = ["VG4"]}')
+    assert linted(workspace) == ["a.py", "tools/d.py"]
+
+
 def test_gitignore(workspace):
     names = ["a.py", "local.py", "out/b.py", "sub/keep_tmp.py", "sub/out.py", "sub/x_tmp.py"]
     workspace.write(dict.fromkeys(names, OLD_IMPORT))
