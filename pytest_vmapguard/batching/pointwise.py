@@ -43,6 +43,7 @@ def register_pointwise(op: Op, *, lib: Library | None = None) -> Op:
 def pointwise(call: Call, leave: str | None = None) -> Any:
     """The rule for a built-in op, whose kernel broadcasts. `leave` names a tensor that acts as a number."""
     tensors = _aligned(call)
+    tensors |= _demoted_scalars(call, tensors)
     if leave:
         del tensors[leave]
     return _with_dtypes_checked(call, call.run(**tensors))
@@ -53,6 +54,9 @@ def _custom_pointwise(call: Call) -> Any:
     shape = torch.broadcast_shapes(*map(call.shape, call.tensors()))
     full = (call.size, *shape)
     tensors = _aligned(call)
+    demoted = _demoted_scalars(call, tensors)
+    sample = call.run_first_sample() if call.size and _promotion_may_differ(call) else None
+    tensors |= {name: cast for name, cast in demoted.items() if _is_cast_due(tensors[name], cast, sample)}
     for name, tensor in tensors.items():
         if not call.writes(name):
             tensors[name] = (tensor.expand(full) if call.shape(name) == shape else tensor).contiguous()
@@ -66,7 +70,21 @@ def _custom_pointwise(call: Call) -> Any:
         )
     if len(shapes) > 1 and any(call.shape(name) != shape for name in tensors) and call.size:
         result = map_outputs(partial(_shape_like_samples, call.size), result, call.run_first_sample())
-    return _with_dtypes_checked(call, result)
+    return result if sample is None else _with_dtypes_of(sample, result)
+
+
+def _is_cast_due(scalars: Tensor, cast: Tensor, sample: Any) -> bool:
+    """A kernel gets a sample's 0-dim tensor uncast, and may use what a narrow dtype would lose of it."""
+    if cast.itemsize >= 4:
+        return True
+    sizes: list[int] = []
+    map_outputs(lambda output: sizes.append(output.itemsize), sample)
+    if sizes and min(sizes) > cast.itemsize:
+        return False
+    rounding = torch.finfo(cast.dtype).eps if cast.is_floating_point() else 0
+    lost = (cast.to(scalars.dtype) - scalars).abs() > rounding * scalars.abs()
+    require(batch_rules.all_true(~lost))
+    return True
 
 
 def _shape_like_samples(size: int, output: Tensor, sample: Tensor) -> Tensor:
@@ -78,7 +96,7 @@ def _shape_like_samples(size: int, output: Tensor, sample: Tensor) -> Tensor:
 
 
 def _aligned(call: Call) -> dict[str, Tensor]:
-    """The tensors, such that they broadcast and promote as those of a single sample do."""
+    """The tensors, such that they broadcast as those of a single sample do."""
     tensors = call.tensors()
     ranks = {name: call.rank(name) for name in tensors}
     rank = max(ranks.values())
@@ -89,8 +107,6 @@ def _aligned(call: Call) -> dict[str, Tensor]:
         if ranks[name] < rank:
             require(not call.writes(name))
             tensors[name] = tensors[name][(slice(None), *[None] * (rank - ranks[name]))]
-    if _promotion_may_differ(call):
-        _demote_scalars(call, tensors)
     return tensors
 
 
@@ -103,22 +119,30 @@ def _promotion_may_differ(call: Call) -> bool:
     )
 
 
-def _demote_scalars(call: Call, tensors: dict[str, Tensor]) -> None:
+def _demoted_scalars(call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The batches of 0-dim tensors that would widen the result, in the dtype that a sample promotes to."""
+    if not _promotion_may_differ(call):
+        return {}
     scalars = {name: tensor.dtype for name, tensor in tensors.items() if call.rank(name) == 0}
     of_scalars = reduce(torch.promote_types, scalars.values())
     of_others = reduce(
         torch.promote_types, (each.dtype for name, each in tensors.items() if name not in scalars)
     )
     common = torch.result_type(torch.empty(0, dtype=of_others), torch.empty((), dtype=of_scalars))
-    for name in call.batched & scalars.keys():
-        if torch.promote_types(of_others, scalars[name]) != of_others:
-            tensors[name] = tensors[name].to(common)
+    return {
+        name: tensors[name].to(common)
+        for name in call.batched & scalars.keys()
+        if torch.promote_types(of_others, scalars[name]) != of_others and scalars[name] != common
+    }
 
 
 def _with_dtypes_checked(call: Call, result: Any) -> Any:
     """Where 0-dim tensors mix dtypes, an op may promote in a way of its own, so ask it."""
     if call.size and not call.signature.in_place and _promotion_may_differ(call):
-        map_outputs(
-            lambda output, sample: require(output.dtype == sample.dtype), result, call.run_first_sample()
-        )
+        return _with_dtypes_of(call.run_first_sample(), result)
+    return result
+
+
+def _with_dtypes_of(sample: Any, result: Any) -> Any:
+    map_outputs(lambda output, wanted: require(output.dtype == wanted.dtype), result, sample)
     return result

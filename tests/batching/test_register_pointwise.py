@@ -73,6 +73,26 @@ def test_zero_dim_tensors_promote_as_in_the_loop(blend, shapes, in_dims):
         assert_like_loop(blend, *arguments, in_dims=in_dims)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "x", "scalars"),
+    [
+        (torch.div, torch.tensor([[10, 200]] * 2, dtype=torch.uint8), torch.tensor([256, 1000])),
+        (lambda x, y: x.float() / y, torch.full((2, 3), 6e4).half(), torch.tensor([65536.0, 1.0004])),
+    ],
+)
+def test_a_wide_result_gets_all_of_a_zero_dim_tensor(define, kernel, x, scalars):
+    assert_like_loop(define("(Tensor x, Tensor y) -> Tensor", kernel), x, scalars)
+
+
+@pytest.mark.parametrize("scale", [65536.0, 1e-8])
+def test_a_zero_dim_tensor_beyond_a_narrow_dtype_loops_visibly(define, scale):
+    op = define("(Tensor x, Tensor y) -> Tensor", lambda x, y: (x.float() * y).to(x.dtype))
+    x, scales = torch.tensor([[0.5, 1e4]] * 2).half(), torch.tensor([1.0, scale])
+    with capture() as seen:
+        assert torch.equal(torch.vmap(op)(x, scales), loop(op)(x, scales))
+    assert [fallback.op for fallback in seen.fallbacks] == [op.name()]
+
+
 def test_a_zero_dim_condition_stays_boolean(define):
     choose = define("(Tensor flag, Tensor x, Tensor y) -> Tensor", torch.where)
     assert_like_loop(choose, torch.tensor([True, False]), randn(2, 3), randn(2, dtype=torch.float64))
