@@ -54,14 +54,18 @@ def labelled(names: Sequence[str], gradients: Sequence[Tensor]) -> Results:
     return {f"the gradient for {name}": gradient for name, gradient in zip(names, gradients, strict=True)}
 
 
-def gradient_of(run: Run, names: Names, create_graph: bool = False) -> Run:
+def gradient_of(run: Run, names: Names) -> Run:
     """The gradient of a weighted sum of the results, by plain autograd."""
+    return lambda tensors: _gradient(run, names, tensors, None)
 
-    def gradient(tensors: Tensors) -> Results:
-        inputs, connected = traced(run, names, tensors)
-        outputs = list(connected.values())
-        # @once_differentiable shows itself only to cotangents that require grad.
-        vectors = [vector.requires_grad_(create_graph) for vector in cotangents(outputs)]
-        return labelled(list(names.values()), pull_back(outputs, inputs, vectors, create_graph))
 
-    return gradient
+def scaled_gradient_of(run: Run, names: Names) -> Run:
+    """The same, to be differentiated again. It takes one more tensor, which scales the weights."""
+    return lambda tensors: _gradient(run, names, tensors[:-1], tensors[-1])
+
+
+def _gradient(run: Run, names: Names, tensors: Tensors, scale: Tensor | None) -> Results:
+    inputs, connected = traced(run, names, tensors)
+    outputs = list(connected.values())
+    vectors = [vector if scale is None else vector * scale.to(vector) for vector in cotangents(outputs)]
+    return labelled(list(names.values()), pull_back(outputs, inputs, vectors, scale is not None))

@@ -57,6 +57,11 @@ class Subject:
         return {index: slot.name for index, slot in enumerate(self.call.slots) if slot.requires_grad}
 
     @property
+    def read_only(self) -> list[tuple[int, str]]:
+        """The tensors that no plain call wrote to, with their names."""
+        return [(index, slot.name) for index, slot in enumerate(self.call.slots) if index not in self.written]
+
+    @property
     def samples_differ(self) -> bool:
         return not all(all(map(identical, self.sample, other)) for other in self.samples[1:])
 

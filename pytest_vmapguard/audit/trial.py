@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.audit.call import Call, Results, Run, Tensors, copies, outline
-from pytest_vmapguard.audit.compare import Comparison
+from pytest_vmapguard.audit.compare import Comparison, identical
 from pytest_vmapguard.audit.findings import brief
 from pytest_vmapguard.audit.mappings import Level, Mapping
 from pytest_vmapguard.guarding import capture
@@ -33,6 +33,10 @@ class Attempt:
         return self.difference and f"vmap differs from the loop: {self.difference}"
 
 
+class _Overwritten(Exception):
+    """Under vmap an input changed, which the plain call only reads."""
+
+
 @dataclass
 class Trial:
     run: Run
@@ -41,6 +45,8 @@ class Trial:
     randomness: str
     around: Callable[[Run], Run] = lambda run: run
     """Applied to the whole vmap and to the whole loop, to compare gradients through them."""
+    read_only: Sequence[tuple[int, str]] = ()
+    """Index and name of the inputs that vmap must leave as they are."""
     loop_error: Exception | None = None
     """Why the last mapping that was left out has no loop to compare with."""
 
@@ -64,6 +70,8 @@ class Trial:
         with capture() as captured:
             try:
                 actual = self.around(partial(self._mapped, mapping))(batch)
+            except _Overwritten as overwritten:
+                return Attempt(mapping, (), difference=str(overwritten))
             except Exception as raised:
                 error = raised
         difference = None if error else self.comparison.difference(actual, expected, loop, batch)
@@ -98,7 +106,13 @@ class Trial:
             fn = mapped
             for level in reversed(mapping.levels):
                 fn = torch.vmap(fn, level.dims, out_dims, self.randomness)
-            return fn(*copies(_placed(batch, mapping.levels)))
+            placed = _placed(batch, mapping.levels)
+            inputs = copies(placed)
+            results = fn(*inputs)
+            for index, name in self.read_only:
+                if not identical(inputs[index], placed[index]):
+                    raise _Overwritten(f"it writes to {name}, which a plain call leaves as it is")
+            return results
 
         results = call(0)
         if not mapping.out_dims_last:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pytest_vmapguard import check_vmap
 from tests.audit.common import (
     BINARY,
     INTEGERS,
@@ -203,3 +204,14 @@ def test_undeclared_write(define, kernel, name):
     (finding,) = audit(define(kernel, by_loop, schema=BINARY, pointwise=True), MATRIX, ROW)
     assert finding.check == "mutation"
     assert f"writes to {name}, which its schema does not declare" in finding.message
+
+
+def test_rule_that_overwrites_its_input(define):
+    op = define(
+        lambda x: x.cumsum(-1), lambda op, dims, x: (x.movedim(dims[0], 0).cumsum_(-1), 0), schema=UNARY
+    )
+    (finding,) = audit(op, MATRIX)
+    assert finding.check == "vmap-values"
+    assert "it writes to x" in finding.message
+    with pytest.raises(AssertionError, match="it writes to"):
+        check_vmap(op, (MATRIX,), in_dims=(0,))

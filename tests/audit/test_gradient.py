@@ -100,6 +100,7 @@ WRONG = {
     "shape": ((lambda x, g: g[0], cube_slope), "backward raises"),
     "detached": ((lambda x, g: cube_slope(x.detach(), g), cube_slope), "second derivative is silently zero"),
     "half detached": ((lambda x, g: 3 * x * x.detach() * g, cube_slope), "second derivative gives"),
+    "detached cotangent": ((lambda x, g: cube_slope(x, g.detach()), cube_slope), "incoming gradient"),
     "jvp": ((cube_slope, lambda x, t: 2 * x**2 * t), "forward mode (jvp, jacfwd, hessian) gives"),
 }
 

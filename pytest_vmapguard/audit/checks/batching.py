@@ -43,7 +43,8 @@ def _verdicts(target: Target, subject: Subject) -> Iterator[Verdict]:
     tried = mappings(subject.sample, range(len(subject.sample)), subject.written, for_a_rule=True)
     comparison = replace(subject.comparison, values=subject.is_repeatable)
     run = partial(subject.call.run, watch=subject.declared)
-    trial = Trial(run, subject.samples, comparison, "different" if subject.is_random else "error")
+    randomness = "different" if subject.is_random else "error"
+    trial = Trial(run, subject.samples, comparison, randomness, read_only=subject.read_only)
     has_rule = ops.has_batching_rule(target.name)
     missing = None
     compared = False

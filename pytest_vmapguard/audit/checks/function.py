@@ -50,7 +50,8 @@ class FunctionCheck:
                 yield Finding(
                     "vmap-values", message, "Return a tensor, or leave the value out of the result."
                 )
-        yield from self._compare("vmap-values", "", self._trial(self._run_watched), self.tried)
+        trial = replace(self._trial(self._run_watched), read_only=subject.read_only)
+        yield from self._compare("vmap-values", "", trial, self.tried)
         if subject.is_random:
             yield Undecided("vmap-values", "it draws random numbers: only shapes and dtypes were compared")
         elif not subject.samples_differ:

@@ -17,6 +17,7 @@ from pytest_vmapguard.audit.subject import Subject
 Claim = Callable[[Direction], float]
 """The slope in a direction, as autograd has it."""
 
+_FACTOR = "a factor of backward's incoming gradient"
 _NOT_OFFERED = (
     "no autograd formula",
     "not implemented",
@@ -41,7 +42,8 @@ _FIRST = _Mode(
 )
 _SECOND = _Mode(
     "the second derivative",
-    "Write backward with differentiable ops on the saved inputs and outputs, not on detached intermediates.",
+    "Write backward with differentiable ops on the incoming gradient and the saved inputs and outputs, "
+    "not on detached intermediates.",
     "Write backward with differentiable ops, or mark it @once_differentiable so that it raises instead.",
 )
 _FORWARD = _Mode(
@@ -65,12 +67,18 @@ def check_gradient(subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
         if first:
             yield first
             return
-        later = [
-            _decide(_SECOND, _backward, derivatives.gradient_of(run, names, create_graph=True), names, points)
-        ]
+        later = [_decide_second(run, names, points)]
         if forward_mode:
             later.append(_decide(_FORWARD, _forward, run, names, points))
         yield from filter(None, later)
+
+
+def _decide_second(run: Run, names: derivatives.Names, points: list[Tensors]) -> Verdict | None:
+    """Under a nonlinear loss the incoming gradient depends on the inputs too, so it is one more of them."""
+    scale = torch.ones((), dtype=torch.float64, device="cpu")
+    with_scale = {**names, len(points[0]): _FACTOR}
+    gradient = derivatives.scaled_gradient_of(run, names)
+    return _decide(_SECOND, _backward, gradient, with_scale, [(*point, scale) for point in points])
 
 
 def _points(subject: Subject) -> Iterator[Tensors]:
@@ -92,7 +100,8 @@ def _decide(
     points: list[Tensors],
 ) -> Verdict | None:
     """None if the mode is right wherever finite differences can tell, and they can for each input."""
-    confirmed = {index for index in names if points[0][index].numel() == 0}
+    # The factor moves all elements at once, so one NaN among them would leave it untold.
+    confirmed = {index for index, name in names.items() if points[0][index].numel() == 0 or name == _FACTOR}
     try:
         for point in points:
             if (found := claims(run, names, point)) is None:
