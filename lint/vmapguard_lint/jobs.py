@@ -11,7 +11,7 @@ from pytest_vmapguard import config
 from pytest_vmapguard.errors import InputError
 from vmapguard_lint.project import Project
 from vmapguard_lint.project.discovery import Discovery, has, repository_root
-from vmapguard_lint.settings import Settings, read_settings
+from vmapguard_lint.settings import BASELINE, Settings, read_settings
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def plan(args: Namespace, codes: Collection[str]) -> Iterator[Job]:
     load = cache(config.load)
     pending = [_existing(path) for path in args.paths or [Path()]]
     while pending:
-        homes = {path: load(path if path.is_dir() else path.parent) for path in pending}
+        homes = {path: load(_home(path)) for path in pending}
         roots = {path: _root(table, path) for path, table in homes.items()}
         first = min(pending, key=lambda path: len(roots[path].parts))
         table, root = homes[first], roots[first]
@@ -54,6 +54,16 @@ def _existing(path: Path) -> Path:
     # A link to a file keeps its own name, by which it is imported.
     folder, name = (path, "") if path.is_dir() else (path.parent, path.name)
     return folder.resolve() / name
+
+
+def _home(path: Path) -> Path:
+    """Where the search for settings starts. A file belongs to the same project as in a run of the whole."""
+    folder, here = path if path.is_dir() else path.parent, Path.cwd().resolve()
+    if here not in folder.parents or not (has(here, "pyproject.toml") or has(here, BASELINE)):
+        return folder
+    between = (each for each in (folder, *folder.parents) if here in each.parents)
+    is_apart = any(has(each, ".git") or has(each, BASELINE) or _has_own_settings(each) for each in between)
+    return folder if is_apart else here
 
 
 def _root(table: config.Table, path: Path) -> Path:

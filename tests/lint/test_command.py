@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.lint.workspace import BRANCH, OLD_IMPORT
+from tests.lint.workspace import BRANCH, CALLER, HELPER, OLD_IMPORT
 
 BOTH = OLD_IMPORT + BRANCH
 
@@ -108,6 +108,14 @@ def test_nested_project_has_its_own_settings(workspace):
     )
     workspace.configure('ignore = ["VG101"]')
     assert workspace.found() == workspace.found("sub/a.py", "a.py") == ["a.py:1 VG401", "sub/a.py:5 VG101"]
+
+
+def test_a_package_without_settings_belongs_to_the_workspace(workspace):
+    files = {"pyproject.toml": "", "lib/pyproject.toml": "", "lib/helper.py": HELPER, "lib/run.py": CALLER}
+    workspace.write({**files, "x/pyproject.toml": "{{ a }}", "x/a.py": ""})
+    assert workspace.lint("--update-baseline").status == 0
+    assert workspace.found("lib/helper.py", "x/a.py") == []
+    assert workspace.found("lib/helper.py", "--no-baseline") == ["lib/helper.py:2 VG101"]
 
 
 def test_settings_are_found_from_a_subfolder(workspace, monkeypatch):
