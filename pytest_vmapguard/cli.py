@@ -39,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has gone, as `head` does; Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        print(f"vmapguard {name}: error: {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     return status

@@ -4,14 +4,14 @@ import functools
 import inspect
 import unittest
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast, overload
 
 from pytest_vmapguard import allowances, config, scopes
 from pytest_vmapguard.allowances import Allowance
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.guarding import lenient_guard
+from pytest_vmapguard.guarding import FallbackError, lenient_guard
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -154,9 +154,30 @@ def _guard_run(cls: type[unittest.TestCase]) -> None:
         holder = cls if isinstance(self, cls) else type(self)
         proceed = own_run.__get__(self) if own_run else super(holder, self).run  # type: ignore[misc]
         with ExitStack() as stack:
-            stack.enter_context(_guard_for(getattr(self, self._testMethodName, None), type(self)))
-            # Cleanups run last to first, so this one follows tearDown, and unittest blames the test.
-            self.addCleanup(stack.close)
+            _guard_until_cleanups(self, stack)
             return proceed(*args, **kwargs)
 
     cls.run = run  # type: ignore[method-assign]
+
+
+def _guard_until_cleanups(case: Any, undo: ExitStack) -> None:
+    """The guard closes as the last cleanup: that follows tearDown, and unittest blames the test for it."""
+    guarded, do_cleanups = undo.enter_context(ExitStack()), case.doCleanups
+    targets = getattr(case, case._testMethodName, None), type(case)
+
+    def close_guard() -> None:
+        __tracebackhide__ = True
+        # A test that has failed or skipped by itself keeps that one result.
+        with nullcontext() if getattr(case._outcome, "success", True) else suppress(FallbackError):
+            guarded.close()
+
+    def cleanups_then_guard() -> Any:
+        do_cleanups()
+        case.addCleanup(close_guard)
+        succeeded = do_cleanups()
+        guarded.enter_context(_guard_for(*targets))  # A test may run its cleanups early, and go on.
+        return succeeded
+
+    guarded.enter_context(_guard_for(*targets))
+    case.doCleanups = cleanups_then_guard
+    undo.callback(vars(case).pop, "doCleanups", None)

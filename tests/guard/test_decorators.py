@@ -46,6 +46,12 @@ class TestTearDown(unittest.TestCase):
     def test_slow_tear_down(self): pass
 
 @no_fallback
+class TestCleanups(unittest.TestCase):
+    def test_slow_in_a_cleanup(self): self.addCleanup(slow)
+    def test_slow_after_early_cleanups(self): self.doCleanups(); slow()
+    def test_slow_and_wrong_fails_once(self): slow(); self.fail()
+
+@no_fallback
 class TestAsync(unittest.IsolatedAsyncioTestCase):
     async def test_slow_async(self): slow()
 
@@ -74,7 +80,7 @@ class TestDevices(TorchCase):
 
 instantiate_device_type_tests(TestDevices, globals(), only_for="cpu")
 """
-SLOW, FAST = 13, 14
+SLOW, FAST = 16, 14
 
 
 def test_under_plain_unittest(suite):

@@ -76,7 +76,7 @@ def test_misspelt_allowance_gets_a_suggestion():
     )
 
 
-@pytest.mark.parametrize("allow", [[3], [""], ["aten::histc, aten::take"], [torch.histc], None], ids=repr)
+@pytest.mark.parametrize("allow", [[3], [""], ["aten::histc, aten::take"], [torch.histc], None])
 def test_bad_allowance(allow):
     with pytest.raises(InputError, match="is not an op name"):
         guard(allow=allow)
