@@ -7,6 +7,7 @@ import torch
 
 PRELUDE = """\
 import math
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,6 +38,12 @@ POINTWISE = [
     "with torch.no_grad():\n    return abs(x) ** 2 - y",
     "return x.masked_fill(y > 0, float('-inf'))",
     "def square(v):\n    return v * v\nreturn square(x) + square(y)",
+    "return torch.where(x > 0, y, torch.tensor(-1.0)) + torch.minimum(x, x.new_zeros(()))",
+    "out = x * y\nlow = x < 0\nout[low] = 0\nreturn out",
+    "a, b = torch.broadcast_tensors(x, y)\nreturn torch.atan2(a, b)",
+    "z = y\nfor c in (1.0, 0.5):\n    z = z * x + c\nreturn z",
+    "return F.mse_loss(x, y, reduction='none')",
+    "z = torch.complex(x, y)\nreturn z.real * z.imag",
 ]
 NOT_POINTWISE = [
     "return x.abs().cumsum(-1) + y",
@@ -71,6 +78,11 @@ NOT_POINTWISE = [
     "return torch.fft.fft(x).real + y",
     "return x / y.abs().max().item()",
     "a, b = (x * y).chunk(2, dim=-1)\nreturn a * b.sigmoid()",
+    "return torch.einsum('ij,jk->ik', x, y)",
+    "return F.mse_loss(x, y)",
+    "return torch.trapezoid(x * y)",
+    "return torch.from_numpy(np.cumsum(x.numpy(), 0)) + y",
+    "out = x * y\nfor i in range(1, len(x)):\n    out[i] = 0.9 * out[i - 1] + x[i]\nreturn out",
 ]
 POINTWISE_BUT_NOT_EVIDENTLY = [
     "return torch.stack([x, y]).amax(0)",
@@ -94,6 +106,10 @@ POINTWISE_BUT_NOT_EVIDENTLY = [
     "return x * y + torch.zeros(x.shape, dtype=x.dtype)",
     "return (x * y).unsqueeze(0).squeeze(0)",
     "return torch.frexp(x)[0] + y",
+    "return torch.einsum('ij,ij->ij', x, y)",
+    "return torch.from_numpy(np.maximum(x.numpy(), y.numpy()))",
+    "ts = [x, y, None]\nfor i in range(2, 3):\n    ts[i] = ts[i - 1] * ts[i - 2]\nreturn ts[2]",
+    "pair = (x.sin(), y.cos())\nreturn pair[0] * pair[1]",
     "out = torch.empty_like(x)\nout.view(-1).copy_((x * y).view(-1))\nreturn out",
 ]
 NOT_POINTWISE_BUT_NOT_EVIDENTLY = [

@@ -30,6 +30,8 @@ class Elements:
     inputs: frozenset[str] = frozenset()
     cause: Spot | None = None
     """From `MOVED` on, the expression that is to blame."""
+    is_mask: bool = False
+    """Whether it is the very result of a comparison."""
 
 
 CONSTANT = Elements(Kind.CONSTANT)
@@ -43,7 +45,7 @@ def _words(text: str) -> frozenset[str]:
 # These keep each element in its place, although torch does not tag them, or the ops behind them, pointwise.
 COPIES = _words("""
     bfloat16 bool byte clone contiguous cpu cuda detach double float half int long short to type type_as
-    empty_like full_like ones_like zeros_like copy_ fill_ zero_
+    empty_like full_like ones_like zeros_like copy_ fill_ zero_ numpy from_numpy
 """)
 _UNTAGGED = _words("""
     complex floor_divide hardswish isclose logsigmoid polar softsign tanhshrink
@@ -54,7 +56,9 @@ _MIXING = _words("""
     cummax cummin cumprod cumsum logcumsumexp diff gradient sort msort topk unique nonzero tril triu
     softmax log_softmax softmin normalize glu batch_norm group_norm instance_norm layer_norm rms_norm
     addmm baddbmm bmm cdist cosine_similarity cross dot inner inverse linear matmul mm mv outer kron
-    tensordot scaled_dot_product_attention interpolate embedding
+    tensordot scaled_dot_product_attention interpolate embedding trapezoid trapz cumulative_trapezoid
+    cov corrcoef det logdet renorm unique_consecutive scatter scatter_add scatter_reduce index_add
+    stft istft grid_sample local_response_norm pairwise_distance cross_entropy nll_loss convolve
 """)
 _MIXING_FAMILIES = ("torch.fft.", "torch.linalg.", "torch.nn.functional.conv", "torch.conv")
 _MOVING = _words("""
@@ -62,7 +66,7 @@ _MOVING = _words("""
     select gather index_select take take_along_dim masked_select diagonal diag pad pixel_shuffle view reshape
     chunk split unbind
 """)
-_GROWING = _words("cat concat hstack vstack stack unsqueeze repeat repeat_interleave tile unfold")
+_GROWING = _words("cat concat hstack vstack stack unsqueeze repeat repeat_interleave tile unfold diag_embed")
 _STILL_MIXED = _words("view_as reshape_as squeeze expand expand_as item")
 _POSITIONS = _words("arange linspace logspace eye")
 
@@ -70,7 +74,8 @@ _POSITIONS = _words("arange linspace logspace eye")
 def combined(operands: Sequence[Elements]) -> Elements:
     """The result of an elementwise operation, and also the value after branches that end with these."""
     highest = max(operands, key=lambda operand: operand.kind, default=CONSTANT)
-    return replace(highest, inputs=frozenset().union(*(operand.inputs for operand in operands)))
+    inputs = frozenset().union(*(operand.inputs for operand in operands))
+    return replace(highest, inputs=inputs, is_mask=False)
 
 
 def mixed(operands: Sequence[Elements], spot: Spot) -> Elements:
@@ -93,7 +98,9 @@ def moved(operands: Sequence[Elements], spot: Spot, kind: Kind = Kind.MOVED) -> 
 def attribute(owner: Elements, name: str, spot: Spot) -> Elements:
     if name in ("T", "mT"):
         return moved([owner], spot)
-    keeps = owner == CONSTANT or (owner.kind is Kind.MIXED and name in ("values", "indices", "real"))
+    if name in ("real", "imag"):
+        return owner
+    keeps = owner == CONSTANT or (owner.kind is Kind.MIXED and name in ("values", "indices"))
     return owner if keeps else UNKNOWN
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.flow.events import Spot
-from vmapguard_lint.ops import elements
+from vmapguard_lint.ops import elements, forms
 from vmapguard_lint.ops.elements import CONSTANT, UNKNOWN, Elements, Kind, combined
 from vmapguard_lint.project.names import Names, Value
 from vmapguard_lint.project.scopes import Scope, passed
@@ -110,7 +111,8 @@ class Expressions:
             case cst.Comparison(_, [cst.ComparisonTarget(cst.Is() | cst.IsNot())]):
                 return CONSTANT
             case cst.Comparison(left, rest):
-                return self.operation(node, rest[0].operator, [left, *(each.comparator for each in rest)])
+                answer = self.operation(node, rest[0].operator, [left, *(each.comparator for each in rest)])
+                return replace(answer, is_mask=answer.kind is Kind.ALIGNED)
             case cst.BooleanOperation(left, _, right):
                 return combined(self._values([left, right]))
             case cst.IfExp(test, body, orelse):
@@ -165,11 +167,7 @@ class Expressions:
         indices, whole = self._indices(target), combined([self.value(target.value), value])
         if indices is None:
             return whole
-        if (
-            indices.kind is Kind.ALIGNED
-            and value == CONSTANT
-            and isinstance(_only_index(target), cst.Comparison)
-        ):
+        if value == CONSTANT and (index := _only_index(target)) and self.value(index).is_mask:
             return combined([whole, indices])
         source = source or (value.cause.node if value.cause else None)
         # Writes from the same slice may cover the tensor piece by piece.
@@ -191,6 +189,10 @@ class Expressions:
             operands = combined(self._values(args))
             keeps = operands.kind in (Kind.CONSTANT, Kind.MIXED) or spelling.endswith(_ARITHMETIC)
             return operands if keeps else UNKNOWN
+        if spelling.startswith("numpy.") or spelling == "torch.Tensor.numpy":
+            # numpy's names are close enough to torch's to refute the tag, but not to ask for it.
+            self.reading.is_all_aligned = False
+            spelling = re.sub(r"^numpy\.", "torch.", spelling)
         if not spelling.startswith("torch.") or spelling.startswith("torch.ops."):
             return self._helper(node)
         result = self._torch_call(node, spelling, self._values(args))
@@ -200,16 +202,13 @@ class Expressions:
 
     def _torch_call(self, node: cst.Call, spelling: str, operands: list[Elements]) -> Elements:
         name = spelling.rpartition(".")[2]
-        if name in _ABOUT_TYPES:
+        own_operands = operands[len(operands) - len(node.args) :]
+        if name in _ABOUT_TYPES or (forms.makes_a_scalar(name, node) and set(own_operands) == {CONSTANT}):
             return CONSTANT
-        if name in ("view", "reshape"):
-            sizes = [inner for arg in node.args for inner in walk(arg.value)]
-            if any(isinstance(size, cst.Name) for size in sizes):
-                spelling = "torch.Tensor.view_as"  # It may be the shape that it has, or a dtype.
-            elif sum(isinstance(size, cst.Integer) for size in sizes) > 1:
-                spelling = "torch.Tensor.unsqueeze"
         self.reading.computes |= name not in elements.COPIES
-        return elements.applied(spelling, operands, self._spot(node), self.reading.catalog)
+        return elements.applied(
+            forms.acts_as(spelling, node), operands, self._spot(node), self.reading.catalog
+        )
 
     def _helper(self, node: cst.Call) -> Elements:
         function = self.reading.names.function(self.scope, node.func)

@@ -3,7 +3,9 @@
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.ops.elements import CONSTANT, UNKNOWN, Elements, Kind, combined
+from vmapguard_lint.flow.events import Spot
+from vmapguard_lint.ops import forms
+from vmapguard_lint.ops.elements import CONSTANT, UNKNOWN, Elements, Kind, combined, mixed
 from vmapguard_lint.ops.expressions import Expressions, Reading
 from vmapguard_lint.ops.schemas import Schema
 from vmapguard_lint.project.names import Names, Value
@@ -66,7 +68,7 @@ class _Body:
             case cst.Return(value) if value:
                 self.results.append(code.value(value))
             case cst.Assign([cst.AssignTarget(target)], value) | cst.AnnAssign(target, _, value) if value:
-                code.assign(target, code.value(value))
+                self.assignment(target, value)
             case cst.AugAssign(target, operator, value):
                 code.assign(target, code.operation(node, operator, [target, value]), value)
             case cst.Expr(value):
@@ -77,13 +79,29 @@ class _Body:
             case cst.With(_, body):
                 self.block(body)
             case cst.For(target, source, body):
-                code.value(source)
-                code.assign(target, UNKNOWN)
+                code.assign(target, CONSTANT if code.value(source) == CONSTANT else UNKNOWN)
                 self.block(body)
                 if code.reading.take_step():
                     self.block(body)
             case _ if not isinstance(node, _HARMLESS):
                 self.forget(node)
+
+    def assignment(self, target: cst.BaseExpression, source: cst.BaseExpression) -> None:
+        code = self.code
+        match target, source:
+            case cst.Tuple(), cst.Call(args=args) if code.spelling(source) == "torch.broadcast_tensors":
+                code.assign(target, combined([code.value(arg.value) for arg in args]))
+            case cst.Name(), cst.Tuple() | cst.List() if code.value(source).inputs:
+                code.assign(target, UNKNOWN)  # An index into it picks a tensor, and no element.
+            case cst.Subscript(owner), _ if shifted := self.shifted(forms.neighbours_read(target, source)):
+                code.assign(owner, shifted)
+            case _:
+                code.assign(target, code.value(source))
+
+    def shifted(self, reads: list[cst.Subscript]) -> Elements | None:
+        """What a recurrence makes of a tensor, if one of these reads is from the inputs."""
+        found = (mixed([self.code.value(read.value)], Spot(self.code.scope.module, read)) for read in reads)
+        return next((each for each in found if each.kind is Kind.MIXED), None)
 
     def branches(self, node: cst.If) -> None:
         code, last = self.code, statements_of(node.body.body)[-1]
