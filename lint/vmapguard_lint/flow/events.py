@@ -91,7 +91,9 @@ class RandomDraw(Event):
 class AutogradCall(Event):
     """A part of `torch.autograd` that does not work inside a transform."""
 
-    feature: Literal["backward", "requires_grad", "data", "checkpoint", "functional", "other"]
+    feature: Literal[
+        "backward", "requires_grad", "data", "checkpoint", "functional", "numpy", "state", "other"
+    ]
     operation: str
 
 

@@ -6,6 +6,8 @@ from vmapguard_lint.rule import Context, Example, Report, rule
 _USE_TORCH_FUNC = "Take the derivative with `torch.func.grad`, `vjp` or `jacrev`, which compose with vmap."
 _HELP = {
     "data": "Use `.detach()` to read, and `copy_` under `torch.no_grad()` to write.",
+    "state": "Pass the parameters to `torch.func.functional_call`.",
+    "numpy": "Use torch's functions, or call numpy in the `forward` of an `autograd.Function`.",
     "checkpoint": "Call the function directly. To save memory, pass `chunk_size` to the transform.",
 }
 
@@ -18,7 +20,8 @@ _HELP = {
     why="""
     Inside vmap, `jacrev`, `jacfwd` and `hessian`, torch refuses `backward()`, `requires_grad_()`,
     `retain_grad()` and all of `torch.autograd.functional`. vmap also refuses `.data`. Reentrant checkpointing
-    fails under each of them, and the other kind under `grad` and `jacrev`.
+    fails under each of them, and the other kind under `grad` and `jacrev`. A transform that differentiates
+    also refuses `.numpy()`, even of a detached tensor.
 
     `torch.autograd.grad` of a graph that was built outside is fine, also with batched `grad_outputs`.
     """,

@@ -12,8 +12,9 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     summary="A module that vmap cannot run",
     why="""
     In training mode, BatchNorm updates its running statistics in place from a batched input, which raises
-    unless the buffers are batched too. So does InstanceNorm with `track_running_stats=True`. The fused
-    kernels of `RNN`, `GRU` and `LSTM` have no batching rule and cannot fall back.
+    unless the buffers are batched too. So does InstanceNorm with `track_running_stats=True`. Under `jacrev`,
+    `jacfwd` and `hessian`, BatchNorm raises unless its buffers come in as arguments. The fused kernels of
+    `RNN`, `GRU` and `LSTM` have no batching rule and cannot fall back.
 
     The rule follows `eval()` and `train()`, submodules, `functional_call` and `stack_module_state`. It is
     silent where the mode of the module is not known.
@@ -42,7 +43,7 @@ from vmapguard_lint.rule import Context, Example, Report, rule
 def unmappable_module(event: UnmappableModule, context: Context) -> Iterator[Report]:
     if event.updates_statistics:
         yield Report(
-            f"`{event.spelling}` updates unbatched running statistics from a batched input",
+            f"`{event.spelling}` updates running statistics that lie outside the transform",
             "Call `.eval()`, pass `track_running_stats=False`, or use GroupNorm or LayerNorm. "
             "For an ensemble, map over the buffers from `stack_module_state` too.",
         )

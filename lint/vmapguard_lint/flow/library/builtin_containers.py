@@ -5,12 +5,24 @@ from dataclasses import replace
 from vmapguard_lint.flow.containers import extend, forget_order, set_item
 from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.hierarchy import all_fields
-from vmapguard_lint.flow.lattice import join_all
+from vmapguard_lint.flow.lattice import join_all, vague
 from vmapguard_lint.flow.library.registry import MODELS, model, named_model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Invocation, Partial
-from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host
-from vmapguard_lint.flow.values import NONE, OTHER, TEXT, UNKNOWN, Const, Dict, Plain, Seq, Value, text
+from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
+from vmapguard_lint.flow.values import (
+    NONE,
+    NUMBER,
+    OTHER,
+    TEXT,
+    UNKNOWN,
+    Const,
+    Dict,
+    Plain,
+    Seq,
+    Value,
+    text,
+)
 
 _LIST, _DICT = "builtins.list", "builtins.dict"
 
@@ -90,6 +102,13 @@ def _shrink(name: str, m: Machine, call: Invocation) -> Value:
     if name == "clear" and is_sure:
         target.rest = None
     return target.rest if name in ("pop", "popleft") and target.rest else m.unknown()
+
+
+@named_model(_LIST, "index", "count")
+def _search(name: str, m: Machine, call: Invocation) -> Value:
+    if any(vague(item) == NUMBER for item in items_of(m, call.get(0), call.spot).members):
+        truth(m, call.get(1), call.spot, f"`{name}()`")
+    return NUMBER
 
 
 @model(_LIST, "copy")

@@ -101,7 +101,8 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
     ctx = Instance(External(_CONTEXT), m.context)
     output: Value = replace(results.derive(m, call.values, differentiable=False), opaque=True)
     if generated == TRUE or not m.context.mapping:  # `forward` sees the arguments as they are.
-        with m.within(no_grad=True):
+        undifferentiated = tuple(level for level in m.context.levels if level.mode not in DIFFERENTIATING)
+        with m.within(no_grad=True, levels=undifferentiated):
             output = m.call_method(cls, "forward", _untracked(call))
             m.call_method(
                 cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)

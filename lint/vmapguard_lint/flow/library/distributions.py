@@ -4,15 +4,18 @@ from dataclasses import replace
 from functools import partial
 
 from vmapguard_lint.flow.hierarchy import external_base
-from vmapguard_lint.flow.library import effects, tensors
+from vmapguard_lint.flow.lattice import sure_levels
+from vmapguard_lint.flow.library import effects, results, tensors
 from vmapguard_lint.flow.library.effects import TorchCall
-from vmapguard_lint.flow.library.registry import model
+from vmapguard_lint.flow.library.registry import listed, model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Instance, Invocation, Native
-from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Value
+from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Tensor, Value
 
 _PACKAGE = "torch.distributions"
 _WRAPPERS = (f"{_PACKAGE}.Independent", f"{_PACKAGE}.TransformedDistribution")
+_MIXTURE = f"{_PACKAGE}.MixtureSameFamily"
+_STATISTICS = listed("mean mode stddev variance loc scale probs logits")
 
 
 def is_distribution(value: Value) -> bool:
@@ -31,6 +34,12 @@ def member(m: Machine, distribution: Instance, name: str) -> Value | None:
         return Native(partial(_initialise, m, distribution))
     if built is None:
         return None
+    if name == "expand":
+        return Native(lambda _: distribution)
+    if name in _STATISTICS:
+        return _statistic(m, built)
+    if base == _MIXTURE and name == "sample":
+        return m.attribute(built.get(0, "mixture_distribution"), name, built.spot)
     if base in _WRAPPERS:
         inner = built.get(0, "base_distribution")
         is_passed_on = name in ("sample", "rsample") or (
@@ -63,6 +72,13 @@ def _run(m: Machine, op: TorchCall) -> Value:
     if effects.report_forward(m, op):
         return m.unknown()
     tensor = tensors.result_of(m, op, op.values)
-    if op.spelling.name.endswith("entropy"):  # It need not depend on every parameter.
-        tensor = replace(tensor, levels=frozenset())
+    if op.constructor and op.spelling.name.endswith("entropy"):
+        tensor = replace(tensor, levels=_statistic(m, op.constructor).levels)
     return tensors.packed(m, op.spelling, tensor)
+
+
+def _statistic(m: Machine, built: Invocation) -> Tensor:
+    """It need not depend on every parameter, so it is surely batched only where all of them are."""
+    parameters = built.without(0, "validate_args").values
+    tensor = replace(results.derive(m, parameters), maybe=m.context.mapping)
+    return replace(tensor, levels=tensor.levels.intersection(*map(sure_levels, parameters)))

@@ -15,6 +15,8 @@ from vmapguard_lint.flow.objects import External, Invocation
 from vmapguard_lint.flow.values import NUMBER, TEXT, UNKNOWN, Backward, Const, Seq, Tensor, Unknown, Value
 
 Sources = frozenset[object]
+OWN_STATISTICS = Tensor(role="buffer")
+"""The running statistics of a layer, for as long as `functional_call` has not replaced them."""
 _SPELT_OUT = re.compile("gelu|silu|mish")
 
 
@@ -51,7 +53,7 @@ def report_forward(m: Machine, op: TorchCall) -> bool:
     """Emit what the call itself runs into, and tell whether it raises."""
     raises = False
     for level, effect in _forward_effects(m.context, op):
-        if not remedies.is_mended(m, m.context, effect):
+        if not remedies.is_mended(m, m.context, effect) and not _picks_plain_attention(op, effect):
             m.emit(_event(op, effect, level), *op.values)
             raises |= effect.cause is not None
     return raises
@@ -85,11 +87,19 @@ def is_random(op: TorchCall) -> bool | None:
     )
 
 
+def _picks_plain_attention(op: TorchCall, effect: Effect) -> bool:
+    """The fused kernel needs values as wide as the queries, and the catalog knows no sizes."""
+    if "flash_attention" not in (effect.op or "") or not op.spelling.name.endswith("dot_product_attention"):
+        return False
+    widths = {t.shape[-1] for t in tensors(op.call.get(0, "query"), op.call.get(2, "value")) if t.shape}
+    return len(widths - {None}) > 1
+
+
 def _forward_effects(context: Context, op: TorchCall) -> Iterator[tuple[Level, Effect]]:
     batched = sure_levels(*op.values)
     for level in context.levels:
-        if level.mode is Mode.JACFWD:
-            yield from ((level, effect) for effect in _tangent_effects(op, level))
+        if level.mode in (Mode.JACFWD, Mode.JACREV):
+            yield from ((level, effect) for effect in _jacobian_effects(op, level))
         elif level.mode in MAPPING:
             stack = Stack.VMAP_GRAD if context.has(DIFFERENTIATING, inside=level) else Stack.VMAP
             stack = Stack.LEGACY if level.mode is Mode.LEGACY_VMAP else stack
@@ -100,18 +110,25 @@ def _forward_effects(context: Context, op: TorchCall) -> Iterator[tuple[Level, E
                     yield level, effect
 
 
-def _tangent_effects(op: TorchCall, level: Level) -> Iterator[Effect]:
-    has_tangent = any(level in tensor.sources for tensor in tensors(*op.values))
-    for effect in op.predict(Stack.JACFWD, None, frozenset({level}), level.randomness):
-        if has_tangent or effect.cause is Cause.RANDOMNESS:
+def _jacobian_effects(op: TorchCall, level: Level) -> Iterator[Effect]:
+    """What happens while jacfwd or jacrev runs the function. jacrev's backward pass comes later."""
+    stack = Stack.JACFWD if level.mode is Mode.JACFWD else Stack.JACREV
+    has_tangent = stack is Stack.JACFWD and any(level in tensor.sources for tensor in tensors(*op.values))
+    for effect in op.predict(stack, None, frozenset({level}), level.randomness):
+        if effect.cause is Cause.RUNNING_STATS:  # Buffers that came in as arguments may be written to.
+            is_sure = op.buffers is OWN_STATISTICS
+        else:
+            is_sure = has_tangent or effect.cause in (Cause.RANDOMNESS, Cause.AUTOGRAD)
+        if is_sure:
             yield effect
 
 
 def _is_sure(op: TorchCall, effect: Effect, backward: Backward) -> bool:
     name = effect.op or ""
-    if (
-        name == "aten::sum" and op.spelling.pointwise
-    ):  # It undoes broadcasting, of which two scalars need none.
+    if _picks_plain_attention(op, effect):
+        return False
+    # The sum undoes broadcasting, of which two scalars need none.
+    if name == "aten::sum" and op.spelling.pointwise:
         return effect.backward and backward.is_plain and any(tensor.rank for tensor in tensors(*op.values))
     # A fused backward kernel also serves forward mode and second derivatives, unless those spell it out.
     return effect.backward and (backward.is_plain or ("_backward" in name and not _SPELT_OUT.search(name)))
@@ -182,7 +199,8 @@ def _describe(value: Value, level: Level | None, wanted: Sources) -> Argument:
     if isinstance(value, Tensor):
         return replace(known, kind="tensor", rank=value.rank, boolean=value.boolean)
     if isinstance(value, Seq) and (found or not is_unsure):
-        return replace(known, kind="tensors" if found else "sequence")
+        has_mask = any(tensor.boolean and level in tensor.levels for tensor in found)
+        return replace(known, kind="tensors" if found else "sequence", boolean=has_mask or None)
     if vague(value) == NUMBER:
         return replace(known, kind="number", boolean=False)
     is_dtype = isinstance(value, External) and value.name.startswith("torch.")

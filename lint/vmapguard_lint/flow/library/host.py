@@ -16,7 +16,7 @@ _NUMERIC = ("math", "cmath", "statistics", "numpy", "scipy")
 # These call the tensor's own methods, or look only at its shape.
 _LEAVE_TENSORS_ALONE = listed(
     "math.prod math.sumprod numpy.shape numpy.ndim numpy.size numpy.squeeze numpy.swapaxes "
-    "numpy.isscalar numpy.iterable numpy.split numpy.array_split"
+    "numpy.isscalar numpy.iterable numpy.split numpy.array_split numpy.real numpy.imag"
 )
 _MAKE_ARRAYS = frozenset(
     f"numpy.{name}" for name in listed("array asarray zeros ones empty full eye arange linspace")

@@ -19,7 +19,7 @@ from vmapguard_lint.flow.values import FALSE, NONE, TRUE, UNKNOWN, Dict, Seq, Sh
 
 MODULE = "torch.nn.Module"
 ITEMS = "_modules"
-HOOKS = "_forward_hooks"
+HOOKS, PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 WEIGHT, STATISTICS = "weight", "running_mean"
 """These stand for all the parameters, and all the buffers, of one of torch's own layers."""
 
@@ -81,15 +81,23 @@ def member(m: Machine, module: Instance, name: str, spot: Spot) -> Value | None:
 
 
 def call(m: Machine, module: Instance, given: Invocation) -> Value:
+    for hook in _hooks(module, PRE_HOOKS):
+        if m.call(hook, given.given(module, Seq("tuple", list(given.positional), given.rest))) != NONE:
+            given = replace(given, positional=(), rest=m.unknown())
     output = m.call_method(module, "forward", given)
-    returns, hooks = m.last_returns, module.attributes.get(HOOKS)
-    for hook in hooks.members if isinstance(hooks, Seq) else ():
+    returns = m.last_returns
+    for hook in _hooks(module, HOOKS):
         replacement = m.call(
             hook, given.given(module, Seq("tuple", list(given.positional), given.rest), output)
         )
         output = output if replacement == NONE else replacement
     m.last_returns = returns
     return output
+
+
+def _hooks(module: Instance, kind: str) -> list[Value]:
+    hooks = module.attributes.get(kind)
+    return hooks.members if isinstance(hooks, Seq) else []
 
 
 def _initialise(m: Machine, module: Instance, given: Invocation) -> Value:
@@ -107,7 +115,7 @@ def _initialise(m: Machine, module: Instance, given: Invocation) -> Value:
     elif _HAS_RANDOM_WEIGHTS.search(base) or "Norm" in base or "PReLU" in base:
         module.attributes[WEIGHT] = replace(factories.as_leaf(Tensor()), role="parameter")
         if "BatchNorm" in base or "InstanceNorm" in base:
-            module.attributes[STATISTICS] = Tensor(role="buffer")
+            module.attributes[STATISTICS] = effects.OWN_STATISTICS
         _report_random_weights(m, base, given)
     return NONE
 
@@ -179,4 +187,6 @@ def _output_shape(base: str, is_pointwise: bool, first: Value) -> Shape | None:
         return None
     if is_pointwise:
         return first.shape
+    if base == "torch.nn.Embedding":
+        return (*first.shape, None)
     return (None,) * len(first.shape) if _KEEPS_RANK.search(base) else None

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from vmapguard_lint.flow.containers import extend
+from vmapguard_lint.flow.events import AutogradCall
 from vmapguard_lint.flow.lattice import join_all, tensors
-from vmapguard_lint.flow.library import layers
-from vmapguard_lint.flow.library.layers import HOOKS, ITEMS, MODULE
+from vmapguard_lint.flow.library import layers, results
+from vmapguard_lint.flow.library.layers import HOOKS, ITEMS, MODULE, PRE_HOOKS
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Instance, Invocation, Native
-from vmapguard_lint.flow.values import FALSE, NONE, TEXT, TRUE, Dict, Seq, Tensor, Value, text
+from vmapguard_lint.flow.values import FALSE, NONE, TEXT, TRUE, Dict, Seq, Tensor, Value, is_batched, text
 
 
 def modules_of(value: Value) -> list[Instance]:
@@ -25,9 +26,27 @@ def state_of(m: Machine, module: Value, role: str | None) -> Tensor:
 
 
 @model(MODULE, "to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type", "to_empty", "share_memory")
-@model(MODULE, "zero_grad", "load_state_dict", "compile")
+@model(MODULE, "zero_grad", "compile")
+@model("torch.nn.utils", "weight_norm")
+@model("torch.nn.utils.parametrizations", "weight_norm")
 def _unchanged(_: Machine, call: Invocation) -> Value:
     return call.get(0)
+
+
+@model(MODULE, "load_state_dict")
+def _load_state(m: Machine, call: Invocation) -> Value:
+    if call.get(3, "assign", default=FALSE) == FALSE:
+        state = call.get(1, "state_dict")
+        results.check_write(m, state_of(m, call.get(0), None), [state], call.spot, "`load_state_dict`")
+    return m.unknown()
+
+
+@model("torch.nn.utils", "vector_to_parameters")
+def _load_vector(m: Machine, call: Invocation) -> Value:
+    if is_batched(vector := call.get(0, "vec")):
+        operation = "`vector_to_parameters`, which assigns to `.data`,"
+        m.emit(AutogradCall(spot=call.spot, feature="state", operation=operation), vector)
+    return NONE
 
 
 @model(MODULE, "requires_grad_")
@@ -98,14 +117,14 @@ def _register(name: str, m: Machine, call: Invocation) -> Value:
     return NONE
 
 
-@model(MODULE, "register_forward_hook")
-def _register_hook(m: Machine, call: Invocation) -> Value:
-    module = call.get(0)
+@named_model(MODULE, "register_forward_hook", "register_forward_pre_hook")
+def _register_hook(name: str, m: Machine, call: Invocation) -> Value:
+    module, kind = call.get(0), PRE_HOOKS if "pre" in name else HOOKS
     if not isinstance(module, Instance):
         return m.unknown()
-    hooks = module.attributes.setdefault(HOOKS, Seq("list", [], None, module.born))
+    hooks = module.attributes.setdefault(kind, Seq("list", [], None, module.born))
     m.call_method(hooks, "append", call.given(call.get(1, "hook")))
-    remove = Native(lambda _: module.attributes.pop(HOOKS, NONE))
+    remove = Native(lambda _: module.attributes.pop(kind, NONE))
     return Instance(External("torch.utils.hooks.RemovableHandle"), m.context, {"remove": remove})
 
 

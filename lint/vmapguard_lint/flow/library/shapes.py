@@ -6,7 +6,19 @@ from itertools import zip_longest
 from vmapguard_lint.flow.lattice import vague
 from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.flow.objects import Invocation
-from vmapguard_lint.flow.values import FALSE, NONE, NUMBER, TRUE, Const, Seq, Shape, Tensor, Value, integer
+from vmapguard_lint.flow.values import (
+    FALSE,
+    NONE,
+    NUMBER,
+    TRUE,
+    Const,
+    Seq,
+    Shape,
+    Tensor,
+    Value,
+    integer,
+    text,
+)
 
 Rule = Callable[[Shape, Invocation], Shape | None]
 
@@ -14,8 +26,14 @@ _SAME = listed(
     "softmax log_softmax softmin cumsum cumprod logcumsumexp flip roll tril triu argsort clone "
     "contiguous detach to type_as float double half bfloat16 long int short byte char bool cpu "
     "cuda dropout layer_norm rms_norm group_norm batch_norm normalize scatter scatter_add "
-    "index_add index_put index_fill"
+    "index_add index_put index_fill bucketize"
 )
+# The argument whose shape the result has.
+_SHAPED_AS = {
+    "gather": (2, "index"),
+    "searchsorted": (1, "input"),
+    **dict.fromkeys(("view_as", "reshape_as", "expand_as"), (1, "other")),
+}
 
 
 def sizes(values: Sequence[Value], rest: Value | None = None) -> Shape | None:
@@ -59,10 +77,15 @@ def of_result(op: str, call: Invocation) -> Shape | None:
         return sizes(call.positional[1:]) if len(call.positional) > 1 else None
     if op in ("stack", "cat", "concat"):
         return _joined(op, first, call)
+    if op == "einsum":
+        _, arrow, output = (text(first) or "").partition("->")
+        return (None,) * len(output.replace(" ", "")) if arrow and "." not in output else None
+    if op in _SHAPED_AS:
+        first = call.get(*_SHAPED_AS[op])
     shape = first.shape if isinstance(first, Tensor) else None
     if op in _REDUCTIONS:
         return _reduced(shape, call, _REDUCTIONS[op])
-    if shape is None or op in _SAME:
+    if shape is None or op in _SAME or op in _SHAPED_AS:
         return shape
     return _RULES[op](shape, call) if op in _RULES else None
 
@@ -125,6 +148,11 @@ def _flattened(shape: Shape, call: Invocation) -> Shape | None:
     return None if start is None or end is None else (*shape[:start], None, *shape[end + 1 :])
 
 
+def _unflattened(shape: Shape, call: Invocation) -> Shape | None:
+    at, parts = axis(call.get(1, "dim"), len(shape)), sizes([call.get(2, "sizes")])
+    return None if at is None or parts is None else (*shape[:at], *parts, *shape[at + 1 :])
+
+
 def _multiplied(shape: Shape, call: Invocation) -> Shape | None:
     other = call.get(1, "other", "mat2", "vec")
     if not shape or not isinstance(other, Tensor) or not other.shape:
@@ -153,6 +181,9 @@ _RULES: dict[str, Rule] = {
     "unsqueeze": _unsqueezed,
     "squeeze": _squeezed,
     "flatten": _flattened,
+    "unflatten": _unflattened,
+    "one_hot": lambda shape, _: (*shape, None),
+    "embedding": lambda shape, _: (*shape, None),
     "t": lambda shape, _: shape[::-1],
     "dot": lambda *_: (),
     "outer": lambda *_: (None, None),

@@ -62,8 +62,8 @@ def read(m: Machine, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
 
 
 def write(m: Machine, owner: Tensor, name: str, value: Value, spot: Spot) -> None:
-    if name == "data" and owner.levels:
-        m.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner)
+    if name == "data" and (owner.levels or is_batched(value)):
+        m.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner, value)
     elif name == "requires_grad" and value == TRUE and not owner.levels:
         results.rebind(m, owner, factories.as_leaf(owner))
 
@@ -128,6 +128,8 @@ def _element_count(_: Machine, call: Invocation) -> Value:
 def _to_host(name: str, m: Machine, call: Invocation) -> Value:
     if read_on_host(m, call.get(0), call.spot, f"`.{name}()`"):
         return m.unknown()
+    if name == "numpy" and m.context.has(DIFFERENTIATING) and m.context.has(FUNCTORCH_BATCHING):
+        m.emit(AutogradCall(spot=call.spot, feature="numpy", operation="`.numpy()`"))
     return {"item": NUMBER, "numpy": ARRAY}.get(name, OTHER)
 
 
@@ -141,6 +143,13 @@ def is_tensor(_: Machine, call: Invocation) -> Value:
 def _is_batched(_: Machine, call: Invocation) -> Value:
     value = call.get(0)
     return TRUE if is_batched(value) else NUMBER if possible_levels(value) else FALSE
+
+
+@model("torch.jit", "is_scripting", "is_tracing")
+@model("torch.onnx", "is_in_onnx_export")
+def _is_exporting(_: Machine, __: Invocation) -> Value:
+    """Neither TorchScript nor ONNX export runs under vmap."""
+    return FALSE
 
 
 @model("torch._C", "_are_functorch_transforms_active")

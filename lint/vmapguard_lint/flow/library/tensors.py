@@ -16,8 +16,13 @@ from vmapguard_lint.flow.values import NONE, OTHER, TEXT, Const, Seq, Shape, Ten
 # These take only a shape, a dtype or a device from their other arguments.
 _FOLLOW_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
 _EACH_ON_ITS_OWN = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
-_BITWISE = listed("and or xor invert rand ror rxor bitwise_and bitwise_or bitwise_xor bitwise_not")
-_KEEP_DTYPE = listed("clone contiguous cpu cuda reshape flatten tril triu roll flip repeat")
+_MASKS_FROM_MASKS = listed(
+    "and or xor invert rand ror rxor bitwise_and bitwise_or bitwise_xor bitwise_not mul add maximum minimum"
+)
+_KEEP_DTYPE = listed(
+    "clone contiguous cpu cuda reshape flatten tril triu roll flip repeat repeat_interleave tile gather "
+    "index_select masked_fill pad"
+)
 _COPIES = frozenset({"clone", "contiguous", "to", "type_as", "float", "double"})
 _ARITHMETIC = listed("add sub mul truediv floordiv mod pow neg pos radd rsub rmul rtruediv rpow")
 _RESIZING = listed("resize resize_as set")
@@ -111,7 +116,9 @@ def _result(m: Machine, op: TorchCall, name: str) -> Value:
     if name in _WITH_INDICES:
         return _extremum(m, tensor, given)
     if name == "where" and len(given.values) == 3:
-        return tensor
+        return replace(tensor, boolean=_are_masks(given.values))
+    if name in ("cat", "concat", "stack") and isinstance(parts := given.get(0, "tensors"), Seq):
+        return replace(tensor, boolean=_are_masks(parts.members))
     if name == "unbind" and isinstance(first, Tensor) and first.shape:
         at = shapes.axis(given.get(1, "dim", default=Const(0)), len(first.shape))
         tensor = replace(tensor, shape=None if at is None else first.shape[:at] + first.shape[at + 1 :])
@@ -141,16 +148,18 @@ def _like_first(tensor: Tensor, first: Tensor, spelling: Spelling, name: str, gi
     is_moved = name == "to" and vague(given.get(1, "device")) == TEXT
     if "torch.bool" in dtypes:
         tensor = replace(tensor, boolean=True)
-    elif name in _BITWISE:
-        tensor = replace(
-            tensor, boolean=all(isinstance(v, Tensor) and v.boolean for v in given.values) or None
-        )
+    elif name in _MASKS_FROM_MASKS:
+        tensor = replace(tensor, boolean=_are_masks(given.values))
     elif not dtypes and (is_moved or name in _KEEP_DTYPE or (spelling.view and name not in _COPIES)):
         tensor = replace(tensor, boolean=first.boolean)
     if name in _COPIES or spelling.view:
         tensor = replace(tensor, factory=first.factory)
     stays_opaque = name in ("clone", "detach", "to", "cpu", "cuda")
     return replace(tensor, opaque=True) if first.opaque and stays_opaque else tensor
+
+
+def _are_masks(values: list[Value]) -> bool | None:
+    return (bool(values) and all(isinstance(value, Tensor) and value.boolean for value in values)) or None
 
 
 def _extremum(m: Machine, tensor: Tensor, given: Invocation) -> Value:

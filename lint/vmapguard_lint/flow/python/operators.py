@@ -111,13 +111,16 @@ def binary(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Valu
         if isinstance(owner, Instance):
             known = find_member(owner.cls, method)
             return m.call_method(owner, method, Invocation(spot, (other,))) if known else m.unknown()
+    if right == ARRAY and read_on_host(m, left, spot, "arithmetic with a numpy array"):
+        return m.unknown()
     if isinstance(left, Tensor) or isinstance(right, Tensor):
         return _tensor_operation(m, f"__{name}__", f"__r{name}__", left, right, spot)
     if isinstance(left, Const) and isinstance(right, Const):
         if name in ("pow", "lshift") and (integer(right) or 0) > _LARGEST_EXPONENT:
             return NUMBER
         return _fold(getattr(operator, f"__{name}__"), left.value, right.value)
-    return _python_result(left, right)
+    result = _python_result(left, right)
+    return OTHER if name == "matmul" and result == ARRAY else result  # Two vectors give a scalar.
 
 
 def comparison(m: Machine, node: cst.Comparison) -> Value:

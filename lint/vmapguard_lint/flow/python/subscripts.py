@@ -62,6 +62,9 @@ def get_item(m: Machine, owner: Value, key: Value, spot: Spot) -> Value:
         case Plain(kind="array"):
             read_on_host(m, key, spot, "indexing a numpy array")
             return OTHER
+        case Const(value=str()):
+            read_on_host(m, key, spot, "indexing a string")
+            return vague(owner)
         case Const() | Plain():
             return vague(owner)
         case Unknown() if isinstance(key, Tensor) and key.levels and key.boolean:
