@@ -165,15 +165,14 @@ def _guard_until_cleanups(case: Any, undo: ExitStack) -> None:
     guarded, do_cleanups = undo.enter_context(ExitStack()), case.doCleanups
     targets = getattr(case, case._testMethodName, None), type(case)
 
-    def close_guard() -> None:
+    def close_guard(has_passed: bool) -> None:
         __tracebackhide__ = True
         # A test that has failed or skipped by itself keeps that one result.
-        with nullcontext() if getattr(case._outcome, "success", True) else suppress(FallbackError):
+        with nullcontext() if has_passed else suppress(FallbackError):
             guarded.close()
 
     def cleanups_then_guard() -> Any:
-        do_cleanups()
-        case.addCleanup(close_guard)
+        case.addCleanup(close_guard, do_cleanups())
         succeeded = do_cleanups()
         guarded.enter_context(_guard_for(*targets))  # A test may run its cleanups early, and go on.
         return succeeded
