@@ -86,7 +86,9 @@ class Session:
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._is_worker or not (self._is_active() or self._errors):
             return
-        results, verbose = self._results, self._config.get_verbosity() > 0
+        results = self._results
+        # Whoever accepts fallbacks should see which.
+        verbose = self._config.get_verbosity() > 0 or self._settings.update_baseline
         terminalreporter.section("vmapguard", yellow=not all(found.allowed for found in results.fallbacks))
         for line in (
             *terminal.run_summary(results, verbose=verbose, measure=self._settings.measure),

@@ -32,7 +32,7 @@ def run_summary(results: Results, *, verbose: bool, measure: bool) -> Iterator[s
     elif not results.extent.started:
         verdict = "Nothing was checked."
     else:
-        verdict = "No fallback that is not allowed." if allowed else "No fallback."
+        verdict = "All fallbacks are allowed." if allowed else "No fallback."
     guarded = text.count(len(results.extent.started), "guarded test")
     yield f"{len(results.in_vmap)} of {guarded} entered vmap. {verdict}"
 

@@ -28,7 +28,9 @@ def store(suite, *rows, versions=(TORCH,)):
 @pytest.fixture
 def recorded(suite):
     suite.tests(TWO_SLOW)
-    suite.run(UPDATE).assert_outcomes(passed=2)
+    result = suite.run(UPDATE)
+    result.assert_outcomes(passed=2)
+    assert "aten::histc at test_it.py:6" in result.text
     return suite
 
 
