@@ -99,6 +99,10 @@ FUNCTIONS: dict[str, Callable[[], list[A]]] = {
     "clamp clip clamp_ clip_ Tensor.clamp Tensor.clip Tensor.clamp_ Tensor.clip_": lambda: [
         A(real(3, 4), low, high) for low in (None, 0.2, real(4)) for high in (None, 0.8, real(4))
     ],
+    "nn.functional.leaky_relu nn.functional.elu nn.functional.celu celu": lambda: [A(real(3, 4), 0.5)],
+    "nan_to_num Tensor.nan_to_num": lambda: [A(real(3, 4), nan=0.5, posinf=2.0, neginf=-2.0)],
+    "nn.utils.rnn.pad_sequence": lambda: [A([real(3, *s), real(2, *s)]) for s in ((), (4,))],
+    "nn.utils.get_total_norm nn.utils.parameters_to_vector": lambda: [A([real(3), real(3, 4)])],
     "rand randn": lambda: [A(3), A(2, 3), A((2, 3)), A(())],
     "randint": lambda: [A(5, (3,)), A(1, 5, (2, 3))],
     "randperm hann_window hamming_window blackman_window bartlett_window kaiser_window": lambda: [A(4)],
