@@ -10,6 +10,7 @@ _HELP = {
     "scalar index": "Use `gather`, or give the index a dimension: `table[index[None]][0]`.",
     "of a list": "Use `torch.stack`.",
     "math.": "Use the torch function of the same name.",
+    "one bound": "Clamp twice: `x.clamp(min=low).clamp(max=high)`.",
     "arithmetic": "Convert the array with `torch.as_tensor` first.",
     "numpy": "Use torch's functions, or call numpy outside vmap on the whole batch.",
     "f-string": "Return the value from the mapped function, and print it outside.",

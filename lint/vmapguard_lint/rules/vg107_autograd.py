@@ -21,7 +21,7 @@ _HELP = {
     Inside vmap, `jacrev`, `jacfwd` and `hessian`, torch refuses `backward()`, `requires_grad_()`,
     `retain_grad()` and all of `torch.autograd.functional`. vmap also refuses `.data`. Reentrant checkpointing
     fails under each of them, and the other kind under `grad` and `jacrev`. A transform that differentiates
-    also refuses `.numpy()`, even of a detached tensor.
+    also refuses `.numpy()` and numpy's functions, even for a detached tensor.
 
     `torch.autograd.grad` of a graph that was built outside is fine, also with batched `grad_outputs`.
     """,

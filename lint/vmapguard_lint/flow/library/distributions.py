@@ -56,6 +56,14 @@ def _set_default_validation(m: Machine, call: Invocation) -> Value:
     return NONE
 
 
+@model(_PACKAGE, "kl_divergence")
+@model(f"{_PACKAGE}.kl", "kl_divergence")
+def _divergence(m: Machine, call: Invocation) -> Value:
+    built = [side.constructor for side in call.values if isinstance(side, Instance) and side.constructor]
+    tensor = results.derive(m, [value for side in built for value in side.values])
+    return replace(tensor, maybe=m.context.mapping)
+
+
 def _initialise(m: Machine, distribution: Instance, call: Invocation) -> Value:
     m.use(*call.values)
     if not m.validates_distributions:

@@ -17,7 +17,7 @@ from vmapguard_lint.flow.values import NUMBER, TEXT, UNKNOWN, Backward, Const, S
 Sources = frozenset[object]
 OWN_STATISTICS = Tensor(role="buffer")
 """The running statistics of a layer, for as long as `functional_call` has not replaced them."""
-_SPELT_OUT = re.compile("gelu|silu|mish")
+_SPELT_OUT = re.compile("gelu|silu|mish|glu|log_sigmoid")
 
 
 @dataclass(frozen=True)

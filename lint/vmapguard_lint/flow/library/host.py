@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from vmapguard_lint.flow.context import Mode
-from vmapguard_lint.flow.events import SilentDifference
+from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
+from vmapguard_lint.flow.events import AutogradCall, SilentDifference, Spot
 from vmapguard_lint.flow.hierarchy import external_base
 from vmapguard_lint.flow.lattice import tensors
 from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Instance, Invocation
 from vmapguard_lint.flow.protocols import any_item, read_on_host
-from vmapguard_lint.flow.values import ARRAY, NONE, NUMBER, OTHER, Seq, Value
+from vmapguard_lint.flow.values import ARRAY, NONE, NUMBER, OTHER, Seq, Tensor, Value
 
 _NUMERIC = ("math", "cmath", "statistics", "numpy", "scipy")
 # These call the tensor's own methods, or look only at its shape.
@@ -51,7 +51,15 @@ def call(m: Machine, name: str, given: Invocation) -> Value | None:
         return m.unknown()
     if package in ("math", "cmath", "statistics"):
         return NUMBER
+    if any(isinstance(value, Tensor) and value.wrapped and value.rank != 0 for value in given.values):
+        check_conversion(m, given.spot, f"passing a tensor to `{name}`")
     return ARRAY if name in _MAKE_ARRAYS else OTHER if package == "numpy" else External(f"{name}()")
+
+
+def check_conversion(m: Machine, spot: Spot, operation: str) -> None:
+    """Under a transform that differentiates, no tensor has storage that an array could share."""
+    if m.context.has(DIFFERENTIATING) and m.context.has(FUNCTORCH_BATCHING):
+        m.emit(AutogradCall(spot=spot, feature="numpy", operation=operation))
 
 
 def is_generator(value: Value) -> bool:

@@ -5,7 +5,7 @@ import math
 from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
 from vmapguard_lint.flow.events import AutogradCall, SilentDifference, Spot
 from vmapguard_lint.flow.lattice import possible_levels
-from vmapguard_lint.flow.library import factories, results, shapes, tensors
+from vmapguard_lint.flow.library import factories, host, results, shapes, tensors
 from vmapguard_lint.flow.library.registry import MODELS, listed, model, named_model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Invocation, Partial
@@ -128,8 +128,8 @@ def _element_count(_: Machine, call: Invocation) -> Value:
 def _to_host(name: str, m: Machine, call: Invocation) -> Value:
     if read_on_host(m, call.get(0), call.spot, f"`.{name}()`"):
         return m.unknown()
-    if name == "numpy" and m.context.has(DIFFERENTIATING) and m.context.has(FUNCTORCH_BATCHING):
-        m.emit(AutogradCall(spot=call.spot, feature="numpy", operation="`.numpy()`"))
+    if name == "numpy":
+        host.check_conversion(m, call.spot, "`.numpy()`")
     return {"item": NUMBER, "numpy": ARRAY}.get(name, OTHER)
 
 

@@ -11,7 +11,8 @@ from vmapguard_lint.flow.library.effects import TorchCall
 from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Invocation
-from vmapguard_lint.flow.values import NONE, OTHER, TEXT, Const, Seq, Shape, Tensor, Value
+from vmapguard_lint.flow.protocols import read_on_host
+from vmapguard_lint.flow.values import NONE, NUMBER, OTHER, TEXT, Const, Seq, Shape, Tensor, Value
 
 # These take only a shape, a dtype or a device from their other arguments.
 _FOLLOW_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
@@ -44,7 +45,7 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
     if spelling is None:
         return unresolved.call(m, given)
     m.use(*given.values)
-    if _is_refused(m, name, given):
+    if _is_refused(m, name, given) or _reads_a_bound(m, last, given):
         return m.unknown()
     op = TorchCall(spelling, given)
     if effects.report_forward(m, op):
@@ -91,6 +92,14 @@ def _is_refused(m: Machine, name: str, given: Invocation) -> bool:
         return False
     operation = "this in-place operator" if last.startswith("__") else f"`{last}`"
     return results.check_write(m, target, given.without(1).values, given.spot, operation)
+
+
+def _reads_a_bound(m: Machine, name: str, given: Invocation) -> bool:
+    """clamp takes two numbers or two tensors, so beside a number a tensor is read as one."""
+    bounds = [given.get(1, "min"), given.get(2, "max")] if name.rstrip("_") in ("clamp", "clip") else []
+    return NUMBER in map(vague, bounds) and any(
+        read_on_host(m, bound, given.spot, f"`{name}` with a number as one bound") for bound in bounds
+    )
 
 
 def _changed_in_place(m: Machine, op: TorchCall, target: Tensor) -> Tensor:
