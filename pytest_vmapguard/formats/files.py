@@ -45,7 +45,7 @@ def parse_versioned_json(path: Path, text: str, noun: str, newest: int) -> dict[
         raise syntax_error(path, text, "JSON", error) from None
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise InputError(f'{path} is not a vmapguard {noun}: it has no format "version"')
+        raise InputError(f'{path} is not a vmapguard {noun}: its "version" must be a whole number')
     if version > newest:
         raise InputError(
             f"{path} is a {noun} of format version {version}, and this release reads up to {newest}; "
