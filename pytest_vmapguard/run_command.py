@@ -17,8 +17,9 @@ from typing import Any
 
 from pytest_vmapguard import allowances, arming, config, ownership, scopes
 from pytest_vmapguard.errors import BlindGuardError, InputError
+from pytest_vmapguard.formats.wording import count
 from pytest_vmapguard.interception import intercepting
-from pytest_vmapguard.report import summary, text
+from pytest_vmapguard.report import summary
 from pytest_vmapguard.report.json_report import Report
 
 
@@ -152,8 +153,8 @@ class _Observer:
         from pytest_vmapguard.dispatch import watch
 
         hotspots = summary.rank(self._recorder.seen.records())
-        found = f"fallbacks at {text.count(len(hotspots), 'place')}" if hotspots else "no fallback"
-        yield f"vmapguard: {found}, in {text.count(watch.vmap_entries(), 'call')} of vmap"
+        found = f"fallbacks at {count(len(hotspots), 'place')}" if hotspots else "no fallback"
+        yield f"vmapguard: {found}, in {count(watch.vmap_entries(), 'call')} of vmap"
         yield from summary.lines(hotspots, measure=self._options.measure)
         if blind := watch.blind_spots():
             yield f"vmapguard: {blind}"

@@ -13,7 +13,7 @@ from pytest_vmapguard.audit.target import Target
 from pytest_vmapguard.dispatch import op_calls, ops
 from pytest_vmapguard.dispatch.probe_table import can_loop
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.report.text import count
+from pytest_vmapguard.formats.wording import count
 
 _HEADINGS = ("op", "batching rule", "pointwise tag", "mutates")
 

@@ -13,6 +13,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.library import Library
 
+from pytest_vmapguard.dispatch.muting import with_python_warnings
 from pytest_vmapguard.dispatch.probes import forget_python_dispatch
 from pytest_vmapguard.errors import InputError
 
@@ -146,17 +147,9 @@ def fallback_disabled() -> Iterator[None]:
 
 def without_warnings(function: Callable[[], Result]) -> Result:
     """Call `function` and drop its warnings, also those that `torch.ops` would write to the C++ stderr."""
-    results: list[Result] = []
-
-    def call(element: float) -> float:
-        results.append(function())
-        return element
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        # For as long as a tensor method runs, torch turns C++ warnings into Python ones.
-        torch.zeros((), device="cpu").apply_(call)
-    return results[0]
+        return with_python_warnings(function)
 
 
 def all_true(condition: Tensor) -> bool:

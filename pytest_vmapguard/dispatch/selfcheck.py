@@ -10,7 +10,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
 from pytest_vmapguard import scopes
-from pytest_vmapguard.dispatch import ops
+from pytest_vmapguard.dispatch import muting, ops
 from pytest_vmapguard.dispatch.probe_table import ProbeTable
 from pytest_vmapguard.dispatch.probes import HAS_GET_KERNEL
 from pytest_vmapguard.interception import is_fallback_warning
@@ -19,7 +19,7 @@ _functorch: Any = torch._C._functorch
 _OP = "vmapguard::without_a_rule"
 
 
-def prove(note_warning_setting: Callable[[bool], None]) -> None:
+def prove(undo: ExitStack) -> None:
     """Raise unless the probes see an op without a rule. Find out, too, if torch's warning is on."""
     with ExitStack() as stack:
         library = stack.enter_context(torch.library._scoped_library("vmapguard", "FRAGMENT"))
@@ -38,7 +38,7 @@ def prove(note_warning_setting: Callable[[bool], None]) -> None:
         # To an outer guard this one would be a fallback like any other.
         with scopes.suspended():
             _fall_back(mapped)
-        note_warning_setting(any(is_fallback_warning(warning.message) for warning in warned))
+        muting.follow_setting(undo, any(is_fallback_warning(warning.message) for warning in warned))
         _expect_sighting(mapped)
         if HAS_GET_KERNEL:
             legacy = ProbeTable(legacy=True)
@@ -60,6 +60,4 @@ def _expect_sighting(mapped: Callable[..., Any]) -> None:
 
 
 def _fall_back(mapped: Callable[..., Any]) -> None:
-    # Inside a tensor method, torch's warning is a Python warning and not a line on stderr.
-    batch = torch.zeros(2, dtype=torch.int64, device="cpu")
-    batch[:1].clone().apply_(lambda _: len(mapped(batch)))
+    muting.with_python_warnings(lambda: mapped(torch.zeros(2, device="cpu")))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_vmapguard import scopes
-from pytest_vmapguard.dispatch import callsite, muting, ops, selfcheck
+from pytest_vmapguard.dispatch import callsite, ops, selfcheck
 from pytest_vmapguard.dispatch.patching import hidden_from_compile, nesting_function, never_compiled, patch
 from pytest_vmapguard.dispatch.probe_table import ProbeTable
 from pytest_vmapguard.dispatch.probes import HAS_GET_KERNEL
@@ -36,7 +36,7 @@ class _Watch:
         self._hook_registrations()
         ops.load_python_rules()
         self.refresh()
-        selfcheck.prove(lambda enabled: muting.follow_setting(self.undo, enabled))
+        selfcheck.prove(self.undo)
         self._hook_legacy_vmap()
         self.entries = 0
 

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_vmapguard import config as project_config
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.report.text import count, printable
+from pytest_vmapguard.formats.wording import count, printable
 
 if TYPE_CHECKING:
     from pytest_vmapguard.audit.recording import Recording

@@ -5,12 +5,12 @@ from functools import cached_property
 
 from pytest_vmapguard import arming
 from pytest_vmapguard.formats.baseline import Baseline, Entry
+from pytest_vmapguard.formats.wording import printable
 from pytest_vmapguard.ownership import shown
 from pytest_vmapguard.plugin import devices
 from pytest_vmapguard.plugin.extent import Extent
 from pytest_vmapguard.plugin.options import Settings
 from pytest_vmapguard.records import Fallback
-from pytest_vmapguard.report.text import printable
 
 _FIELDS = ("test", "op", "device", "function")
 _FIXTURE = "fixture "

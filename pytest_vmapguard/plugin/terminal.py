@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterator
 
 from pytest_vmapguard import arming
+from pytest_vmapguard.formats.wording import count, listed
 from pytest_vmapguard.plugin.baseline import KnownFallbacks
 from pytest_vmapguard.plugin.options import Settings
 from pytest_vmapguard.plugin.results import Results
-from pytest_vmapguard.report import summary, text
+from pytest_vmapguard.report import summary
 
 _PLACES_WITHOUT_V = 20
 
 
 def header(settings: Settings, baseline: KnownFallbacks) -> Iterator[str]:
-    yield "vmapguard: " + text.listed(
+    yield "vmapguard: " + listed(
         f"mode {settings.mode}",
         settings.legacy_mode and f"legacy vmap {settings.legacy_mode}",
         f"self-check passed on torch {arming.torch_version()}",
@@ -28,12 +29,12 @@ def run_summary(results: Results, *, verbose: bool, measure: bool) -> Iterator[s
     found = summary.rank(fallback for fallback in results.fallbacks if not fallback.allowed)
     allowed = summary.rank(fallback for fallback in results.fallbacks if fallback.allowed)
     if found:
-        verdict = f"Fallbacks at {text.count(len(found), 'place')}, by the time spent in them:"
+        verdict = f"Fallbacks at {count(len(found), 'place')}, by the time spent in them:"
     elif not results.extent.started:
         verdict = "Nothing was checked."
     else:
         verdict = "All fallbacks are allowed." if allowed else "No fallback."
-    guarded = text.count(len(results.extent.started), "guarded test")
+    guarded = count(len(results.extent.started), "guarded test")
     yield f"{len(results.in_vmap)} of {guarded} entered vmap. {verdict}"
 
     in_full = verbose or measure
@@ -44,7 +45,7 @@ def run_summary(results: Results, *, verbose: bool, measure: bool) -> Iterator[s
     if allowed:
         spent = summary.duration(sum(hotspot.seconds for hotspot in allowed))
         ending = ":" if in_full else "; -v lists them."
-        yield f"Allowed fallbacks at {text.count(len(allowed), 'place')} took {spent}{ending}"
+        yield f"Allowed fallbacks at {count(len(allowed), 'place')} took {spent}{ending}"
         yield from summary.lines(allowed if in_full else [], measure=measure)
     # Again, since -q hides the header.
     if blind := arming.blind_spots():

@@ -7,8 +7,8 @@ import pytest
 
 from pytest_vmapguard.dispatch import refusals
 from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.formats.wording import printable
 from pytest_vmapguard.plugin.markers import unsupported_reason
-from pytest_vmapguard.report.text import printable
 
 _VERDICT = "not vmappable yet"
 _REFUSED = pytest.StashKey[str]()

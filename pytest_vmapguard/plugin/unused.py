@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.formats.wording import listed, printable
 from pytest_vmapguard.plugin import devices
 from pytest_vmapguard.plugin.results import Results
-from pytest_vmapguard.report import text
 
 
 def find(results: Results, configured: Iterable[Allowance]) -> list[Allowance]:
@@ -28,10 +28,10 @@ def find(results: Results, configured: Iterable[Allowance]) -> list[Allowance]:
 
 def lines(unused: Iterable[Allowance], seen_ops: Collection[str]) -> Iterator[str]:
     for allowance in unused:
-        arguments = text.listed(
+        arguments = listed(
             allowance.op != "*" and f'"{allowance.op}"', allowance.device and f'device="{allowance.device}"'
         )
         what = f"allow = [{arguments}]" if allowance.source == "config" else f"allow_fallback({arguments})"
         if hint := allowance.spelling_hint(seen_ops):
             what += f" names no known op.{hint}"
-        yield text.printable(f"  {allowance.owner or '[tool.vmapguard]'}: {what}")
+        yield printable(f"  {allowance.owner or '[tool.vmapguard]'}: {what}")

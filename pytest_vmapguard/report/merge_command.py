@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.report import summary, text
+from pytest_vmapguard.formats.wording import count, printable
+from pytest_vmapguard.report import summary
 from pytest_vmapguard.report.json_report import Report
 
 _COLUMNS = ("time", "op", "line", "calls", "tests", "torch", "devices", "jobs", "allowed")
@@ -24,8 +25,8 @@ def main(argv: Sequence[str]) -> int:
     rows = list(_rows(reports))
     guarded, in_vmap = sum(r.guarded_tests for r in reports), sum(r.tests_in_vmap for r in reports)
     print(
-        f"{text.count(len(reports), 'report')}: {in_vmap} of {text.count(guarded, 'guarded test')} "
-        f"entered vmap; fallbacks at {text.count(len(rows), 'place')}."
+        f"{count(len(reports), 'report')}: {in_vmap} of {count(guarded, 'guarded test')} "
+        f"entered vmap; fallbacks at {count(len(rows), 'place')}."
     )
     if rows:
         print("", *(_markdown if options.output_format == "markdown" else _aligned)(rows), sep="\n")
@@ -63,7 +64,7 @@ def _rows(reports: Sequence[Report]) -> Iterator[Row]:
             f"{len(seen_in)} of {len(reports)}",
             "partly" if len(allowed) == 2 else "yes" if True in allowed else "no",
         )
-        yield tuple(map(text.printable, cells))
+        yield tuple(map(printable, cells))
 
 
 def _listed(values: Iterable[str | None]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_vmapguard.formats import github
+from pytest_vmapguard.formats.wording import count, listed
 from pytest_vmapguard.ownership import project_root
 from pytest_vmapguard.records import Fallback
 from pytest_vmapguard.report import text
@@ -39,12 +40,12 @@ class Hotspot:
 
     def facts(self) -> str:
         batch_size = max(fallback.batch_size or 0 for fallback in self.fallbacks)
-        return text.listed(
+        return listed(
             *sorted({text.direction(fallback) for fallback in self.fallbacks}),
             *sorted({fallback.device for fallback in self.fallbacks if fallback.device}),
             batch_size and f"batch size {batch_size}",
-            text.count(self.calls, "call"),
-            self.tests and text.count(len(self.tests), "test"),
+            count(self.calls, "call"),
+            self.tests and count(len(self.tests), "test"),
             any(fallback.phase == "collect" for fallback in self.fallbacks) and "at import or collection",
             *sorted(
                 {f"allowed by the {fallback.allowed_by}" for fallback in self.fallbacks if fallback.allowed}

@@ -8,25 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.formats.wording import count, listed, printable
 from pytest_vmapguard.ownership import shown
 from pytest_vmapguard.records import Fallback, Kernel, Location, Trace
 
 _TRACE_ROWS = 40
 _ROWS_AROUND_A_LOOP = 3
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listed(*facts: object) -> str:
-    """The facts that apply, with commas."""
-    return ", ".join(str(fact) for fact in facts if fact)
-
-
-def printable(text: str) -> str:
-    """One line of text, in which a path or a name cannot pass for a terminal's or a CI runner's command."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def place(file: str | None, line: int | None) -> str:

@@ -7,10 +7,6 @@ from vmapguard_lint.findings import Span
 from vmapguard_lint.run import Results
 
 
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def width(text: str) -> int:
     """In a terminal's columns."""
     visible = (char for char in text if not unicodedata.combining(char))

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from vmapguard_lint.output.places import place, printable, relative
+from pytest_vmapguard.formats.wording import count, printable
+from vmapguard_lint.output.places import place, relative
 from vmapguard_lint.run import Results
 
 
@@ -12,16 +13,14 @@ def coverage(results: Results) -> Iterator[str]:
         reason = f": {site.reason}" if site.reason else ""
         yield printable(f"{place(site.span, results)}: {site.entry} {state}{reason}")
     analysed, total = sum(site.analysed for site in results.sites), len(results.sites)
-    yield f"Analysed {analysed} of {_count(total, 'site')}" + (
-        f" ({analysed / total:.0%})." if total else "."
-    )
+    yield f"Analysed {analysed} of {count(total, 'site')}" + (f" ({analysed / total:.0%})." if total else ".")
 
 
 def of_baseline(results: Results) -> Iterator[str]:
     for path, added, dropped in results.updates:
         yield printable(f"Updated {relative(path)}: {added} added, {dropped} dropped.")
     if results.gone:
-        yield f"{_count(len(results.gone), 'finding')} of the baseline gone; --update-baseline drops:"
+        yield f"{count(len(results.gone), 'finding')} of the baseline gone; --update-baseline drops:"
     for file, function, code, source in results.gone:
         yield printable(f"  {file}: {code} in {function}: {source}")
 
@@ -29,10 +28,10 @@ def of_baseline(results: Results) -> Iterator[str]:
 def of_findings(results: Results) -> Iterator[str]:
     fixed = sum(rewrite.count for rewrite in results.rewrites)
     if fixed:
-        yield f"Fixed {_count(fixed, 'problem')}."
+        yield f"Fixed {count(fixed, 'problem')}."
     known = f" ({results.known} more in the baseline)" if results.known else ""
     if results.findings:
-        yield f"Found {_count(len(results.findings), 'problem')}{known}."
+        yield f"Found {count(len(results.findings), 'problem')}{known}."
     else:
         yield f"All checks passed{known.replace(' more', '')}."
     if results.fixable and not fixed:
@@ -41,14 +40,10 @@ def of_findings(results: Results) -> Iterator[str]:
 
 
 def of_diff(results: Results) -> Iterator[str]:
-    yield f"Would fix {_count(sum(rewrite.count for rewrite in results.rewrites), 'problem')}."
+    yield f"Would fix {count(sum(rewrite.count for rewrite in results.rewrites), 'problem')}."
     yield from _unsafe_fixes(results)
 
 
 def _unsafe_fixes(results: Results) -> Iterator[str]:
     if results.unsafely_fixable:
         yield f"{results.unsafely_fixable} fixable with --fix --unsafe-fixes."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

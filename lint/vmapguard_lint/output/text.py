@@ -4,9 +4,10 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
+from pytest_vmapguard.formats.wording import printable
 from vmapguard_lint.findings import Finding, Span
 from vmapguard_lint.fixes.applying import Rewrite
-from vmapguard_lint.output.places import place, printable, relative, width
+from vmapguard_lint.output.places import place, relative, width
 from vmapguard_lint.project.source import Source
 from vmapguard_lint.rule import Rule
 from vmapguard_lint.run import Results

@@ -61,7 +61,7 @@ def name_of(callee: Value) -> str | None:
             return None if callee.cls == External("torch.nn.Module") else callee.cls.name
         case Either():
             return next(filter(None, map(name_of, callee.options)), None)
-    return "a function of torch" if isinstance(callee, Native) else None
+    return "<built-in>" if isinstance(callee, Native) else None
 
 
 def _returns_are_its_own(callee: Value) -> bool:

@@ -1,0 +1,15 @@
+"""Small pieces of every message."""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(*facts: object) -> str:
+    """The facts that apply, with commas."""
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def printable(text: str) -> str:
+    """One line of text, in which a path or a name cannot pass for a terminal's or a CI runner's command."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
