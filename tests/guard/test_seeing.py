@@ -99,9 +99,8 @@ def test_op_registered_from_cpp_side_is_found_after_an_import(tmp_path, monkeypa
     monkeypatch.syspath_prepend(tmp_path)
     with capture() as seen:
         vmap(torch.sin)(X)
-        extension = __import__("seeing_extension")
+        __import__("seeing_extension")
         vmap(torch.ops.seeing_extension.same)(X)
-    extension.handle.reset()
     assert ops_of(seen) == ["seeing_extension::same"]
 
 
