@@ -63,6 +63,7 @@ def test_results_and_the_random_stream_are_bit_for_bit_the_same(name):
 
 
 def torch_state():
+    gc.collect()  # Or a library of an earlier test might go between two readings.
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Batched")
     owners = (torch._C, torch._C._functorch, torch._functorch.vmap, torch.library.Library, type(torch.ops))
     owners += (getattr(torch._functorch, "predispatch", torch._C),)
