@@ -95,6 +95,4 @@ def lenient_guard(allowed: Iterable[Allowance]) -> Guard:
 
 def capture() -> Guard:
     """A guard that only lists: it never raises, and no guard around it hears of its fallbacks."""
-    recorder = scopes.Recorder()
-    recorder.private = True
-    return Guard(recorder)
+    return Guard(scopes.Capture())

@@ -52,6 +52,12 @@ class Recorder(Scope):
         return fallback
 
 
+class Capture(Recorder):
+    """A recorder whose fallbacks reach neither the scopes around it nor torch's warning."""
+
+    private = True
+
+
 # Replaced, never changed, so that probes on other threads read it without a lock.
 _open: tuple[Scope, ...] = ()
 _lock = threading.Lock()

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import commit_all
+
 ROOT = Path(__file__).parents[1]
 SOURCES = ("pyproject.toml", "README.md", "LICENSE", "pytest_vmapguard", "lint")
 FAULTY = """
@@ -36,18 +38,7 @@ def checkout(tmp_path_factory):
 
 def requirement(kind, checkout):
     if kind == "git":
-        run("git", "init", cwd=checkout)
-        run("git", "add", ".", cwd=checkout)
-        run(
-            "git",
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.invalid",
-            "commit",
-            "-m.",
-            cwd=checkout,
-        )
+        commit_all(checkout)
         return f"git+{checkout.as_uri()}"
     run(sys.executable, "-m", "build", "--no-isolation", f"--{kind}", cwd=checkout)
     return str(next((checkout / "dist").iterdir()))

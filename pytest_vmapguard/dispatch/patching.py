@@ -1,6 +1,7 @@
 """Putting Python code in torch's way, so that `torch.compile` does not notice and it can be undone."""
 
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar
@@ -63,3 +64,31 @@ def nesting_function(step: str) -> tuple[object, str]:
     if hasattr(predispatch, f"_vmap_{step}_nesting_impl"):
         return predispatch, f"_vmap_{step}_nesting_impl"
     return torch._functorch.vmap, f"_vmap_{step}_nesting"
+
+
+def around_each_vmap(undo: ExitStack, on_entry: Callable[[ExitStack], None], *, legacy: bool) -> None:
+    """Call `on_entry` as each vmap starts, with a stack that is closed when that vmap ends."""
+    entry, exit_ = (
+        (torch._C, f"_vmapmode_{step}_nesting") if legacy else nesting_function(step)
+        for step in ("increment", "decrement")
+    )
+    enter, leave = getattr(*entry), getattr(*exit_)
+    local = threading.local()
+
+    @hidden_from_compile
+    def entering(*args: Any) -> Any:
+        level = ExitStack()
+        vars(local).setdefault("levels", []).append(level)
+        on_entry(level)
+        return enter(*args)
+
+    @hidden_from_compile
+    def leaving() -> Any:
+        try:
+            return leave()
+        finally:
+            if levels := getattr(local, "levels", None):
+                levels.pop().close()
+
+    patch(undo, *entry, entering)
+    patch(undo, *exit_, leaving)

@@ -72,7 +72,7 @@ class Probe:
         return any(map(is_batched, arguments.tensors_in(args, kwargs)))
 
     def _should_mute(self) -> bool:
-        if any(scope.private and isinstance(scope, scopes.Recorder) for scope in scopes.visible()):
+        if any(isinstance(scope, scopes.Capture) for scope in scopes.visible()):
             return True
         if not callsite.is_through_torch_ops():
             return False
@@ -81,12 +81,10 @@ class Probe:
 
 
 @hidden_from_compile
-def record_loop(
-    op: ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], started: float | None = None
-) -> None:
+def record_loop(op: ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], started: float) -> None:
     """Report a loop that a batching rule runs itself. `started` is from `perf_counter()`."""
     if scopes.any_open():
-        sightings.report_loop(op.name(), op._schema, args, kwargs, started or perf_counter(), legacy=False)
+        sightings.report_loop(op.name(), op._schema, args, kwargs, started, legacy=False)
 
 
 def forget_python_dispatch(name: str) -> None:

@@ -48,8 +48,7 @@ def prove(undo: ExitStack) -> None:
 
 
 def _expect_sighting(mapped: Callable[..., Any]) -> None:
-    recorder = scopes.Recorder()
-    recorder.private = True
+    recorder = scopes.Capture()
     with scopes.opened(recorder):
         _fall_back(mapped)
     seen = [(fallback.op, fallback.batch_size) for fallback in recorder.seen.records()]

@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from pytest_vmapguard import scopes
 from pytest_vmapguard.dispatch import arguments, ops, probes
-from pytest_vmapguard.dispatch.patching import hidden_from_compile, nesting_function, patch
+from pytest_vmapguard.dispatch.patching import around_each_vmap, hidden_from_compile
 from pytest_vmapguard.records import Kernel
 
 
@@ -69,9 +69,8 @@ def _positions_to_wrap(func: Any) -> list[int]:
 def tracing() -> Iterator[None]:
     """Feed the open traces, and let backward fallbacks find their forward lines."""
     with ExitStack() as undo:
-        _log_kernels_between(undo, nesting_function("increment"), nesting_function("decrement"))
-        legacy_enter, legacy_leave = "_vmapmode_increment_nesting", "_vmapmode_decrement_nesting"
-        _log_kernels_between(undo, (torch._C, legacy_enter), (torch._C, legacy_leave))
+        around_each_vmap(undo, _log_kernels, legacy=False)
+        around_each_vmap(undo, _log_kernels, legacy=True)
         undo.enter_context(forward_stacks())
         yield
 
@@ -95,28 +94,8 @@ def forward_stacks() -> Iterator[None]:
             warnings.filters.remove(own_filter)  # type: ignore[attr-defined]
 
 
-def _log_kernels_between(undo: ExitStack, entry: tuple[object, str], exit_: tuple[object, str]) -> None:
+def _log_kernels(level: ExitStack) -> None:
     """Keep the mode on only while a vmap runs, since any mode stops `torch.compile` from compiling."""
-    enter: Callable[..., Any] = getattr(*entry)
-    leave: Callable[..., Any] = getattr(*exit_)
-    local = threading.local()
-
-    @hidden_from_compile
-    def entering(*args: Any) -> Any:
-        level = ExitStack()
-        vars(local).setdefault("levels", []).append(level)
-        is_logging = any(isinstance(mode, _KernelLog) for mode in _get_current_dispatch_mode_stack())
-        if not is_logging and torch._guards.TracingContext.try_get() is None:
-            level.enter_context(_KernelLog())
-        return enter(*args)
-
-    @hidden_from_compile
-    def leaving() -> Any:
-        try:
-            return leave()
-        finally:
-            if levels := getattr(local, "levels", None):
-                levels.pop().close()
-
-    patch(undo, *entry, entering)
-    patch(undo, *exit_, leaving)
+    is_logging = any(isinstance(mode, _KernelLog) for mode in _get_current_dispatch_mode_stack())
+    if not is_logging and torch._guards.TracingContext.try_get() is None:
+        level.enter_context(_KernelLog())

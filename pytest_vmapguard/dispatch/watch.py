@@ -11,7 +11,13 @@ import torch
 
 from pytest_vmapguard import scopes
 from pytest_vmapguard.dispatch import callsite, ops, selfcheck
-from pytest_vmapguard.dispatch.patching import hidden_from_compile, nesting_function, never_compiled, patch
+from pytest_vmapguard.dispatch.patching import (
+    around_each_vmap,
+    hidden_from_compile,
+    nesting_function,
+    never_compiled,
+    patch,
+)
 from pytest_vmapguard.dispatch.probe_table import ProbeTable
 from pytest_vmapguard.dispatch.probes import HAS_GET_KERNEL
 from pytest_vmapguard.interception import intercepting
@@ -27,7 +33,6 @@ class _Watch:
         self.tables = [ProbeTable(legacy=False)]
         self._scanned_at: int | None = None
         self._python_kernels = torch.library._impls
-        self._legacy_vmaps = threading.local()
 
     def install(self) -> None:
         self.undo.callback(self._remove_probes)
@@ -37,7 +42,7 @@ class _Watch:
         ops.load_python_rules()
         self.refresh()
         selfcheck.prove(self.undo)
-        self._hook_legacy_vmap()
+        around_each_vmap(self.undo, self._watch_legacy_vmap, legacy=True)
         self.entries = 0
 
     @hidden_from_compile
@@ -68,28 +73,10 @@ class _Watch:
 
         patch(self.undo, owner, name, entering)
 
-    def _hook_legacy_vmap(self) -> None:
-        enter, leave = torch._C._vmapmode_increment_nesting, torch._C._vmapmode_decrement_nesting
-
-        @hidden_from_compile
-        def entering() -> Any:
-            undo = ExitStack()
-            vars(self._legacy_vmaps).setdefault("open", []).append(undo)
-            if scopes.any_open() and not callsite.Stack().is_gradchecks_vmap():
-                self.entries += 1
-                self._watch_legacy_vmap(undo)
-            return enter()
-
-        @hidden_from_compile
-        def leaving() -> Any:
-            if undos := getattr(self._legacy_vmaps, "open", None):
-                undos.pop().close()
-            return leave()
-
-        patch(self.undo, torch._C, "_vmapmode_increment_nesting", entering)
-        patch(self.undo, torch._C, "_vmapmode_decrement_nesting", leaving)
-
     def _watch_legacy_vmap(self, undo: ExitStack) -> None:
+        if not scopes.any_open() or callsite.Stack().is_gradchecks_vmap():
+            return
+        self.entries += 1
         if HAS_GET_KERNEL:
             # It needs twice as many probes as torch.vmap, and most suites never use it.
             with _lock:

@@ -8,16 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import commit_all
 from tests.lint.workspace import CALLER, HELPER, OLD_IMPORT
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = ("pyproject.toml", "README.md", "LICENSE", ".pre-commit-hooks.yaml")
-
-
-def commit_all(folder):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Start"]):
-        subprocess.run(["git", *command], cwd=folder, check=True)
 
 
 def test_hook_finds_the_vmap_call_for_a_changed_helper(workspace, tmp_path):

@@ -3,6 +3,8 @@ import json
 import pytest
 import torch
 
+from tests.helpers import as_people_save_it
+
 GUARD = ("-p", "vmapguard")
 UPDATE = "--vmapguard-update-baseline"
 FILE = "vmapguard-baseline.json"
@@ -158,15 +160,7 @@ def test_entries_hold_for_any_test_order_and_with_the_trace(suite):
     suite.run(*GUARD, "-k", "test_a").assert_outcomes(passed=1, deselected=1)
 
 
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda t: t.encode("utf-8-sig"),
-        lambda t: t.replace("\n", "\r\n").encode(),
-        lambda t: t.encode("utf-16"),
-    ],
-    ids=["bom", "crlf", "utf-16"],
-)
+@as_people_save_it
 def test_file_as_people_save_it(suite, save):
     suite.tests("def test_a(): slow()")
     path = store(suite, {"test": "test_it.py::test_a"})

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.helpers import as_people_save_it
+
 MIX = """
 def test_plain(): slow()
 def test_fixture(vmap_guard): slow()
@@ -138,20 +140,10 @@ def test_bad_option_or_setting_is_a_usage_error_that_names_it(suite, settings, a
     assert "Traceback" not in result.text
 
 
-@pytest.mark.parametrize(
-    "encode",
-    [
-        lambda t: t.encode("utf-8-sig"),
-        lambda t: t.replace("\n", "\r\n").encode(),
-        lambda t: t.encode("utf-16"),
-    ],
-    ids=["bom", "crlf", "utf-16"],
-)
-def test_config_as_people_save_it(suite, encode):
+@as_people_save_it
+def test_config_as_people_save_it(suite, save):
     suite.tests("def test_slow(): slow()\ndef test_other(): other_slow()")
-    (suite.root / "pyproject.toml").write_bytes(
-        encode('[tool.vmapguard]\nmode = "fail"\nallow = ["histc"]\n')
-    )
+    (suite.root / "pyproject.toml").write_bytes(save('[tool.vmapguard]\nmode = "fail"\nallow = ["histc"]\n'))
     assert failures(suite.run("-c", "pytest.ini")) == {"test_other"}
 
 
