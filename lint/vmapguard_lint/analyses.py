@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ Starts = Mapping[Module, frozenset[str] | None]
 @dataclass(frozen=True)
 class Search:
     project: Project
-    targets: Iterable[Module]
+    targets: Collection[Module]
     wrappers: tuple[str, ...]
 
 
@@ -46,7 +46,9 @@ class Analysis:
 def _reaching_a_transform(search: Search) -> Starts:
     wrappers = (name.rpartition(".")[2] for name in search.wrappers)
     starts = prefilter.reaching(search.project, [*flow.TRIGGER_WORDS, *wrappers])
-    relevant = prefilter.depending_on(search.project, search.targets)
+    is_partial = len(search.targets) < len(search.project.modules)
+    callers = words.calling_by_name(search.project, search.targets) if is_partial else []
+    relevant = prefilter.depending_on(search.project, [*search.targets, *callers])
     return {module: leads for module, leads in starts.items() if module in relevant}
 
 

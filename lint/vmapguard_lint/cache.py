@@ -100,12 +100,13 @@ def _outcome(findings: list[Any], sites: list[Any]) -> Outcome:
     )
 
 
-def _finding(
-    span: Any, code: str, message: str, help: str, function: str, chain: Any, origin: Any, fix: Any
-) -> Finding:
-    notes = tuple(_note(*note) for note in chain)
+def _finding(span: Any, code: str, message: str, help: str, function: str, *nested: Any) -> Finding:
+    chain, origin, fix, definitions = nested
+    chain, definitions = (tuple(_note(*note) for note in notes) for notes in (chain, definitions))
     fix = fix and Fix(fix[0], tuple(Edit(*edit) for edit in fix[1]), fix[2])
-    return Finding(_span(*span), code, message, help, function, notes, origin and _note(*origin), fix)
+    return Finding(
+        _span(*span), code, message, help, function, chain, origin and _note(*origin), fix, definitions
+    )
 
 
 def _note(span: Any, text: str) -> Note:

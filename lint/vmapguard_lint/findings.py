@@ -57,10 +57,12 @@ class Finding:
     origin: Note | None = None
     """Where the faulty value came from."""
     fix: Fix | None = None
+    definitions: tuple[Note, ...] = ()
+    """Of the op or class that is to blame, where that is what must change."""
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        return (*self.chain, self.origin) if self.origin else self.chain
+        return (*self.chain, *([self.origin] if self.origin else []), *self.definitions)
 
 
 @dataclass(frozen=True, order=True)

@@ -22,6 +22,7 @@ def findings_of(seen: Sequence[events.Event], rules: Iterable[Rule], context: Co
                 chain=tuple(map(_note, event.chain)),
                 origin=_note(event.origin) if event.origin else None,
                 fix=propose(rule.code, event, Surroundings(context.catalog, seen)),
+                definitions=tuple(map(_note, event.definitions)),
             )
 
 

@@ -158,3 +158,37 @@ def test_dropping_trees_changes_nothing(workspace, monkeypatch):
     monkeypatch.setattr(project_module, "_MAX_PARSED_CHARACTERS", 0)
     assert len(expected) == 2
     assert workspace.json("--no-cache") == expected
+
+
+OP = """
+import torch
+@torch.library.custom_op("demo::centre", mutates_args=())
+def centre(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean()
+"""
+LIBRARY = 'import torch\nlib = torch.library.Library("demo", "DEF")\nlib.define("centre(Tensor x) -> Tensor")'
+FUNCTION = "import torch\nclass Base(torch.autograd.Function):\n    def forward(ctx, x): return x"
+
+
+@pytest.mark.parametrize(
+    ("definition", "binding", "code"),
+    [
+        (OP, "from kernels import centre", "VG204"),
+        (OP, "centre = torch.ops.demo.centre", "VG204"),
+        (LIBRARY, "centre = torch.ops.demo.centre", "VG204"),
+        (FUNCTION, "from derived import Centre; centre = Centre.apply", "VG205"),
+    ],
+    ids=["imported op", "op by name", "library", "base class"],
+)
+def test_a_definition_alone_gives_the_finding_at_its_caller(workspace, definition, binding, code):
+    workspace.write(
+        {
+            "kernels.py": definition,
+            "derived.py": "from kernels import Base\nclass Centre(Base): pass",
+            "run.py": f"import torch\n{binding}\ntorch.vmap(lambda x: centre(x))(torch.randn(2, 3))",
+            "other.py": "",
+        }
+    )
+    assert workspace.found("other.py") == []
+    assert workspace.found("kernels.py") == [f"run.py:3 {code}"]
+    assert workspace.json("kernels.py")[0]["definitions"][-1]["filename"].endswith("kernels.py")

@@ -34,6 +34,8 @@ class Event:
     """From the outermost transform through each call to the function that holds `spot`."""
     origin: Step | None = None
     """Where the batched value came from."""
+    definitions: tuple[Step, ...] = ()
+    """Of the op or class that is to blame, where that is what must change."""
 
 
 @dataclass(frozen=True, kw_only=True)

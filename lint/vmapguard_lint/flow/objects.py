@@ -64,6 +64,7 @@ class Function(Value):
 @dataclass(eq=False)
 class Class(Value):
     name: str
+    spot: Spot
     body: Scope
     bases: list[Value]
     fields: list[str] = field(default_factory=list)

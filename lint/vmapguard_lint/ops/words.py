@@ -1,6 +1,7 @@
 """The words by which files that concern custom ops are found without parsing them."""
 
 import re
+from collections.abc import Iterable
 
 from vmapguard_lint.project import Module, Project, lexing
 
@@ -10,6 +11,7 @@ VMAP_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Vmap")
 VMAP_REGISTRARS = ("register_vmap", "register_pointwise")
 
 _COMPILE = re.compile(r"\.(?<!\bre\.)compile\b|from torch import (?:\([^)]*|.*)\bcompile\b")
+_DECLARED_NAME = re.compile(r"""(?:::|define\(\s*f?["'])(\w+)""")
 
 
 def declaring(project: Project) -> list[Module]:
@@ -18,6 +20,12 @@ def declaring(project: Project) -> list[Module]:
 
 def may_declare(module: Module) -> bool:
     return module.mentions(*DECORATORS, "define")
+
+
+def calling_by_name(project: Project, modules: Iterable[Module]) -> list[Module]:
+    """The modules that may call an op of these through `torch.ops`, which takes no import."""
+    names = {name for m in modules if may_declare(m) for name in _DECLARED_NAME.findall(m.source.text)}
+    return [module for module in project.mentioning(*names) if module.mentions("ops")]
 
 
 def compiling(project: Project) -> list[Module]:

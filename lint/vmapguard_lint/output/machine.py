@@ -29,6 +29,7 @@ def _finding(finding: Finding, rule: Rule, results: Results) -> dict[str, Any]:
         "help": finding.help,
         "chain": [_note(note, results) for note in finding.chain],
         "origin": finding.origin and _note(finding.origin, results),
+        "definitions": [_note(note, results) for note in finding.definitions],
         "fix": fix
         and {
             "applicability": "safe" if fix.is_safe else "unsafe",

@@ -7,8 +7,8 @@ import libcst as cst
 
 from pytest_vmapguard.catalog import Outcome
 from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, REVERSE, Context, Level, Mode
-from vmapguard_lint.flow.events import CustomOpCall, FunctionApply, OpProblem, Step
-from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known
+from vmapguard_lint.flow.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
+from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known, lineage
 from vmapguard_lint.flow.lattice import map_leaves, sure_levels
 from vmapguard_lint.flow.library import results, tensors
 from vmapguard_lint.flow.library.registry import model
@@ -73,7 +73,10 @@ def _call_custom(m: Machine, op: CustomOp, call: Invocation) -> Value:
     is_split = m.context.has(DIFFERENTIATING) and op.is_composite
     if sure_levels(*call.values) & m.context.mapping and not op.has_vmap_rule and not is_split:
         can_loop = not op.mutated and (returns_tensors or op.returns is None)
-        m.emit(CustomOpCall(spot=call.spot, op=op.name, can_loop=can_loop), *call.values)
+        declared = op.declaration.call
+        definition = Step(Spot(declared.scope.module, declared.node), f"`{op.name}` is defined here")
+        event = CustomOpCall(spot=call.spot, op=op.name, can_loop=can_loop, definitions=(definition,))
+        m.emit(event, *call.values)
     if not returns_tensors:
         return m.unknown()
     return replace(results.derive(m, call.values), opaque=op.returns != ("Tensor",))
@@ -93,8 +96,12 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
     if find_member(cls, "setup_context") is None or (m.context.has(_VMAPS) and not has_rule):
         if not cls.is_altered:
             lacks_context = find_member(cls, "setup_context") is None
+            classes = (ancestor for ancestor in lineage(cls) if isinstance(ancestor, Class))
             event = FunctionApply(
-                spot=call.spot, name=cls.name, lacks="setup_context" if lacks_context else "vmap"
+                spot=call.spot,
+                name=cls.name,
+                lacks="setup_context" if lacks_context else "vmap",
+                definitions=tuple(Step(c.spot, f"`{c.name}` is defined here") for c in classes),
             )
             m.emit(event, *call.values)
         return m.unknown()

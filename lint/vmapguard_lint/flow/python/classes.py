@@ -5,6 +5,7 @@ from functools import partial
 import libcst as cst
 
 from vmapguard_lint.flow import library
+from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.hierarchy import all_fields, external_bases, find_member, is_fully_known, lineage
 from vmapguard_lint.flow.machine import Frame, Machine
 from vmapguard_lint.flow.objects import Class, Instance, Invocation, Native, Scope
@@ -40,7 +41,9 @@ def instantiate(m: Machine, cls: Class, call: Invocation) -> Value:
 
 def _define(m: Machine, node: cst.ClassDef) -> Value:
     body = Scope(m.frame.scope.module, "class", m.frame.scope, m.context)
-    cls = Class(node.name.value, body, [m.evaluate(base.value) for base in node.bases])
+    cls = Class(
+        node.name.value, Spot(body.module, node.name), body, [m.evaluate(base.value) for base in node.bases]
+    )
     annotated = (s.target for s in statements_of(node.body.body) if isinstance(s, cst.AnnAssign))
     cls.fields = [target.value for target in annotated if isinstance(target, cst.Name)]
     with m.running(Frame(body, caller=m.frame), m.context):
