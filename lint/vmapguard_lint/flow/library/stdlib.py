@@ -144,7 +144,7 @@ def _namedtuple(m: Machine, given: Invocation) -> Value:
     fields = " ".join(names).replace(",", " ").split()
     body = Scope(m.frame.scope.module, "class")
     return (
-        Class(text(given.get(0)) or "tuple", call.spot, body, [External("typing.NamedTuple")], fields)
+        Class(text(given.get(0)) or "tuple", given.spot, body, [External("typing.NamedTuple")], fields)
         if fields
         else m.unknown()
     )
