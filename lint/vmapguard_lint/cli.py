@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.formats.files import write_text
+from pytest_vmapguard.formats.files import write_atomically, write_text
 from vmapguard_lint.arguments import parse_arguments
 from vmapguard_lint.findings import UNREADABLE
 from vmapguard_lint.jobs import plan
@@ -37,7 +37,12 @@ def _lint(args: Namespace, registry: Registry) -> Results:
 
 
 def _show_diff(args: Namespace, results: Results) -> bool:
-    _write(args, text.diff(results.rewrites))
+    patch = text.diff(results.rewrites)
+    if args.output_file:
+        write_atomically(args.output_file, patch)
+    else:
+        sys.stdout.buffer.write(patch)
+        sys.stdout.flush()
     skipped = [finding for finding in results.findings if finding.code == UNREADABLE]
     notes = [*(text.one_line(finding, results) for finding in skipped), *summary.of_diff(results)]
     sys.stderr.write(_joined(notes))

@@ -224,6 +224,19 @@ def test_diff_changes_nothing_and_applies(workspace):
     assert workspace.read("sub/a.py").encode() == fixed(workspace, before, "b.py")
 
 
+@pytest.mark.parametrize(("encoding", "line_end"), [("latin-1", "\n"), ("utf-8-sig", "\n"), ("utf-8", "\r")])
+def test_diff_applies_in_any_encoding(workspace, encoding, line_end):
+    text = f"# coding: {encoding.removesuffix('-sig')}\n# süß\n{OLD_IMPORT}"
+    before = text.replace("\n", line_end).encode(encoding)
+    workspace.write({"é.py": before})
+    command = [sys.executable, "-m", "pytest_vmapguard", "lint", "--diff"]
+    patch = subprocess.run(command, capture_output=True, check=False).stdout
+    assert workspace.lint("--diff", "--output-file=saved.patch").status == 1
+    assert (workspace.root / "saved.patch").read_bytes() == patch
+    subprocess.run(["git", "-c", "core.autocrlf=false", "apply", "-p0"], input=patch, check=True)
+    assert (workspace.root / "é.py").read_bytes() == before.replace(b"functorch", b"torch")
+
+
 def test_only_the_named_files_are_fixed(workspace):
     workspace.write({"helper.py": HELPER, "run.py": CALLER})
     assert workspace.lint("--fix", "--unsafe-fixes", "run.py").status == 1

@@ -74,21 +74,18 @@ def _shown(code: str) -> str:
     return printable(code.replace("\t", "    "))
 
 
-def diff(rewrites: Iterable[Rewrite]) -> str:
-    """A patch of the files as they are saved, line ends included."""
-    from difflib import unified_diff
+def diff(rewrites: Iterable[Rewrite]) -> bytes:
+    """A patch of the files as they are saved, each in its own encoding and with its own line ends."""
+    from difflib import diff_bytes, unified_diff
 
-    lines: list[str] = []
+    lines: list[bytes] = []
     for rewrite in sorted(rewrites, key=lambda rewrite: rewrite.path):
-        name = printable(relative(rewrite.path).as_posix())
-        lines += unified_diff(_lines(rewrite.before), _lines(rewrite.after), name, name)
-    return "".join(
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
+        name = printable(relative(rewrite.path).as_posix()).encode("utf-8", "backslashreplace")
+        lines += diff_bytes(unified_diff, _lines(rewrite.before), _lines(rewrite.after), name, name)
+    return b"".join(
+        line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
     )
 
 
-def _lines(source: Source) -> list[str]:
-    bom = "\ufeff" if source.encoding == "utf-8-sig" else ""
-    return re.findall(
-        r".*\n|.+", bom + (source.saved if "\n" in source.saved else source.saved.replace("\r", "\n"))
-    )
+def _lines(source: Source) -> list[bytes]:
+    return re.findall(rb".*\n|.+", source.encoded())
