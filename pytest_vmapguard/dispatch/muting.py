@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch._C import _functorch
 
+from pytest_vmapguard.dispatch import arguments, ops
 from pytest_vmapguard.dispatch.patching import never_compiled, patch
 
 Result = TypeVar("Result")
@@ -40,6 +41,21 @@ def with_python_warnings(function: Callable[[], Result]) -> Result:
     # torch does that for as long as any tensor method runs.
     torch.zeros((), device="cpu").apply_(call)
     return results[0]
+
+
+def make_torch_ops_warn(undo: ExitStack) -> None:
+    """Until `undo` closes, the legacy vmap's warning for a call through `torch.ops` reaches Python."""
+    for kind in (ops.OpOverload, ops.OpOverloadPacket):
+        patch(undo, kind, "__call__", _warning_in_python(kind.__call__))
+
+
+def _warning_in_python(call: Callable[..., Any]) -> Callable[..., Any]:
+    def calling(op: object, /, *args: Any, **kwargs: Any) -> Any:
+        if any(map(_functorch.is_legacy_batchedtensor, arguments.tensors_in(args, kwargs))):
+            return with_python_warnings(lambda: call(op, *args, **kwargs))
+        return call(op, *args, **kwargs)
+
+    return calling
 
 
 @contextmanager

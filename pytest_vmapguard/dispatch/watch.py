@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_vmapguard import scopes
-from pytest_vmapguard.dispatch import callsite, ops, selfcheck
+from pytest_vmapguard.dispatch import callsite, muting, ops, selfcheck
 from pytest_vmapguard.dispatch.patching import (
     around_each_vmap,
     hidden_from_compile,
@@ -84,7 +84,9 @@ class _Watch:
                     self.tables.append(ProbeTable(legacy=True))
                     self._scanned_at = None
             self.refresh()
-        elif not _C._debug_only_are_vmap_fallback_warnings_enabled():
+            return
+        muting.make_torch_ops_warn(undo)
+        if not _C._debug_only_are_vmap_fallback_warnings_enabled():
             undo.enter_context(intercepting())
             _C._debug_only_display_vmap_fallback_warnings(True)
             undo.callback(_C._debug_only_display_vmap_fallback_warnings, False)
@@ -181,7 +183,7 @@ def blind_spots() -> str | None:
         return None
     return (
         "before torch 2.9 the legacy vmap is seen only through its warnings: the guard cannot see "
-        "a custom op in its forward pass, nor the device, batch size, time or forward line of its fallbacks"
+        "the device, batch size, time or forward line of its fallbacks, nor those whose warning a test hides"
     )
 
 

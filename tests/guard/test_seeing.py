@@ -195,6 +195,21 @@ def test_legacy_vmap():
     assert found.batch_size == (6 if samples.EXACT_LEGACY else None)
 
 
+@pytest.mark.parametrize("spelling", [lambda op: op, lambda op: op.default], ids=["packet", "overload"])
+def test_custom_op_in_the_forward_pass_of_the_legacy_vmap(library, spelling):
+    halve, call_before = spelling(define_halve(library)), type(torch.ops.aten.sin).__call__
+
+    def mapped(row):
+        return halve(row)
+
+    with capture() as seen:
+        rows = torch._vmap_internals._vmap(mapped)(X)
+    (found,) = seen.fallbacks
+    assert (found.op, found.legacy, found.calls, found.line) == ("seeing::halve", True, 1, body_line(mapped))
+    assert torch.equal(rows, X / 2)
+    assert type(torch.ops.aten.sin).__call__ is call_before
+
+
 def test_legacy_vmap_loops_over_an_op_with_a_list_of_indices():
     with capture() as seen:
         rows = torch.autograd.functional.jacobian(lambda x: x[:, [1, 3]], X, vectorize=True)
