@@ -40,7 +40,8 @@ class _GuardedTest(scopes.Recorder):
         self.test = _stable_id(item)
         self.phase = "setup"
         self.fixture: str | None = None
-        self.opted_in = self.replaces_decorators = markers.opts_in(item)
+        self.replaces_decorators = markers.opts_in(item)
+        self.opted_in = _opts_in(item)
         self.undo = ExitStack()
         self.entries_before = 0
         self._baseline = baseline
@@ -70,7 +71,7 @@ class Runner:
     def vmap_guard(self, request: pytest.FixtureRequest) -> Guard:
         """Fail this test if vmap falls back. Offers .fallbacks, .allow(*ops) and .trace()."""
         test = self._test or self._begin(request.node)
-        test.opted_in = True
+        test.opted_in = True  # It may come through `getfixturevalue`.
         return Guard(test)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -129,7 +130,7 @@ class Runner:
     def _run_phase(self, item: pytest.Item, phase: str) -> Generator[None, None, None]:
         __tracebackhide__ = True
         self._phase = phase
-        if phase == "setup" and self._is_guarded(item):
+        if phase == "setup" and (self._settings.guards_all or _opts_in(item)):
             self._begin(item)
         try:
             yield
@@ -138,13 +139,6 @@ class Runner:
             failure = self._end_phase(item, phase)
         if failure is not None:
             _fail(failure)
-
-    def _is_guarded(self, item: pytest.Item) -> bool:
-        return (
-            self._settings.guards_all
-            or "vmap_guard" in getattr(item, "fixturenames", ())
-            or markers.opts_in(item)
-        )
 
     def _begin(self, item: pytest.Item) -> _GuardedTest:
         try:
@@ -155,7 +149,6 @@ class Runner:
         from pytest_vmapguard.dispatch import trace, watch
 
         test.phase = self._phase
-        test.opted_in |= "vmap_guard" in getattr(item, "fixturenames", ())
         test.entries_before = watch.vmap_entries()
         if self._settings.trace:
             test.trace = test.last_trace = Trace()
@@ -210,6 +203,10 @@ class Runner:
         if self._test is not None:
             self._test.undo.close()
             self._test = None
+
+
+def _opts_in(item: pytest.Item) -> bool:
+    return "vmap_guard" in getattr(item, "fixturenames", ()) or markers.opts_in(item)
 
 
 def _fail(failure: _PhaseFailed) -> NoReturn:
