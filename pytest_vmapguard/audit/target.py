@@ -18,23 +18,20 @@ class Target:
     @classmethod
     def resolve(cls, op: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Target":
         """From a custom op, an overload, a packet or a name."""
-        if isinstance(op, ops.OpOverloadPacket):
+        found = ops.resolve(op)
+        if isinstance(found, ops.OpOverloadPacket):
             try:
-                return cls(kernels.overload_for(op, args, kwargs))
+                return cls(kernels.overload_for(found, args, kwargs))
             except RuntimeError:
-                raise InputError(f"no overload of torch.ops.{op} takes these arguments") from None
-        if isinstance(op, ops.OpOverload):
-            return cls(op)
-        name = op if isinstance(op, str) else ops.name_of(op)
-        if name is None:
-            raise InputError(
-                f"{op!r} is not a dispatcher op. Pass a custom op or one from torch.ops, "
-                "or use check_vmap, which takes any function"
-            )
-        found = ops.find(name.removesuffix(".default"))
-        if found is None:
-            raise InputError(f"there is no op named {name!r}.{did_you_mean(name, ops.all_names())}")
-        return cls(found)
+                raise InputError(f"no overload of torch.ops.{found} takes these arguments") from None
+        if found is not None:
+            return cls(found)
+        if isinstance(op, str):
+            raise InputError(f"there is no op named {op!r}.{did_you_mean(op, ops.all_names())}")
+        raise InputError(
+            f"{op!r} is not a dispatcher op. Pass a custom op or one from torch.ops, "
+            "or use check_vmap, which takes any function"
+        )
 
     @property
     def name(self) -> str:

@@ -42,7 +42,7 @@ def register_pointwise(op: Op, *, lib: Library | None = None) -> Op:
 
 def pointwise(call: Call, leave: str | None = None) -> Any:
     """The rule for a built-in op, whose kernel broadcasts. `leave` names a tensor that acts as a number."""
-    tensors = _aligned(call)
+    tensors = aligned(call)
     tensors |= _demoted_scalars(call, tensors)
     if leave:
         del tensors[leave]
@@ -53,7 +53,7 @@ def _custom_pointwise(call: Call) -> Any:
     """A custom kernel may assume equal shapes or dense memory, so keep what each sample had of those."""
     shape = torch.broadcast_shapes(*map(call.shape, call.tensors()))
     full = (call.size, *shape)
-    tensors = _aligned(call)
+    tensors = aligned(call)
     demoted = _demoted_scalars(call, tensors)
     sample = call.run_first_sample() if call.size and _promotion_may_differ(call) else None
     tensors |= {name: cast for name, cast in demoted.items() if _is_cast_due(tensors[name], cast, sample)}
@@ -95,7 +95,7 @@ def _shape_like_samples(size: int, output: Tensor, sample: Tensor) -> Tensor:
     return output.reshape(size, *sample.shape)
 
 
-def _aligned(call: Call) -> dict[str, Tensor]:
+def aligned(call: Call) -> dict[str, Tensor]:
     """The tensors, such that they broadcast as those of a single sample do."""
     tensors = call.tensors()
     ranks = {name: call.rank(name) for name in tensors}

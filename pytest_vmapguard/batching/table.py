@@ -11,6 +11,7 @@ from pytest_vmapguard.batching.rules import (
     indexing,
     linalg,
     losses,
+    masking,
     recurrent,
     statistics,
 )
@@ -60,7 +61,7 @@ _add_pointwise(
     """
     addcdiv_ addcmul_ clamp_.,Tensor clip_.,Tensor conj_physical_ div_.Scalar_mode divide_.Scalar fix_
     float_power_.Scalar,Tensor floor_divide_.Scalar,Tensor fmod_.Scalar,Tensor gelu_ heaviside_ hypot_
-    igamma_ igammac_ ldexp_ lerp_.Scalar,Tensor negative_ nextafter_ polygamma_ pow_.Tensor
+    igamma_ igammac_ lerp_.Scalar,Tensor negative_ nextafter_ polygamma_ pow_.Tensor
     remainder_.Scalar,Tensor square_ subtract_.Scalar,Tensor xlogy_.Scalar_Other,Tensor
     chalf _conj_physical fill.Scalar special_airy_ai special_log_ndtr subtract.Scalar
     """
@@ -82,7 +83,7 @@ for _family, _kinds in {
     for _kind in _kinds.split():
         _add_pointwise(f"special_{_family}_polynomial_{_kind}.,n_scalar,x_scalar")
 _add_pointwise("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask")
-_add_pointwise("isclose", chunked(pointwise))
+_add_pointwise("isclose ldexp_", chunked(pointwise))
 
 # Ops that torch defines in other ops.
 _add("diagflat kl_div margin_ranking_loss triplet_margin_loss", chunked(composite))
@@ -103,7 +104,7 @@ for _dims in "123":
     _add(f"_upsample_nearest_exact{_dims}d_backward", fold("grad_output", sizes="input_size"))
 _add("tril_ triu_", leading("self", rank=2))
 _add("linalg_lu", leading("A", rank=2))
-_add("ormqr", leading("self", "input2", "input3", rank=2))
+_add("ormqr", chunked(leading("self", "input2", "input3", rank=2)))
 _add("segment_reduce", leading("data", "lengths", "offsets", dim="axis"))
 _add("_segment_reduce_backward", leading("data", "grad", "output", "lengths", "offsets", dim="axis"))
 
@@ -128,11 +129,9 @@ _add("index_reduce index_reduce_", chunked(indexing.along_index, by="source"))
 _add("index_copy_", indexing.along_index, needs="scatter_.src")
 _add_pointwise("isin.Tensor_Scalar")
 _add("isin.Tensor_Tensor", checked(chunked(indexing.isin, by="elements")), needs="eq_.Tensor")
-_add("masked_fill.Tensor masked_fill_.Tensor", indexing.masked_fill)
-_masked_scatter = decomposed(indexing.masked_scatter)
-_add("masked_scatter", on_short_rows(checked(chunked(_masked_scatter, by="self"))))
-_add("masked_scatter_", on_short_rows(checked(chunked(as_plain(_masked_scatter), by="self"))))
-_add("masked_scatter_backward", checked(chunked(decomposed(indexing.masked_scatter_backward))))
+_add("masked_fill.Tensor masked_fill_.Tensor", masking.masked_fill)
+_add("masked_scatter masked_scatter_", masking.masked_scatter)
+_add("masked_scatter_backward", checked(chunked(decomposed(masking.masked_scatter_backward))))
 _add("nonzero_static", on_short_rows(checked(chunked(indexing.nonzero_static))))
 _add("put", chunked(indexing.put))
 _add("scatter_.reduce,src,value,value_reduce scatter_add_", indexing.scatter_)

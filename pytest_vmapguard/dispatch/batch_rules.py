@@ -14,6 +14,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.library import Library
 
 from pytest_vmapguard.dispatch.muting import with_python_warnings
+from pytest_vmapguard.dispatch.ops import resolve
 from pytest_vmapguard.dispatch.probes import forget_python_dispatch
 from pytest_vmapguard.errors import InputError
 
@@ -55,27 +56,16 @@ class Signature:
 
 def overloads_of(op: object) -> list[OpOverload]:
     """The overloads meant by an op, a packet of them, a `custom_op`, or a name such as "aten::isin"."""
+    found = resolve(op)
+    if isinstance(found, OpOverloadPacket):
+        return [getattr(found, overload) for overload in found.overloads()]
+    if found is not None:
+        return [found]
     if isinstance(op, str):
-        op = _look_up(op)
-    if isinstance(op, CustomOpDef):
-        return [op._opoverload]
-    if isinstance(op, OpOverloadPacket):
-        return [getattr(op, overload) for overload in op.overloads()]
-    if isinstance(op, OpOverload):
-        return [op]
+        raise InputError(f"torch {torch.__version__} has no operator named {op!r}.")
     raise InputError(
         f"Expected an operator (torch.ops.namespace.name, a custom_op, or 'namespace::name'), got {op!r}."
     )
-
-
-def _look_up(name: str) -> object:
-    namespace, _, rest = name.rpartition("::")
-    packet, _, overload = rest.partition(".")
-    try:
-        found = getattr(getattr(torch.ops, namespace or "aten"), packet)
-        return getattr(found, overload) if overload else found
-    except AttributeError:
-        raise InputError(f"torch {torch.__version__} has no operator named {name!r}.") from None
 
 
 def library_of(op: object) -> Library | None:
@@ -152,13 +142,20 @@ def without_warnings(function: Callable[[], Result]) -> Result:
         return with_python_warnings(function)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has values of its own: no other transform wraps it, and it is neither fake nor meta."""
+    return (
+        type(tensor) is Tensor and not tensor.is_meta and not _functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
 def all_true(condition: Tensor) -> bool:
     """Whether every element is true, also in every sample of the enclosing vmaps."""
     while _functorch.is_functorch_wrapped_tensor(condition):
         condition = _functorch.get_unwrapped(condition)
     with torch._C._DisableFuncTorch():
         # Fake tensors have no values, and asking for one would leave a symbol in the traced graph.
-        return type(condition) is Tensor and not condition.is_meta and bool(condition.all())
+        return is_plain(condition) and bool(condition.all())
 
 
 def is_differentiated(tensors: dict[str, Tensor]) -> bool:

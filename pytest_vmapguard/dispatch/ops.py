@@ -15,6 +15,7 @@ __all__ = [
     "has_kernel",
     "name_of",
     "probed",
+    "resolve",
     "schema",
     "split_name",
 ]
@@ -52,6 +53,28 @@ def find(name: str) -> OpOverload | None:
     namespace, op, overload = split_name(name)
     found: OpOverload = getattr(getattr(getattr(torch.ops, namespace), op), overload or "default")
     return found
+
+
+def resolve(op: object) -> OpOverload | OpOverloadPacket | None:
+    """What a user means by an op's object, a `custom_op` or a name. None for anything else.
+
+    A name without an overload means all that the op has.
+    """
+    if isinstance(op, CustomOpDef):
+        return op._opoverload
+    if not isinstance(op, str):
+        return op if isinstance(op, OpOverload | OpOverloadPacket) else None
+    namespace, name, overload = split_name(op if "::" in op else f"aten::{op}")
+    found = getattr(getattr(torch.ops, namespace, None), name, None)
+    if not isinstance(found, OpOverloadPacket):
+        return None
+    overloads = [overload] if overload else found.overloads()
+    return found if len(overloads) > 1 else _overload(found, overloads[0])
+
+
+def _overload(packet: OpOverloadPacket, name: str) -> OpOverload | None:
+    found = getattr(packet, name, None)
+    return found if isinstance(found, OpOverload) else None
 
 
 def name_of(op: object) -> str | None:

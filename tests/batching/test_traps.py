@@ -10,7 +10,7 @@ from torch.func import functional_call, grad, jacfwd, jacrev
 
 from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.dispatch.batch_rules import fallback_disabled
-from tests.batching.harness import assert_like_loop, assert_same, loop, loss_of
+from tests.batching.harness import assert_like_loop, assert_same, loop, loss_of, stack_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -88,6 +88,39 @@ def test_a_value_out_of_range_in_one_sample_raises(function, bad):
     torch.vmap(function)(randn(3, 3), tensor([[0], [1], [0]]))
     with pytest.raises((RuntimeError, IndexError)):
         torch.vmap(function)(randn(3, 3), tensor([[0], [bad], [0]]))
+
+
+@pytest.mark.parametrize("op", ["masked_scatter", "masked_scatter_"])
+@pytest.mark.parametrize("in_dims", [(0, 0, 0), (0, None, 0), (0, 0, None), (-1, -1, -1), (None, 0, None)])
+@pytest.mark.parametrize("mask_shape", [(10, 20), (20,), (10, 4000)])
+def test_masked_scatter_on_long_rows(op, in_dims, mask_shape):
+    def scatter(target, mask, source):
+        return getattr(target + 0, op)(mask, source)
+
+    shape = (10, mask_shape[-1])
+    samples = [(randn(shape), torch.rand(mask_shape) < share, randn(2, *shape)) for share in (0, 0.3, 1)]
+    target, mask, source = stack_samples(samples, in_dims)
+    if op.endswith("_") and in_dims[0] is None:
+        with pytest.raises(RuntimeError, match="not possible"):
+            torch.vmap(scatter, in_dims)(target, mask, source)
+        return
+    assert_like_loop(scatter, target, mask, source, in_dims=in_dims)
+    leaves = target.requires_grad_(), source.requires_grad_()
+    got, wanted = (
+        torch.autograd.grad(loss_of(over(scatter, in_dims)(target, mask, source)), leaves)
+        for over in (torch.vmap, loop)
+    )
+    assert_same(got, wanted)
+
+
+def test_a_long_row_cannot_borrow_from_the_source_of_the_next():
+    masks = torch.arange(200) < tensor([[1], [3], [0]])
+    with pytest.raises(RuntimeError, match="source"):
+        torch.vmap(torch.masked_scatter)(randn(3, 200), masks, randn(3, 2))
+
+
+def test_a_fill_value_may_be_an_element_of_the_target():
+    assert_like_loop(lambda x: x.masked_fill_(x > 0, x[1, 1]), randn(5, 4, 4))
 
 
 def test_a_fill_value_that_overflows_raises():

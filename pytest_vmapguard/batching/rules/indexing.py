@@ -1,4 +1,4 @@
-"""Ops that read or write at indices or under a mask.
+"""Ops that read or write at indices.
 
 Indices go through `gather` and `scatter` along a sample's own dim, so one that is out of range raises
 as it does in the loop, and cannot reach the next sample.
@@ -10,44 +10,10 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching.call import Call, require
-from pytest_vmapguard.batching.pointwise import pointwise
-from pytest_vmapguard.batching.strategies import as_plain, checked, chunked, decomposed, leading
-from pytest_vmapguard.dispatch.batch_rules import all_true
+from pytest_vmapguard.batching.strategies import leading
 
 # Up to this many test elements, comparing with each is faster than a binary search.
 _FEW_TEST_ELEMENTS = 40
-
-
-def masked_fill(call: Call) -> Any:
-    require(call.rank("value") == 0)
-    if "value" not in call.batched:
-        return pointwise(call, leave="value")
-    rule = decomposed(_where)
-    return checked(chunked(as_plain(rule)) if call.signature.in_place else rule)(call)
-
-
-def _where(self: Tensor, mask: Tensor, value: Tensor) -> Tensor:
-    converted = value.to(self)
-    if value.dtype != self.dtype and torch.bool not in (value.dtype, self.dtype):
-        # The op refuses a value that overflows, which a conversion would hide.
-        require(all_true(torch.isclose(converted.to(value.dtype), value, rtol=0.01, atol=1, equal_nan=True)))
-    return torch.where(mask, converted, self)
-
-
-def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    self, mask = torch.broadcast_tensors(self, mask)
-    # Each element comes from its own place, or from the next one of the source. `where` would be slower.
-    own = torch.arange(mask.numel(), device=mask.device)
-    chosen = mask.flatten().long()
-    places = chosen.cumsum(0).add_(mask.numel() - 1 - own).mul_(chosen).add_(own)
-    return torch.cat([self.flatten(), source.flatten()[: mask.numel()]]).gather(0, places).view(mask.shape)
-
-
-def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
-    grad_output, mask = torch.broadcast_tensors(grad_output, mask)
-    places = mask.flatten().cumsum(0) * mask.flatten()
-    padded = grad_output.new_zeros(torch.Size(sizes).numel() + 1).scatter(0, places, grad_output.flatten())
-    return padded[1:].view(sizes)
 
 
 def _flat_index(call: Call) -> Tensor:
