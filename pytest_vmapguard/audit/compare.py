@@ -1,5 +1,6 @@
 """Tells a wrong result from one that differs only by rounding."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from pytest_vmapguard.audit.call import Results, Run, Tensors, is_inexact, outli
 
 _RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3}
 _COARSEST_RTOL = 3e-2
-_NUDGES = 4
+_ROUNDS = 8
+_NEAR_MISS = 100
 _NOISE_MARGIN = 4
 
 
@@ -29,7 +31,6 @@ class Comparison:
         """
         if actual.keys() != expected.keys():
             return f"the results are {', '.join(actual) or 'none'}, not {', '.join(expected) or 'none'}"
-        nudged = None
         for label, want in expected.items():
             got = actual[label]
             if not isinstance(want, Tensor) and not self.values:
@@ -39,12 +40,9 @@ class Comparison:
             if not isinstance(want, Tensor) or not self.values or identical(got, want):
                 continue
             wrong = ~self._close(got, want, inputs)
-            if wrong.any():
-                if nudged is None:
-                    # The drift of a function with state is not rounding.
-                    is_steady = self._close(reference(inputs)[label], want, inputs).all()
-                    nudged = _nudged_results(reference, inputs) if is_steady else []
-                wrong &= ~_within_noise(got, want, [results.get(label) for results in nudged])
+            # The drift of a function with state is not rounding.
+            if wrong.any() and self._close(reference(inputs)[label], want, inputs).all():
+                wrong = _beyond_noise(got, want, wrong, _noise(label, want, reference, inputs))
             if wrong.any():
                 return _describe(label, got, want, wrong)
         return None
@@ -74,6 +72,8 @@ def identical(a: Any, b: Any) -> bool:
 def plain(tensor: Tensor) -> Tensor:
     """The values as a dense CPU tensor."""
     tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.complex32:
+        return tensor.to(torch.complex64)  # It has no kernels for comparing.
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
@@ -81,33 +81,43 @@ def widened(tensor: Tensor) -> Tensor:
     return plain(tensor).to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def _nudged_results(reference: Run, inputs: Tensors) -> list[Results]:
-    generator = torch.Generator().manual_seed(0)
+def _nudged(inputs: Tensors, generator: torch.Generator, in_step: bool) -> Tensors:
+    """The inputs with other last bits. In a long sum these cancel, unless they move `in_step`."""
 
     def nudge(tensor: Tensor) -> Tensor:
-        if not is_inexact(tensor):
-            return tensor
-        ulps = torch.randint(-2, 3, tensor.shape, generator=generator, device="cpu")
+        ulps = torch.randint(-2, 3, () if in_step else tensor.shape, generator=generator, device="cpu")
         return (widened(tensor) * (1 + ulps.double() * torch.finfo(tensor.dtype).eps)).to(tensor)
 
-    found = []
-    for _ in range(_NUDGES):
-        try:
-            found.append(reference(tuple(map(nudge, inputs))))
-        except Exception:
-            continue  # The nudge left the function's domain.
-    return found
+    return tuple(nudge(tensor) if is_inexact(tensor) else tensor for tensor in inputs)
 
 
-def _within_noise(got: Tensor, want: Tensor, nudged: list[Any]) -> Tensor:
+def _noise(label: str, want: Tensor, reference: Run, inputs: Tensors) -> Iterator[Tensor]:
+    """How far each element of a result has moved, after each round of nudges."""
+    generator = torch.Generator().manual_seed(0)
     noise = torch.zeros(want.shape, dtype=torch.float64, device="cpu")
-    for other in nudged:
-        if outline(other) == outline(want):
-            noise = noise.maximum(_distance(other, want))
-    if not is_inexact(want):
-        return noise > 0
-    # A few nudges leave some elements where they were by chance.
-    return _distance(got, want) <= _NOISE_MARGIN * noise.maximum(noise.nan_to_num(posinf=0).median())
+    for _ in range(_ROUNDS):
+        for in_step in (False, False, False, True):
+            try:
+                other = reference(_nudged(inputs, generator, in_step)).get(label)
+            except Exception:
+                continue  # The nudge left the function's domain.
+            if isinstance(other, Tensor) and outline(other) == outline(want):
+                noise = noise.maximum(_distance(other, want))
+        yield noise
+
+
+def _beyond_noise(got: Tensor, want: Tensor, wrong: Tensor, rounds: Iterator[Tensor]) -> Tensor:
+    """The elements of `wrong` that rounding does not explain. Only a near miss gets further rounds."""
+    distance = _distance(got, want)
+    for noise in rounds:
+        if is_inexact(want):
+            # A few nudges leave some elements where they were by chance.
+            wrong = wrong & (distance > _NOISE_MARGIN * noise.maximum(noise.nan_to_num(posinf=0).median()))
+        else:
+            wrong = wrong & (noise == 0)
+        if not wrong.any() or distance[wrong].max() > _NEAR_MISS * noise.max():
+            break
+    return wrong
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Layout:
         """
         extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, self.strides, strict=True)) + 1
         length = self.offset + max(extent, tensor.numel()) + _MARGIN
-        base = filler.flatten().flip(0).repeat(length // filler.numel() + 1)[:length].clone()
+        base = filler.flatten()[-1 - torch.arange(length, device="cpu") % filler.numel()]
         self.view(base, tensor.shape)[self._stored].copy_(tensor[self._stored])
         return base
 

@@ -17,7 +17,7 @@ def varied_samples(run: Run, sample: Tensors, results: Results) -> list[Tensors]
     generator = Generator().manual_seed(0)
     samples = [sample] * (COUNT - 1)
     for index, tensor in enumerate(sample):
-        for vary in _variations(tensor):
+        for vary in _variations(tensor, sample):
             try:
                 candidates = [
                     (*other[:index], vary(tensor.cpu(), generator).to(tensor), *other[index + 1 :])
@@ -29,6 +29,13 @@ def varied_samples(run: Run, sample: Tensors, results: Results) -> list[Tensors]
             except Exception:
                 continue  # The function refuses these values; the next variation is gentler.
     return [sample, *samples]
+
+
+def could_be_indices(tensor: Tensor, sample: Tensors) -> bool:
+    """Whether these may be positions, offsets or lengths, whose pattern a kernel can trust unchecked."""
+    if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
+        return False
+    return int(tensor.max()) <= max((size for other in sample for size in other.shape), default=0)
 
 
 def is_symmetric(tensor: Tensor) -> bool:
@@ -47,12 +54,14 @@ def _in_domain(results: Results, original: Results) -> bool:
     )
 
 
-def _variations(tensor: Tensor) -> Iterator[Variation]:
+def _variations(tensor: Tensor, sample: Tensors) -> Iterator[Variation]:
     """The ways to vary a tensor, boldest first."""
-    if tensor.numel() == 0:
+    if tensor.numel() == 0 or _could_be_unit_offsets(tensor, sample):
         return
     if tensor.dtype == torch.bool:
         yield from (_coin_flips, _shuffled)
+    elif could_be_indices(tensor, sample) and _has_distinct_rows(tensor):
+        yield _permuted
     elif not is_inexact(tensor):
         yield from (_counted_down,) if _is_constant(tensor) else (_redrawn, _shuffled)
     else:
@@ -77,6 +86,13 @@ def _rows_shuffled(tensor: Tensor, generator: Generator) -> Tensor:
     if len(rows) == 1:
         return _shuffled(tensor, generator)
     return rows[_order(len(rows), generator)].view(tensor.shape)
+
+
+def _permuted(tensor: Tensor, generator: Generator) -> Tensor:
+    """Reorders every dim, so that no row gains a repeated index."""
+    for dim, size in enumerate(tensor.shape):
+        tensor = tensor.index_select(dim, _order(size, generator))
+    return tensor
 
 
 def _redrawn(tensor: Tensor, generator: Generator) -> Tensor:
@@ -138,6 +154,21 @@ def _is_constant(tensor: Tensor) -> bool:
 
 def _is_sorted(tensor: Tensor) -> bool:
     return tensor.ndim == 1 and not tensor.is_complex() and bool((widened(tensor).diff() >= 0).all())
+
+
+def _has_distinct_rows(tensor: Tensor) -> bool:
+    """As argsort and topk give."""
+    return tensor.ndim > 1 and tensor.shape[-1] > 1 and bool(tensor.sort().values.diff().all())
+
+
+def _could_be_unit_offsets(tensor: Tensor, sample: Tensors) -> bool:
+    """0, 1, ..., n beside n rows: no other offsets cut them into n parts."""
+    return (
+        could_be_indices(tensor, sample)
+        and tensor.ndim == 1
+        and any(other.shape[:1] == (len(tensor) - 1,) for other in sample)
+        and tensor.tolist() == list(range(len(tensor)))
+    )
 
 
 def _is_square(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Sound ops of many shapes get no finding, and pass the checks that can run on them."""
 
+import itertools
 import random
 
 import numpy
@@ -13,6 +14,7 @@ from tests.audit.common import (
     ROW,
     UNARY,
     audit,
+    batch_first,
     by_loop,
     in_place_dim,
     undecided,
@@ -22,12 +24,15 @@ from tests.audit.common import (
 NAN = MATRIX.where(MATRIX.abs() > 0.5, torch.nan)
 SPD = MATRIX @ MATRIX.T + torch.eye(3)
 INDICES = torch.tensor([2, 0, 2, 1, 1])
+LEFTOVERS = itertools.count()
 
 POINTWISE = {
     "half": (torch.tanh, UNARY, MATRIX.half()),
     "bfloat16": (lambda x: x.exp() - 1 - x, UNARY, MATRIX.bfloat16()),
     "complex": (torch.sin, UNARY, torch.complex(MATRIX, MATRIX.flip(0))),
     "bool": (torch.logical_xor, BINARY, MATRIX > 0, ROW > 1),
+    "uint16": (lambda x: x.int() * 3, UNARY, INTEGERS.to(torch.uint16)),
+    "float8": (lambda x: x.float() * 3, UNARY, MATRIX.to(torch.float8_e4m3fn)),
     "bytes": (lambda x: x * 37 + 1, UNARY, INTEGERS.byte()),
     "nan": (lambda x: x * 2, UNARY, NAN),
     "nan test": (torch.isnan, UNARY, NAN),
@@ -77,6 +82,56 @@ def test_other_op_passes(define, case):
     report = audit(define(kernel, by_loop, schema=schema), *args)
     assert not report, report
     assert report.passed[:5] == ("batching-rule", "vmap-values", "missing-tag", "layout", "mutation")
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex_half(define):
+    op = define(lambda x: x.cfloat().cumsum(-1), batch_first, schema=UNARY)
+    assert "vmap-values" in audit(op, MATRIX.chalf()).passed
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [lambda x: x > x.mean(-1, keepdim=True), lambda x: (x - x.mean(-1, keepdim=True)).sum(-1)],
+    ids=["ties", "cancellation"],
+)
+def test_rounding_in_long_rows(define, kernel):
+    op = define(kernel, batch_first, schema=UNARY)
+    for seed in range(4):
+        report = audit(op, torch.randn(3, 300, generator=torch.Generator().manual_seed(seed)) + 100)
+        assert not report, report
+
+
+def uninitialized(like):
+    """Stands for `empty_like`, whose values may repeat by chance."""
+    return torch.full_like(like, next(LEFTOVERS))
+
+
+def unpermute(x, order):
+    return uninitialized(x).scatter_(-1, order, x)
+
+
+def softmax_by_segment(x, offsets):
+    out = uninitialized(x)
+    for start, end in itertools.pairwise(offsets):
+        out[start:end] = x[start:end].softmax(0)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("kernel", "values", "indices"),
+    [
+        (unpermute, ROW, ROW.argsort()),
+        (unpermute, MATRIX, MATRIX.argsort()),
+        (softmax_by_segment, MATRIX, torch.tensor([0, 1, 3])),
+        (softmax_by_segment, MATRIX, torch.arange(4)),
+    ],
+    ids=["permutation", "permutations", "offsets", "unit offsets"],
+)
+def test_kernel_that_trusts_its_indices(define, kernel, values, indices):
+    report = audit(define(kernel, by_loop, schema=BINARY), values, indices)
+    assert not report, report
+    assert {"vmap-values", "layout"} <= set(report.passed)
 
 
 def test_kernel_that_refuses_values_outside_its_domain(define):

@@ -11,6 +11,7 @@ from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
 from pytest_vmapguard.audit.layouts import Layout, layouts
 from pytest_vmapguard.audit.subject import Subject
 from pytest_vmapguard.audit.target import Target
+from pytest_vmapguard.audit.variation import could_be_indices
 from pytest_vmapguard.dispatch import kernels
 
 _TOO_MANY_FOR_CHANCE = 12
@@ -42,10 +43,7 @@ def check_memory(target: Target, subject: Subject) -> Iterator[Verdict]:
 def _findings_on_views(subject: Subject) -> Iterator[Finding]:
     # A derived sample shows what a sample of equal values would hide.
     for sample, filler in zip(subject.samples[:2], subject.samples[::-1], strict=False):
-        options = [
-            [layout for layout in layouts(t.shape) if not (layout.is_expanded and index in subject.written)]
-            for index, t in enumerate(sample)
-        ]
+        options = [_layouts_for(subject, index) for index in range(len(sample))]
         for index, own in enumerate(options):
             for layout in own:
                 yield from _try_views(subject, sample, filler, {index: layout})
@@ -53,6 +51,13 @@ def _findings_on_views(subject: Subject) -> Iterator[Finding]:
             yield from _try_views(
                 subject, sample, filler, {i: own[0] for i, own in enumerate(options) if own}
             )
+
+
+def _layouts_for(subject: Subject, index: int) -> list[Layout]:
+    tensor = subject.sample[index]
+    # Expanding repeats a slice. That breaks a permutation or offsets, and the result is then undefined.
+    may_expand = index not in subject.written and not could_be_indices(tensor, subject.sample)
+    return [layout for layout in layouts(tensor.shape) if may_expand or not layout.is_expanded]
 
 
 def _try_views(
