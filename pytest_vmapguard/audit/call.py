@@ -79,10 +79,16 @@ class Call:
     def tensors_of(self, args: Sequence[Any]) -> Tensors:
         """The tensors of another sample, which stands in for the first positional arguments."""
         own_args, kwargs = self.arguments(self.given)
-        head, _ = arguments(args, None)
-        leaves, spec = pytree.tree_flatten(((*head, *own_args[len(head) :]), kwargs))
+        if not isinstance(args, tuple | list):
+            raise InputError(f"samples: each one must be a tuple, such as (x,), not a {type(args).__name__}")
+        leaves, spec = pytree.tree_flatten(((*args, *own_args[len(args) :]), kwargs))
         if spec != self._spec:
             raise InputError("samples: each one must be a tuple with the same structure as args")
+        for leaf, own in zip(leaves, self.leaves, strict=True):
+            if isinstance(own, int | float | str | None) and outline(leaf) != outline(own):
+                raise InputError(
+                    f"samples: only tensors may differ from args, not {own!r} and {outline(leaf)}"
+                )
         for slot, own in zip(self.slots, self.given, strict=True):
             if outline(leaves[slot.leaf]) != outline(own):
                 raise InputError(

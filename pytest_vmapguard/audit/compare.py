@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.audit.call import Results, Run, Tensors, is_inexact, outline
+from pytest_vmapguard.errors import InputError
 
 _RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3}
 _COARSEST_RTOL = 3e-2
@@ -22,6 +23,11 @@ class Comparison:
     atol: float | None = None
     values: bool = True
     """Off for random functions, of which only shapes and dtypes can be compared."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not (isinstance(value, int | float) and value >= 0):
+                raise InputError(f"{name} must be a number of 0 or more, not {value!r}")
 
     def difference(self, actual: Results, expected: Results, reference: Run, inputs: Tensors) -> str | None:
         """Words for the first real difference. `expected` is `reference(inputs)`.

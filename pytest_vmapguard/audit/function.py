@@ -50,9 +50,10 @@ def check_vmap(
     allowed = allowances.parse(_listed(allow), {}, "guard") if allow else ()
     parameters = parameter_names(fn)
     call = Call(fn, args, kwargs, parameters)
-    mappable = _mappable(call, {_position(each, parameters, len(args)) for each in _listed(shared)})
+    positional = [each for each in _listed(shared) if each not in (kwargs or {})]
+    mappable = _mappable(call, {_position(each, parameters, len(args)) for each in positional})
     levels = None if in_dims is None else _levels(in_dims, call)
-    spelled = [call.name, "args", *["kwargs"] * bool(kwargs), *["samples=samples"] * bool(samples)]
+    spelled = [call.name, "args", *["kwargs"] * bool(kwargs), *["samples=samples"] * (samples is not None)]
     spelled += [f"randomness={randomness!r}"] * (randomness != "error") + ["allow=allow"] * bool(allow)
     with isolated(call):
         subject = Subject(call, samples, Comparison(rtol, atol))
@@ -87,12 +88,17 @@ def _mappable(call: Call, shared: set[int]) -> list[int]:
         if isinstance(slot.argument, int) and slot.argument not in shared
     ]
     if not found:
-        raise InputError("args has no tensor to map over")
+        raise InputError(
+            "args has no tensor to map over. Those in kwargs or shared are not mapped, "
+            "nor those in an object that is no pytree, such as a dataclass"
+        )
     return found
 
 
 def _levels(in_dims: Any, call: Call) -> list[Dims]:
     """One dim or None for each tensor, for each vmap from the outermost in."""
+    if isinstance(in_dims, list) and not (in_dims and all(isinstance(each, tuple) for each in in_dims)):
+        raise InputError(f"in_dims must be a tuple, or for nested vmaps a list of tuples, not {in_dims!r}")
     args, _ = call.arguments(call.given)
     ranks = [tensor.ndim for tensor in call.given]
     levels: list[Dims] = []

@@ -49,7 +49,7 @@ def check_inplacing(
         warnings.simplefilter("ignore")
         from pytest_vmapguard.dispatch import inductor
 
-    if not isinstance(max_cloned_bytes, int | float) or max_cloned_bytes < 0:
+    if not isinstance(max_cloned_bytes, int | float) or not max_cloned_bytes >= 0:
         raise InputError(f"max_cloned_bytes must be a number of bytes, not {max_cloned_bytes!r}")
     call = Call(fn, args, kwargs, parameter_names(fn))
     if not all(map(is_dense, call.given)):

@@ -28,7 +28,9 @@ class Subject:
         self.comparison = comparison
         self.declared = frozenset(declared)
         self.sample = self._private(call.given)
-        given = [self._private(call.tensors_of(args)) for args in samples or ()]
+        if not isinstance(samples, Iterable | None):
+            raise InputError(f"samples must be a list of tuples like args, not {samples!r}")
+        given = [self._private(call.tensors_of(args)) for args in (() if samples is None else samples)]
 
         state = random_state(call)
         results = self._first_run(self.sample)

@@ -59,7 +59,7 @@ def test_kwargs_and_shared_arguments_are_not_mapped():
 
     args, kwargs = (ROW, ROW > 1), {"scale": torch.tensor(2.0)}
     assert "in_dims=(None, 0)" in failure(masked, args, kwargs, gradients=False).message
-    assert "vmap-values" in check_vmap(masked, args, kwargs, shared=["mask"], gradients=False).passed
+    assert "vmap-values" in check_vmap(masked, args, kwargs, shared=["mask", "scale"], gradients=False).passed
 
 
 def test_the_smallest_failing_in_dims_come_with_a_line_that_reproduces_them(define):
@@ -169,6 +169,13 @@ def test_module_is_left_as_it_was():
         ((MATRIX,), {"in_dims": (None,)}, "maps no tensor"),
         ((MATRIX,), {"samples": [(ROW,)]}, r"x is float32\[4\], but float32\[3, 4\]"),
         ((MATRIX,), {"randomness": "any"}, "randomness must be"),
+        ((MATRIX,), {"in_dims": [0]}, "a list of tuples"),
+        ((MATRIX,), {"in_dims": []}, "a list of tuples"),
+        ((MATRIX,), {"samples": MATRIX}, "samples: each one must be a tuple"),
+        ((MATRIX,), {"samples": 3}, "samples must be a list"),
+        (((MATRIX, 1),), {"samples": [((MATRIX, 2),)]}, "only tensors may differ"),
+        ((MATRIX,), {"rtol": "1e-3"}, "rtol must be"),
+        ((MATRIX,), {"atol": -1}, "atol must be"),
     ],
 )
 def test_bad_input(args, options, words):
