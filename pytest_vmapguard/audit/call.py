@@ -40,7 +40,7 @@ class Call:
         if not callable(fn):
             raise InputError(f"fn must be a function or a module, not a {type(fn).__name__}")
         self.fn = fn
-        self.name = name if (name := str(getattr(fn, "__name__", ""))).isidentifier() else "fn"
+        self.name = _spelling(fn)
         keyed, self._spec = pytree.tree_flatten_with_path(arguments(args, kwargs))
         self.leaves = [leaf for _, leaf in keyed]
         self.slots = [
@@ -141,6 +141,13 @@ def is_inexact(value: Any) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor has plain strided memory with values in it."""
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def _spelling(fn: Callable[..., Any]) -> str:
+    name, owner = str(getattr(fn, "__name__", "")), getattr(fn, "__self__", None)
+    if isinstance(owner, type):
+        return f"{owner.__name__}.{name}"
+    return name if name.isidentifier() else "fn"
 
 
 def _slot(leaf: int, path: Sequence[Any], tensor: Tensor, parameters: Sequence[str]) -> Slot:

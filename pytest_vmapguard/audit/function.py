@@ -53,7 +53,7 @@ def check_vmap(
     positional = [each for each in _listed(shared) if each not in (kwargs or {})]
     mappable = _mappable(call, {_position(each, parameters, len(args)) for each in positional})
     levels = None if in_dims is None else _levels(in_dims, call)
-    spelled = [call.name, "args", *["kwargs"] * bool(kwargs), *["samples=samples"] * (samples is not None)]
+    spelled = [call.name, "args", *["kwargs"] * bool(kwargs)]
     spelled += [f"randomness={randomness!r}"] * (randomness != "error") + ["allow=allow"] * bool(allow)
     with isolated(call):
         subject = Subject(call, samples, Comparison(rtol, atol))
@@ -62,7 +62,9 @@ def check_vmap(
             if levels
             else mappings(subject.sample, mappable, subject.written, for_a_rule=False)
         )
-        check = FunctionCheck(subject, tried, randomness, allowed, ", ".join(spelled))
+        check = FunctionCheck(
+            subject, tried, randomness, allowed, ", ".join(spelled + subject.spelled_options)
+        )
         report = check.report(f"check_vmap({call.name})", gradients)
     if report.errors:
         raise AuditError(report)

@@ -71,6 +71,13 @@ class Subject:
     def why_unrepeatable(self) -> str:
         return "it draws random numbers" if self.is_random else "it gives another result at each call"
 
+    @property
+    def spelled_options(self) -> list[str]:
+        """What a line that reproduces a failure must pass on."""
+        tolerances = {"rtol": self.comparison.rtol, "atol": self.comparison.atol}
+        given = [f"{name}={value!r}" for name, value in tolerances.items() if value is not None]
+        return ["samples=samples"] * self.samples_are_given + given
+
     def _private(self, tensors: Tensors) -> Tensors:
         for slot, tensor in zip(self.call.slots, tensors, strict=True):
             if not is_dense(tensor):

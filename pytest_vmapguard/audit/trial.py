@@ -1,9 +1,13 @@
 """Runs a function under vmap and in a plain loop, and compares the two."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise, starmap
 from math import prod
+from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -14,7 +18,11 @@ from pytest_vmapguard.audit.compare import Comparison, identical
 from pytest_vmapguard.audit.findings import brief
 from pytest_vmapguard.audit.mappings import Level, Mapping
 from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.ownership import users_file
 from pytest_vmapguard.records import Fallback
+from pytest_vmapguard.report.text import place, source_line
+
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Attempt:
     @property
     def problem(self) -> str | None:
         if self.error is not None:
-            return f"vmap raises where the loop does not: {brief(self.error)}"
+            return f"vmap raises where the loop does not: {brief(self.error)}{_raised_at(self.error)}"
         return self.difference and f"vmap differs from the loop: {self.difference}"
 
 
@@ -64,6 +72,20 @@ class Trial:
                 self.loop_error = error
             else:
                 yield self._attempt(mapping, loop, *loops[key])
+
+    def shared_noise(self, mapping: Mapping) -> str | None:
+        """A result that the loop draws anew for each copy of one sample, and vmap only once."""
+        batch = replace(self, samples=self.samples[:1])._batch(mapping.levels)
+        try:
+            looped, mapped = self._looped(mapping.levels, batch), self._mapped(mapping, batch)
+        except Exception:
+            return None  # The attempts report what raises.
+        for label, rows in looped.items():
+            if not any(starmap(identical, pairwise(rows))) and all(
+                starmap(identical, pairwise(mapped[label]))
+            ):
+                return label
+        return None
 
     def _attempt(self, mapping: Mapping, loop: Run, batch: Tensors, expected: Results) -> Attempt:
         error, actual = None, {}
@@ -143,6 +165,16 @@ def in_dims_of(mapping: Mapping, call: Call) -> object:
     """The `in_dims` with which `check_vmap` tries this mapping alone."""
     levels = [call.in_dims(level.dims) for level in mapping.levels]
     return levels if len(levels) > 1 else levels[0]
+
+
+def _raised_at(error: Exception) -> str:
+    """A line that names the innermost frame of the user's, if there is one."""
+    for frame, line in reversed(list(walk_tb(error.__traceback__))):
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS) and (
+            file := users_file(frame.f_code.co_filename)
+        ):
+            return f"\nat {place(file, line)}: {source_line(file, line)}".removesuffix(": ")
+    return ""
 
 
 def _placed(batch: Tensors, levels: Sequence[Level]) -> list[Tensor]:

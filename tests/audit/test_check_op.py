@@ -93,6 +93,24 @@ def test_samples_reach_what_derived_ones_do_not(define):
     assert faults(op, ROW, samples=[(ROW * 100,)]) == {"wrong-tag"}
 
 
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x)
+
+
+def test_rule_that_draws_once_for_the_whole_batch(define):
+    def rule(op, dims, x):
+        return x.movedim(dims[0], 0) + op(torch.zeros_like(x.select(dims[0], 0))), 0
+
+    (finding,) = audit(define(jitter, rule), ROW)
+    assert finding.check == "vmap-values"
+    assert "all get the same output" in finding.message
+
+
+def test_line_to_reproduce_allows_a_random_op_to_draw(define):
+    (finding,) = audit(define(jitter, lambda op, dims, x: (op(x), 0)), ROW)
+    assert "args, randomness='different', in_dims=(1,))" in finding.message
+
+
 def test_tolerance(define):
     op = define(halve, lambda op, dims, x: (op(x) * 1.001, dims[0]), pointwise=True)
     assert (faults(op, ROW), faults(op, ROW, rtol=0.01)) == ({"vmap-values"}, set())

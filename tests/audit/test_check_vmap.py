@@ -100,6 +100,46 @@ def test_function_that_vmap_cannot_run(fn, words):
     assert words in failure(fn, (MATRIX,)).message
 
 
+class Total(torch.autograd.Function):
+    forward = staticmethod(lambda x: x.cumsum(-1))
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+
+class TotalWithWrongRule(Total):
+    vmap = staticmethod(lambda info, in_dims, x: (Total.forward(x), in_dims[0]))
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (nn.Dropout(), "randomness="),
+        (nn.BatchNorm1d(4), "eval mode"),
+        (lambda x: x[x > 0], "torch.where"),
+        (Total.apply, "generate_vmap_rule"),
+        (TotalWithWrongRule.apply, "In the rule"),
+    ],
+)
+def test_remedy_fits_the_cause(fn, words):
+    assert words in failure(fn, (MATRIX,)).remedy
+
+
+def test_error_names_the_line_that_raised():
+    def fold(x):
+        return x if x.sum() > 0 else -x
+
+    line = fold.__code__.co_firstlineno + 1
+    assert f"test_check_vmap.py:{line}: return x if" in failure(fold, (MATRIX,)).message
+
+
+def test_line_to_reproduce_spells_the_function_and_the_tolerance():
+    message = failure(TotalWithWrongRule.apply, (MATRIX,), rtol=0.01).message
+    assert "check_vmap(TotalWithWrongRule.apply, args, rtol=0.01, in_dims=(2,))" in message
+
+
+def test_function_without_results_does_not_pass():
+    assert "returns nothing" in undecided(check_vmap(lambda x: None, (ROW,)))["vmap-values"]
+
+
 def test_state_that_drifts_is_not_taken_for_rounding():
     calls = torch.zeros(())
     assert "differs from the loop" in failure(lambda x: x * calls.add_(1), (MATRIX,)).message
@@ -108,6 +148,7 @@ def test_state_that_drifts_is_not_taken_for_rounding():
 def test_random_function_is_compared_by_shape():
     report = check_vmap(nn.Dropout(), (MATRIX,), randomness="different")
     assert "random" in undecided(report)["vmap-values"]
+    assert report.passed == ("batching-rule",)
 
 
 def test_fallback_fails_here_and_not_in_the_guard_around(define):

@@ -195,3 +195,9 @@ def test_rule_that_cuts_the_graph(define):
     (finding,) = audit(op, tracked(MATRIX), forward_mode=False)
     assert finding.check == "vmap-values"
     assert "backward() through vmap" in finding.message
+
+
+def test_kernel_for_half_precision_only_says_why_it_is_undecided(define):
+    op = define(lambda x: x @ MATRIX.T.half(), schema=UNARY, key="CompositeImplicitAutograd")
+    report = audit(op, ROW.half().requires_grad_(), skip=ONLY_GRADIENT)
+    assert "does not work in float32" in undecided(report)["gradient"]

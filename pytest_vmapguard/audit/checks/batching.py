@@ -7,7 +7,7 @@ from functools import partial
 
 from pytest_vmapguard.audit import derivatives
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
-from pytest_vmapguard.audit.mappings import Mapping, extremes, mappings
+from pytest_vmapguard.audit.mappings import Level, Mapping, extremes, mappings
 from pytest_vmapguard.audit.subject import Subject
 from pytest_vmapguard.audit.target import Target
 from pytest_vmapguard.audit.trial import Attempt, Trial, describe, in_dims_of
@@ -19,10 +19,16 @@ _NO_RULE = "Batching rule not implemented"
 _BUILTIN_REFUSAL = re.compile(
     r"^vmap(?!.*is not possible)|NYI|not (yet |currently )?(support|implement|have)", re.IGNORECASE
 )
-_RULE_REMEDY = (
+RULE_REMEDY = (
     "In the rule, move each batch dim to the front (an in_dim may be None), align the ranks behind it, "
-    "shift dim arguments by one, and return where the batch dim of each output is."
+    "shift non-negative dim arguments by one, pass on all other arguments, and return where the batch dim "
+    "of each output is."
 )
+_WRITING_REMEDY = " Hand the op views of what it writes to: .contiguous() and .reshape() can copy."
+_BACKWARD_REMEDY = "Keep the rule differentiable, and let the op's backward take a batch."
+_NOISE_REMEDY = 'When info.randomness is "different", let the rule draw anew for each sample.'
+# So many that the draws of a sound rule do not all agree by chance.
+_DRAWS = 16
 _POINTWISE_REMEDY = (
     "The op behaves pointwise: let pytest_vmapguard.batching.register_pointwise(op) be its rule."
 )
@@ -34,7 +40,7 @@ def check_batching(target: Target, subject: Subject, is_pointwise: bool) -> Iter
     for verdict in _verdicts(target, subject):
         yield (
             replace(verdict, remedy=_POINTWISE_REMEDY)
-            if has_shortcut and isinstance(verdict, Finding)
+            if has_shortcut and isinstance(verdict, Finding) and verdict.remedy != _BACKWARD_REMEDY
             else verdict
         )
 
@@ -60,7 +66,7 @@ def _verdicts(target: Target, subject: Subject) -> Iterator[Verdict]:
     else:
         if compared:
             yield from _gradients_through_the_rule(target, subject, trial, extremes(tried))
-            yield from _reservations(subject)
+            yield from _shared_noise(subject, trial) or _reservations(subject)
     if missing:
         yield missing
         if not compared:
@@ -98,15 +104,16 @@ def _wrong_values(target: Target, subject: Subject, attempt: Attempt, through: s
     call = subject.call
     lines = [f"{through}with {describe(attempt.mapping, call)}:", str(attempt.problem)]
     if all(isinstance(slot.argument, int) for slot in call.slots):
-        given = "args, kwargs" if call.arguments(call.given)[1] else "args"
+        spelled = ["args", *["kwargs"] * bool(call.arguments(call.given)[1]), *subject.spelled_options]
+        given = ", ".join(spelled + ["randomness='different'"] * subject.is_random)
         in_dims = in_dims_of(attempt.mapping, call)
         lines.append(f"reproduce: check_vmap(torch.ops.{target.op}, {given}, in_dims={in_dims})")
     if target.is_builtin:
         advice = "The rule is torch's own: report the fault there, and avoid these in_dims."
     elif through:
-        advice = "Keep the rule differentiable, and let the op's backward take a batch."
+        advice = _BACKWARD_REMEDY
     else:
-        advice = _RULE_REMEDY
+        advice = RULE_REMEDY + _WRITING_REMEDY * bool(subject.declared)
     return Finding("vmap-values", "\n".join(lines), advice)
 
 
@@ -119,6 +126,17 @@ def _gradients_through_the_rule(
             if attempt.problem and not _is_refusal(target, attempt, has_rule=True):
                 yield _wrong_values(target, subject, attempt, "in backward() through vmap, ")
                 return
+
+
+def _shared_noise(subject: Subject, trial: Trial) -> list[Verdict]:
+    mapping = Mapping((Level((0,) * len(subject.sample), _DRAWS),))
+    if not subject.is_random or not (label := trial.shared_noise(mapping)):
+        return []
+    message = (
+        f"with randomness='different' and {describe(mapping, subject.call)}:\n"
+        f"equal samples all get the same {label}, where the loop draws anew for each"
+    )
+    return [Finding("vmap-values", message, _NOISE_REMEDY)]
 
 
 def _reservations(subject: Subject) -> Iterator[Undecided]:

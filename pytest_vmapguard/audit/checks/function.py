@@ -1,5 +1,6 @@
 """The comparisons of `check_vmap`: values, then three kinds of batched gradient."""
 
+import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor
 from pytest_vmapguard.allowances import Allowance
 from pytest_vmapguard.audit import derivatives
 from pytest_vmapguard.audit.call import Results, Run, Tensors, is_inexact
+from pytest_vmapguard.audit.checks.batching import RULE_REMEDY
 from pytest_vmapguard.audit.findings import Finding, Report, Undecided, Verdict, brief
 from pytest_vmapguard.audit.mappings import Level, Mapping, extremes, usual_size
 from pytest_vmapguard.audit.subject import Subject
@@ -17,11 +19,26 @@ from pytest_vmapguard.audit.trial import Attempt, Trial, describe, in_dims_of
 from pytest_vmapguard.catalog import remedy
 from pytest_vmapguard.report import text
 
-_REMEDIES = {
-    "vmap-values": "Compute the result from the arguments alone, with tensor ops: no branch on a value, "
-    "no Python or numpy numbers drawn or taken from tensors, no write into a tensor that is not mapped.",
-    "gradient": "Write each custom backward with tensor ops that vmap can batch, and keep the vmap rules "
-    "differentiable. If the function is never differentiated, pass gradients=False.",
+_RAISES_REMEDY = (
+    "Compute the result from the arguments alone, with tensor ops: no branch on a value, "
+    "no Python or numpy numbers drawn or taken from tensors, no write into a tensor that is not mapped."
+)
+_DIFFERS_REMEDY = (
+    "Keep no state between calls, and draw no Python or numpy random numbers. Or the fault is in the vmap "
+    f"rule of a custom op or an autograd.Function. {RULE_REMEDY}"
+)
+_GRADIENT_REMEDY = (
+    "Write each custom backward with tensor ops that vmap can batch, and keep the vmap rules "
+    "differentiable. If the function is never differentiated, pass gradients=False."
+)
+_REMEDY_BY_TORCHS_WORDS = {
+    "randomness error mode": 'Pass randomness="different" or "same", here and to vmap. '
+    "For dropout, you can also put the module in eval mode.",
+    "Batch norm": "Put the module in eval mode, or call torch.func.replace_all_batch_norm_modules_ on it.",
+    "staticmethod": "Give the autograd.Function a setup_context, and either generate_vmap_rule = True "
+    "or a vmap staticmethod.",
+    "dynamic shape": "Keep the shapes fixed: use torch.where instead of indexing with a mask. "
+    "If all samples have the same mask, name it in shared=.",
 }
 
 
@@ -44,16 +61,20 @@ class FunctionCheck:
 
     def _verdicts(self, gradients: bool) -> Iterator[Verdict]:
         subject = self.subject
-        for label, value in subject.run(subject.sample).items():
+        results = subject.run(subject.sample)
+        if not results and not subject.written:
+            yield Undecided("vmap-values", "it returns nothing and writes to no argument")
+        for label, value in results.items():
             if not isinstance(value, Tensor):
-                message = f"{label} is {value!r}, and vmap can return only tensors"
+                message = f"{label} is {reprlib.repr(value)}, and vmap can return only tensors"
                 yield Finding(
                     "vmap-values", message, "Return a tensor, or leave the value out of the result."
                 )
         trial = replace(self._trial(self._run_watched), read_only=subject.read_only)
         yield from self._compare("vmap-values", "", trial, self.tried)
         if subject.is_random:
-            yield Undecided("vmap-values", "it draws random numbers: only shapes and dtypes were compared")
+            for check in ["vmap-values", *["gradient"] * gradients]:
+                yield Undecided(check, "it draws random numbers: only shapes and dtypes were compared")
         elif not subject.samples_differ:
             yield Undecided("vmap-values", "no other valid sample could be derived: pass samples=")
         if gradients:
@@ -140,10 +161,20 @@ class FunctionCheck:
         line = f"reproduce: check_vmap({self.spelled}, in_dims={in_dims_of(mapping, self.subject.call)})"
         loops = [each for each in attempt.fallbacks if not any(rule.covers(each) for rule in self.allowed)]
         if attempt.problem:
-            yield Finding(check, f"{where}:\n{attempt.problem}\n{line}", _REMEDIES[check])
+            yield Finding(check, f"{where}:\n{attempt.problem}\n{line}", _remedy(check, attempt.error))
         elif loops:
             listed = "\n".join(
                 f"{text.headline(each)} at {text.place(each.file, each.line)}" for each in loops
             )
             message = f"{where}:\nvmap falls back to a loop in {listed}\n{line}"
             yield Finding("batching-rule", message, remedy(loops[0].op, legacy=loops[0].legacy))
+
+
+def _remedy(check: str, error: Exception | None) -> str:
+    if check == "gradient":
+        return _GRADIENT_REMEDY
+    if error is None:
+        return _DIFFERS_REMEDY
+    return next(
+        (how for words, how in _REMEDY_BY_TORCHS_WORDS.items() if words in str(error)), _RAISES_REMEDY
+    )

@@ -117,7 +117,11 @@ def _decide(
     except Exception as error:
         return _raised(mode, error)
     if unknown := [name for index, name in names.items() if index not in confirmed]:
-        return Undecided("gradient", f"finite differences cannot tell {mode.name} for {', '.join(unknown)}")
+        is_coarse = any(is_inexact(t) and t.dtype.to_real().itemsize < 4 for t in points[0])
+        why = "the kernel does not work in float32" if is_coarse else "try a sample where the op is smooth"
+        return Undecided(
+            "gradient", f"finite differences cannot tell {mode.name} for {', '.join(unknown)}: {why}"
+        )
     return None
 
 
@@ -125,7 +129,7 @@ def _finding(mode: _Mode, direction: Direction, claimed: float, truth: float) ->
     says = "is silently zero" if claimed == 0 else f"gives {claimed / direction.length:.6g}"
     message = (
         f"{mode.name} {says} where finite differences give {truth / direction.length:.6g}, "
-        f"for a weighted sum of the outputs and {direction.words}"
+        f"for a weighted sum of the outputs, with respect to {direction.words}"
     )
     return Finding("gradient", message, mode.if_zero if claimed == 0 else mode.if_wrong)
 
