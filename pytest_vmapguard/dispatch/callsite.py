@@ -114,7 +114,8 @@ def _read_stack(innermost_first: Iterable[Location]) -> Site:
     user = inside = None
     under_engine = under_vmap = False
     for location in innermost_first:
-        if users := _as_users(location):
+        # A subclass or a mode passes every op on from one line, which would stand for all their callers.
+        if location.function != "__torch_function__" and (users := _as_users(location)):
             user = user or users
             if under_vmap:
                 return Site(user, inside, users, under_engine)

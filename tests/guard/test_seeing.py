@@ -210,6 +210,17 @@ def test_custom_op_in_the_forward_pass_of_the_legacy_vmap(library, spelling):
     assert type(torch.ops.aten.sin).__call__ is call_before
 
 
+def test_the_line_is_the_callers_when_a_mode_passes_the_op_on():
+    class Logging(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    with capture() as seen, Logging():
+        slow()
+    (found,) = seen.fallbacks
+    assert (found.line, found.inside.function) == (body_line(histogram), "__torch_function__")
+
+
 def test_legacy_vmap_loops_over_an_op_with_a_list_of_indices():
     with capture() as seen:
         rows = torch.autograd.functional.jacobian(lambda x: x[:, [1, 3]], X, vectorize=True)
