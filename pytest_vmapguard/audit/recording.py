@@ -32,7 +32,7 @@ class _Sample:
 
 
 class Recording:
-    """Of each op, the first calls that differ in ranks, dtypes or gradients."""
+    """Of each op, the first calls that differ in ranks, dtypes, gradients or negative dims."""
 
     def __init__(self) -> None:
         self.test: str | None = None
@@ -77,8 +77,10 @@ class Recording:
         grad_mode = torch.is_grad_enabled()
         with op_calls.unseen():
             tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-            kind = tuple(
-                (t.ndim, t.dtype, t.device, grad_mode and t.requires_grad, t.numel() > 1) for t in tensors
+            # A rule that is right for dim=0 is often wrong for dim=-1, and the other way round.
+            kind = (
+                any(isinstance(leaf, int) and leaf < 0 for leaf in leaves),
+                *((t.ndim, t.dtype, t.device, grad_mode and t.requires_grad, t.numel() > 1) for t in tensors),
             )
             requires_grad = grad_mode and any(t.requires_grad for t in tensors)
             if not self._has_room_for(name, kind, requires_grad):

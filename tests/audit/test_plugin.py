@@ -63,6 +63,19 @@ def test_error_fails_the_run_but_no_test(run):
     )
 
 
+def test_call_with_a_negative_dim_is_audited_too(run):
+    result = run("""
+        LIBRARY.define("along(Tensor x, int dim) -> Tensor")
+        LIBRARY.impl("along", torch.cumsum, "CompositeExplicitAutograd")
+        along = torch.ops.suite.along.default
+        @torch.library.register_vmap(along, lib=LIBRARY)
+        def _(info, dims, x, dim): return along(x.movedim(dims[0], 0), dim + 1), 0
+        def test_it(): along(X, 0), along(X, -1)
+    """)
+    assert result.ret == 1
+    assert "sample: (float32[3, 4], -1)" in result.text
+
+
 def test_advice_does_not_fail_and_the_guard_hears_nothing(run):
     result = run("def test_it(): untagged(X)", "-p", "vmapguard")
     assert result.ret == 0
