@@ -31,8 +31,6 @@ POINTWISE = {
     "bfloat16": (lambda x: x.exp() - 1 - x, UNARY, MATRIX.bfloat16()),
     "complex": (torch.sin, UNARY, torch.complex(MATRIX, MATRIX.flip(0))),
     "bool": (torch.logical_xor, BINARY, MATRIX > 0, ROW > 1),
-    "uint16": (lambda x: x.int() * 3, UNARY, INTEGERS.to(torch.uint16)),
-    "float8": (lambda x: x.float() * 3, UNARY, MATRIX.to(torch.float8_e4m3fn)),
     "bytes": (lambda x: x * 37 + 1, UNARY, INTEGERS.byte()),
     "nan": (lambda x: x * 2, UNARY, NAN),
     "nan test": (torch.isnan, UNARY, NAN),
@@ -82,6 +80,17 @@ def test_other_op_passes(define, case):
     report = audit(define(kernel, by_loop, schema=schema), *args)
     assert not report, report
     assert report.passed[:5] == ("batching-rule", "vmap-values", "missing-tag", "layout", "mutation")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn], ids=str)
+def test_dtype_with_few_kernels(define, dtype):
+    sample = INTEGERS.to(dtype)
+    try:
+        sample[INDICES]
+    except RuntimeError:
+        pytest.skip("this torch cannot index tensors of the dtype")
+    report = audit(define(lambda x: x.float().cumsum(-1), batch_first, schema=UNARY), sample)
+    assert {"vmap-values", "layout", "mutation"} <= set(report.passed)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
