@@ -1,13 +1,10 @@
 """Runs a function under vmap and in a plain loop, and compares the two."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, starmap
 from math import prod
-from pathlib import Path
-from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -17,12 +14,10 @@ from pytest_vmapguard.audit.call import Call, Results, Run, Tensors, copies, out
 from pytest_vmapguard.audit.compare import Comparison, identical
 from pytest_vmapguard.audit.findings import brief
 from pytest_vmapguard.audit.mappings import Level, Mapping
+from pytest_vmapguard.dispatch import callsite
 from pytest_vmapguard.guarding import capture
-from pytest_vmapguard.ownership import users_file
 from pytest_vmapguard.records import Fallback
 from pytest_vmapguard.report.text import place, source_line
-
-_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 @dataclass(frozen=True)
@@ -169,12 +164,9 @@ def in_dims_of(mapping: Mapping, call: Call) -> object:
 
 def _raised_at(error: Exception) -> str:
     """A line that names the innermost frame of the user's, if there is one."""
-    for frame, line in reversed(list(walk_tb(error.__traceback__))):
-        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS) and (
-            file := users_file(frame.f_code.co_filename)
-        ):
-            return f"\nat {place(file, line)}: {source_line(file, line)}".removesuffix(": ")
-    return ""
+    if (found := callsite.raised_at(error)) is None:
+        return ""
+    return f"\nat {place(found.file, found.line)}: {source_line(found.file, found.line)}".removesuffix(": ")
 
 
 def _placed(batch: Tensors, levels: Sequence[Level]) -> list[Tensor]:

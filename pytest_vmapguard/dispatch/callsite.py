@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, dropwhile
 from pathlib import Path
+from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -85,6 +86,12 @@ class Stack:
             if _is_vmap(frame.f_code.co_filename, frame.f_code.co_name):
                 return False
         return self._node is not None
+
+
+def raised_at(error: BaseException) -> Location | None:
+    """The innermost line of the user's that the error has passed through."""
+    passed = [_location(frame)._replace(line=line) for frame, line in walk_tb(error.__traceback__)]
+    return next(filter(None, map(_as_users, reversed(passed))), None)
 
 
 def is_through_torch_ops() -> bool:

@@ -27,8 +27,9 @@ def test_every_spelling_of_an_op(define):
         assert [finding.check for finding in check_op(spelling, (ROW,))] == ["missing-tag"]
 
 
-def test_packet_is_resolved_by_the_arguments():
-    report = check_op(torch.ops.aten.sum, (MATRIX,), {"dim": [0]})
+@pytest.mark.parametrize("op", [torch.ops.aten.sum, "aten::sum"], ids=["packet", "name"])
+def test_overload_is_chosen_by_the_arguments(op):
+    report = check_op(op, (MATRIX,), {"dim": [0]})
     assert (report.subject, report) == ("aten::sum.dim_IntList", [])
 
 
