@@ -22,6 +22,7 @@ from vmapguard_lint.flow.python import (
     names,
     operators,
     subscripts,
+    with_blocks,
 )
 from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Const, Seq, Value
 
@@ -70,6 +71,9 @@ def _walrus(m: Machine, node: cst.NamedExpr) -> Value:
 def _yield(m: Machine, node: cst.Yield) -> Value:
     """A generator is run to its end at once."""
     spot, frame = m.spot(node), m.frame
+    if frame.at_yield is not None and not isinstance(node.value, cst.From):
+        frame.at_yield(NONE if node.value is None else m.evaluate(node.value))
+        return NONE
     frame.yields = frame.yields or Seq("iterator", [], None, frame.scope.born)
     if isinstance(node.value, cst.From):
         extend(m, frame.yields, items_of(m, m.evaluate(node.value.item), spot), spot)
@@ -129,7 +133,7 @@ _STATEMENTS: dict[type, Callable[[Machine, Any], object]] = {
     cst.ClassDef: classes.run_definition,
     cst.If: branches.run_if,
     cst.Match: branches.run_match,
-    cst.With: branches.run_with,
+    cst.With: with_blocks.run_with,
     cst.For: loops.run_for,
     cst.While: loops.run_while,
     **dict.fromkeys((cst.Try, cst.TryStar), branches.run_try),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,8 @@ class Frame:
     called_at: Spot | None = None
     returns: list[tuple[Value, Spot]] = field(default_factory=list)
     yields: Seq | None = None
+    at_yield: Callable[[Value], None] | None = None
+    """Runs the `with` block that this generator manages."""
     loops: list[Exits] = field(default_factory=list)
 
     def stack(self) -> Iterator[Frame]:

@@ -59,6 +59,9 @@ class Function(Value):
     """The body of the class that defines it."""
     attributes: dict[str, Value] = field(default_factory=dict)
     was_called: bool = False
+    is_cached: bool = False
+    makes_manager: bool = False
+    """Whether it is a generator under `contextlib.contextmanager`."""
 
 
 @dataclass(eq=False)
@@ -68,6 +71,9 @@ class Class(Value):
     body: Scope
     bases: list[Value]
     fields: list[str] = field(default_factory=list)
+    keyword_fields: set[str] = field(default_factory=set)
+    """Those that take no position in a call of the class."""
+    init_variables: set[str] = field(default_factory=set)
     lineage: list[Value] = field(default_factory=list)
     is_dataclass: bool = False
     is_altered: bool = False
@@ -85,8 +91,9 @@ class Instance(Value):
 
 @dataclass(frozen=True, eq=False)
 class Descriptor(Value):
-    kind: str  # staticmethod, classmethod or property
+    kind: str  # staticmethod, classmethod, property or cached_property
     function: Value
+    setter: Value | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +109,14 @@ class Manager(Value):
     """A context manager, by the fields of the context that it changes."""
 
     changes: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class GeneratorManager(Value):
+    """A call of a function under `contextlib.contextmanager`, which runs when a block is entered."""
+
+    function: Function
+    call: Invocation
 
 
 @dataclass(frozen=True, eq=False)

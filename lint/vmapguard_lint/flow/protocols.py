@@ -30,7 +30,16 @@ def truth(
             return bool(known) if known or value.rest is None else None
         case Function() | Class() | Transformed() | Partial(function=Function()):
             return True
+        case Instance():
+            answer = special_method(m, value, "__bool__", spot) or special_method(m, value, "__len__", spot)
+            return bool(answer.value) if isinstance(answer, Const) else None
     return None
+
+
+def special_method(m: Machine, value: Value, name: str, spot: Spot) -> Value | None:
+    """The result of a method such as `__len__`, if the value's class in the project has it."""
+    has_it = isinstance(value, Instance) and find_member(value.cls, name)
+    return m.call_method(value, name, Invocation(spot)) if has_it else None
 
 
 def read_on_host(m: Machine, value: Value, spot: Spot, reader: str) -> bool:

@@ -79,6 +79,8 @@ class Tensor(Data):
     """Whether grad or jvp has wrapped it, which hides from torch's Python layer that it is batched."""
     role: Literal["parameter", "buffer"] | None = None
     factory: Factory | None = None
+    fill: Const | None = None
+    """The number in each element of a `linspace` whose ends are equal, as rates of dropout often are."""
 
     @property
     def rank(self) -> int | None:

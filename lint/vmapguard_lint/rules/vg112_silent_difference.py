@@ -12,8 +12,8 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     why="""
     vmap runs the function once. A number from `random` or `numpy.random` is therefore drawn once and shared
     by all samples, whatever `randomness=` says; the rule is silent under `randomness="same"`, which asks for
-    that. And `.requires_grad` of a batched tensor reads False, and `.grad_fn` None, even when the batch
-    requires grad.
+    that, and for a number that is only logged. And `.requires_grad` of a batched tensor reads False, and
+    `.grad_fn` None, even when the batch requires grad.
     """,
     examples=[
         Example(

@@ -12,14 +12,17 @@ from vmapguard_lint.flow.library import (
     builtin_containers,
     builtin_functions,
     custom_ops,
+    dataclass_fields,
     distributions,
     factories,
     flex_attention,
     functional_call,
     host,
+    introspection,
     layers,
     managers,
     stdlib,
+    strings,
     tensor_members,
     tensors,
     transforms,
@@ -36,9 +39,11 @@ __all__ = [
     "autograd",
     "builtin_containers",
     "builtin_functions",
+    "dataclass_fields",
     "factories",
     "flex_attention",
     "functional_call",
+    "introspection",
     "managers",
 ]
 
@@ -132,7 +137,7 @@ def member(m: Machine, owner: Value, name: str, spot: Spot) -> Value:
         case Tensor() | Unknown():
             return tensor_members.read(m, owner, name, spot)
         case Seq() | Dict() | Const() | Plain():
-            found = builtin_containers.member(owner, name, spot)
+            found = strings.member(owner, name) or builtin_containers.member(owner, name, spot)
         case Class() if name == "apply":
             found = custom_ops.function_apply(m, owner)
         case Instance() if layers.is_module(owner):

@@ -30,6 +30,8 @@ _LIST, _DICT = "builtins.list", "builtins.dict"
 def member(owner: Seq | Dict | Const | Plain, name: str, spot: Spot) -> Value | None:
     if isinstance(owner, Seq) and owner.kind == "results":  # Such as `.values` of `topk`.
         return owner.members[-1 if name == "indices" else 0]
+    if isinstance(owner, Const) and owner != NONE and name == "value":  # Only a member of an enum has it.
+        return owner
     method = (
         f"{_LIST if isinstance(owner, Seq) else _DICT if isinstance(owner, Dict) else 'builtins.str'}.{name}"
     )
@@ -133,6 +135,14 @@ def _replace_fields(m: Machine, call: Invocation) -> Value:
     return replace(
         old, items=[call.keywords.get(n, v) for n, v in zip(all_fields(old.cls), old.items, strict=False)]
     )
+
+
+@model(_LIST, "_asdict")
+def _fields_as_dict(m: Machine, call: Invocation) -> Value:
+    source = call.get(0)
+    if not isinstance(source, Seq) or source.cls is None:
+        return m.unknown()
+    return Dict(dict(zip(all_fields(source.cls), source.items, strict=False)), None, m.context)
 
 
 @named_model(_DICT, "items", "keys", "values")

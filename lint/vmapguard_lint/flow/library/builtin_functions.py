@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from vmapguard_lint.flow.hierarchy import find_member, is_fully_known, lineage
 from vmapguard_lint.flow.lattice import join_all, vague
 from vmapguard_lint.flow.library import layers, tensors
 from vmapguard_lint.flow.library.registry import model, named_model
@@ -10,26 +9,20 @@ from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import (
     Class,
     Descriptor,
-    External,
-    Function,
     Instance,
     Invocation,
-    Partial,
     Super,
-    Transformed,
 )
-from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
+from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, special_method, truth
 from vmapguard_lint.flow.values import (
     NONE,
     NUMBER,
     TEXT,
     Const,
     Dict,
-    Plain,
     Seq,
     Slice,
     Tensor,
-    Unknown,
     Value,
     flag,
     integer,
@@ -37,8 +30,6 @@ from vmapguard_lint.flow.values import (
 )
 
 MAX_RANGE = 6  # A longer range is not unrolled.
-_SCALARS = {f"builtins.{kind.__name__}": kind for kind in (bool, int, float, complex, str)}
-_CONTAINERS = {f"builtins.{kind}" for kind in ("tuple", "list", "set", "dict")}
 
 
 @named_model("builtins", "float", "int", "complex", "round")
@@ -47,6 +38,8 @@ def _to_number(name: str, m: Machine, call: Invocation) -> Value:
     value = call.get(0)
     if read_on_host(m, value, call.spot, f"`{name}()`"):
         return m.unknown()
+    if name == "float" and (number := _real(value)) is not None:
+        return Const(float(number))
     return value if name == "int" and integer(value) is not None else NUMBER
 
 
@@ -78,7 +71,9 @@ def _format(m: Machine, call: Invocation) -> Value:
 @model("builtins", "len")
 def _length(m: Machine, call: Invocation) -> Value:
     sized = call.get(0)
-    if isinstance(sized, Instance):
+    if isinstance(length := special_method(m, sized, "__len__", call.spot), Const):
+        return length
+    if isinstance(sized, Instance) and length is None:
         sized = sized.attributes.get(layers.ITEMS, sized)
     if isinstance(sized, Tensor) and sized.shape and sized.shape[0] is not None:
         return Const(sized.shape[0])
@@ -93,7 +88,15 @@ def _length(m: Machine, call: Invocation) -> Value:
 @model("builtins", "abs")
 def _absolute(m: Machine, call: Invocation) -> Value:
     value = call.get(0)
-    return tensors.call(m, "torch.abs", call) if isinstance(value, Tensor) else vague(value)
+    if isinstance(value, Tensor):
+        return tensors.call(m, "torch.abs", call)
+    if isinstance(value, Instance):
+        return special_method(m, value, "__abs__", call.spot) or m.unknown()
+    return Const(abs(number)) if (number := _real(value)) is not None else vague(value)
+
+
+def _real(value: Value) -> float | None:
+    return value.value if isinstance(value, Const) and isinstance(value.value, (int, float)) else None
 
 
 @model("builtins", "pow")
@@ -119,6 +122,9 @@ def _ordering(name: str, m: Machine, call: Invocation) -> Value:
         compared = item if key == NONE else m.call(key, call.given(item))
         if isinstance(compared, Tensor) and (several or not compared.opaque):
             truth(m, replace(compared, opaque=False), call.spot, f"the built-in `{name}`")
+    numbers = [number for number in map(_real, source.items) if number is not None]
+    if name != "sorted" and key == NONE and 0 < len(numbers) == len(source.members):
+        return Const(min(numbers) if name == "min" else max(numbers))
     item = join_all(source.members)
     return Seq("list", [], item, m.context) if name == "sorted" else item
 
@@ -126,10 +132,13 @@ def _ordering(name: str, m: Machine, call: Invocation) -> Value:
 @named_model("builtins", "any", "all")
 def _quantifier(name: str, m: Machine, call: Invocation) -> Value:
     source = items_of(m, call.get(0), call.spot)
-    answers = {truth(m, item, call.spot, f"the built-in `{name}`") for item in source.members}
-    if source.rest is not None or None in answers:
-        return NUMBER
-    return Const(any(answers) if name == "any" else all(answers))
+    decisive, is_known = name == "any", source.rest is None
+    for index, item in enumerate(source.members):
+        answer = truth(m, item, call.spot, f"the built-in `{name}`")
+        if answer is decisive and index < len(source.items):
+            return Const(decisive)
+        is_known &= answer is not None
+    return Const(not decisive) if is_known else NUMBER
 
 
 @model("builtins", "range")
@@ -220,73 +229,3 @@ def _super(m: Machine, call: Invocation) -> Value:
     function, cls = m.frame.function, call.get(0)
     owner = cls.body if isinstance(cls, Class) else function and function.owner
     return Super(m.frame.receiver, owner) if owner and m.frame.receiver else m.unknown()
-
-
-@model("builtins", "type")
-def _type(m: Machine, call: Invocation) -> Value:
-    value = call.get(0)
-    return value.cls if isinstance(value, Instance) else Unknown()
-
-
-@model("builtins", "getattr")
-def _getattr(m: Machine, call: Invocation) -> Value:
-    name = text(call.get(1))
-    return m.unknown() if name is None else m.attribute(call.get(0), name, call.spot)
-
-
-@model("builtins", "setattr")
-def _setattr(m: Machine, call: Invocation) -> Value:
-    owner = call.get(0)
-    unnamed = f"<{len(owner.attributes)}>" if isinstance(owner, Instance) else ""
-    m.set_attribute(owner, text(call.get(1)) or unnamed, call.get(2), call.spot)
-    return NONE
-
-
-@model("builtins", "hasattr")
-def _hasattr(m: Machine, call: Invocation) -> Value:
-    owner, name = call.get(0), text(call.get(1)) or ""
-    is_there = isinstance(owner, Instance) and (name in owner.attributes or find_member(owner.cls, name))
-    return flag(True if is_there or (owner == External("torch") and name in ("vmap", "func")) else None)
-
-
-@model("builtins", "callable")
-def _callable(_: Machine, call: Invocation) -> Value:
-    return flag(_is_instance(call.get(0), External("typing.Callable")))
-
-
-@model("builtins", "isinstance")
-def _isinstance(_: Machine, call: Invocation) -> Value:
-    value, kinds = call.get(0), call.get(1)
-    answers = {_is_instance(value, kind) for kind in (kinds.members if isinstance(kinds, Seq) else [kinds])}
-    return flag(True if True in answers else None if None in answers else False)
-
-
-def _is_instance(value: Value, kind: Value) -> bool | None:
-    name = kind.name if isinstance(kind, External) else ""
-    is_builtin = name in _SCALARS or name in _CONTAINERS or name in ("torch.Tensor", "numpy.ndarray")
-    match value:
-        case Function() | Partial() | Transformed() | Const() if name.endswith(".Callable"):
-            return not isinstance(value, Const)
-        case Tensor() if name == "torch.Tensor":
-            return True  # Of a possible pytree, only the path for a tensor is followed.
-        case Tensor() if is_builtin or name.startswith("numbers."):
-            return None if value.opaque and name in _CONTAINERS else False
-        case Const() if is_builtin:
-            return name in _SCALARS and isinstance(value.value, _SCALARS[name])
-        case Plain() if name == "torch.Tensor":
-            return False
-        case Seq(kind="tuple" | "list") | Dict() if is_builtin:
-            return name == f"builtins.{value.kind if isinstance(value, Seq) else 'dict'}"
-        case Instance():
-            return _belongs_to(value, kind, name)
-    return None
-
-
-def _belongs_to(instance: Instance, kind: Value, name: str) -> bool | None:
-    if kind in lineage(instance.cls) or (name == layers.MODULE and layers.is_module(instance)):
-        return True
-    if not is_fully_known(instance.cls) or instance.cls == External(layers.MODULE):
-        return None
-    # torch's public layers do not derive from one another, but for the lazy ones.
-    is_public_layer = name.startswith("torch.nn.") and name.count(".") == 2 and "Base" not in name
-    return False if isinstance(kind, Class) or name == "torch.Tensor" or is_public_layer else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pytest_vmapguard import catalog
-from pytest_vmapguard.catalog import Argument, Cause, Effect, Spelling, Stack
+from pytest_vmapguard.catalog import Argument, Cause, Effect, Outcome, Spelling, Stack
 from vmapguard_lint.flow import events
 from vmapguard_lint.flow.context import DIFFERENTIATING, MAPPING, REVERSE, Context, Level, Mode
 from vmapguard_lint.flow.lattice import leaves, possible_levels, sure_levels, tensors, vague
@@ -62,6 +62,8 @@ def report_forward(m: Machine, op: TorchCall) -> bool:
 def report_backward(m: Machine, op: TorchCall, then: Context, backward: Backward) -> None:
     """Emit what the derivative of a call, made in the context `then`, runs into."""
     for stack, level in _backward_stacks(op, then, backward):
+        if stack is Stack.VMAP_GRAD and _is_batched_whole(m, op, then):
+            continue
         for effect in op.predict(stack, level, backward.wanted, "different"):
             if not _is_sure(op, effect, backward) or remedies.is_mended(m, then, effect):
                 continue
@@ -132,6 +134,14 @@ def _is_sure(op: TorchCall, effect: Effect, backward: Backward) -> bool:
         return effect.backward and backward.is_plain and any(tensor.rank for tensor in tensors(*op.values))
     # A fused backward kernel also serves forward mode and second derivatives, unless those spell it out.
     return effect.backward and (backward.is_plain or ("_backward" in name and not _SPELT_OUT.search(name)))
+
+
+def _is_batched_whole(m: Machine, op: TorchCall, then: Context) -> bool:
+    """jacrev's own vmap meets a composite backward op, and applies its rule, before autograd can split it."""
+    if [level.mode for level in then.levels if level.mode in DIFFERENTIATING] != [Mode.JACREV]:
+        return False
+    whole = m.catalog.op(f"aten::{op.spelling.name.rpartition('.')[2]}_backward")
+    return whole is not None and "composite" in whole.tags and whole.vmap.outcome is Outcome.RULE
 
 
 def _backward_stacks(

@@ -30,11 +30,19 @@ _FILLED = ("zeros", "ones", "empty", "full", "rand", "randn", "randint")
 
 @named_model("torch", *_FILLED, "eye", "arange", "linspace", "randperm")
 def _from_sizes(name: str, m: Machine, call: Invocation) -> Value:
+    if name == "arange" and any(read_on_host(m, v, call.spot, "`torch.arange`") for v in call.positional):
+        return m.unknown()
     made = tensors.call(m, f"torch.{name}", call)
     if not isinstance(made, Tensor):
         return made
     if name != "linspace" and "rand" not in name:  # A tensor among the arguments is read as a number.
         made = results.derive(m, [])
+    if (
+        name == "linspace"
+        and isinstance(start := call.get(0, "start"), Const)
+        and start == call.get(1, "end")
+    ):
+        made = replace(made, fill=start)
     made = replace(made, shape=_requested_shape(name, call), factory=_factory(m, call))
     return _finished(made, call, False)
 

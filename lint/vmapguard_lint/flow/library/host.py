@@ -6,6 +6,7 @@ from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mod
 from vmapguard_lint.flow.events import AutogradCall, SilentDifference, Spot
 from vmapguard_lint.flow.hierarchy import external_base
 from vmapguard_lint.flow.lattice import tensors
+from vmapguard_lint.flow.library.logged import is_only_logged
 from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Instance, Invocation
@@ -16,7 +17,7 @@ _NUMERIC = ("math", "cmath", "statistics", "numpy", "scipy")
 # These call the tensor's own methods, or look only at its shape.
 _LEAVE_TENSORS_ALONE = listed(
     "math.prod math.sumprod numpy.shape numpy.ndim numpy.size numpy.squeeze numpy.swapaxes "
-    "numpy.isscalar numpy.iterable numpy.split numpy.array_split numpy.real numpy.imag"
+    "numpy.iterable numpy.split numpy.array_split numpy.real numpy.imag"
 )
 _MAKE_ARRAYS = frozenset(
     f"numpy.{name}" for name in listed("array asarray zeros ones empty full eye arange linspace")
@@ -85,7 +86,8 @@ def _draw(m: Machine, name: str, given: Invocation, *, is_fresh: bool) -> Value:
         level.mode is Mode.LEGACY_VMAP or level.randomness in ("error", "different")
         for level in m.context.mapping
     )
-    if is_fresh and is_shared:
+    function = m.frame.function
+    if is_fresh and is_shared and not (function and is_only_logged(function.node, given.spot.node)):
         m.emit(SilentDifference(spot=given.spot, kind="random", operation=f"`{name}`"))
     if last == "choice" and isinstance(given.get(0), Seq):
         return any_item(m, given.get(0), given.spot)

@@ -56,8 +56,29 @@ def descendants(module: Instance) -> list[Instance]:
     return found
 
 
-def note_change(instance: Instance, attribute: str) -> None:
-    """Setting `p` or `track_running_stats` on one of torch's layers outdates what it was built with."""
+def has_method(name: str) -> bool:
+    return name == "forward" or f"{MODULE}.{name}" in MODELS
+
+
+def unnamed_slot(m: Machine, owner: Instance, value: Value) -> str:
+    """An attribute for a value whose name is not known. Once a module is built, it may replace any layer."""
+    is_building = any(
+        f.receiver is owner and f.function and f.function.name == "__init__" for f in m.frame.stack()
+    )
+    if is_module(owner) and is_module(value) and not is_building:
+        unresolved.forget_state(owner)
+    return f"<{len(owner.attributes)}>"
+
+
+def note_change(m: Machine, instance: Instance, attribute: str, value: Value) -> None:
+    items, old = instance.attributes.get(ITEMS), instance.attributes.get(attribute)
+    if isinstance(items, Seq) and (isinstance(old, Instance) or attribute.isdecimal()):
+        at = int(attribute) if attribute.isdecimal() else None
+        items.items = [
+            m.overwritten(instance.born, layer, value) if layer is old or index == at else layer
+            for index, layer in enumerate(items.items)
+        ]
+    # Setting `p` or `track_running_stats` on one of torch's layers outdates what it was built with.
     is_setting = attribute not in ("training", "weight", "bias") and is_module(instance)
     if is_setting and isinstance(instance.cls, External):
         instance.constructor = None
@@ -71,6 +92,9 @@ def member(m: Machine, module: Instance, name: str, spot: Spot) -> Value | None:
     if f"{MODULE}.{name}" in MODELS:
         return Partial(External(f"{MODULE}.{name}"), Invocation(spot, (module,)))
     items = module.attributes.get(ITEMS)
+    if name in ("get_submodule", "set_submodule", ITEMS):  # Through these any layer may be changed.
+        unresolved.forget_state(module)
+        return None
     if items is None:
         return None
     if name == "__getitem__":

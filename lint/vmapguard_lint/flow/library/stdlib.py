@@ -11,6 +11,7 @@ from vmapguard_lint.flow.objects import (
     Class,
     Descriptor,
     External,
+    Function,
     Instance,
     Invocation,
     Manager,
@@ -19,7 +20,7 @@ from vmapguard_lint.flow.objects import (
     Scope,
 )
 from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
-from vmapguard_lint.flow.values import NONE, NUMBER, Const, Dict, Seq, Tensor, Value, text
+from vmapguard_lint.flow.values import NONE, NUMBER, Const, Dict, Plain, Seq, Tensor, Value, text
 
 _OPERATORS = listed("add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem")
 _EXPECT_ERRORS = ("raises", "suppress", "assertRaises", "assertRaisesRegex")
@@ -39,7 +40,7 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
 @model("torch.jit", "script", "ignore", "unused", "export")
 @model("torch.compiler", "disable", "allow_in_graph")
 @model("torch.func", "functionalize")
-@model("functools", "cache", "lru_cache", "update_wrapper", "total_ordering")
+@model("functools", "update_wrapper", "total_ordering")
 @model("typing", "final", "override", "no_type_check")
 @model("typing_extensions", "final", "override")
 @model("abc", "abstractmethod")
@@ -49,6 +50,23 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
 def _transparent_decorator(_: Machine, given: Invocation) -> Value:
     decorated = given.get(0, "model", "fn", default=NONE)
     return _IDENTITY if isinstance(decorated, Const) else decorated
+
+
+@model("functools", "cache", "lru_cache")
+def _cache(m: Machine, given: Invocation) -> Value:
+    decorated = given.get(0, default=NONE)
+    if isinstance(decorated, Function):
+        decorated.is_cached = True
+    return Native(partial(_cache, m)) if isinstance(decorated, (Const, Plain)) else decorated
+
+
+@model("contextlib", "contextmanager")
+def _context_manager(m: Machine, given: Invocation) -> Value:
+    generator = given.get(0)
+    if not isinstance(generator, Function):
+        return m.unknown()
+    generator.makes_manager = True
+    return generator
 
 
 @model("functools", "wraps")
@@ -68,7 +86,7 @@ def _partial(_: Machine, given: Invocation) -> Value:
 
 @model("functools", "cached_property")
 def _cached_property(_: Machine, given: Invocation) -> Value:
-    return Descriptor("property", given.get(0))
+    return Descriptor("cached_property", given.get(0))
 
 
 @model("functools", "reduce")
@@ -92,6 +110,12 @@ def _method_caller(m: Machine, given: Invocation) -> Value:
     return Native(lambda then: m.call_method(then.get(0), name, replace(given.without(1), spot=then.spot)))
 
 
+@model("operator", "attrgetter")
+def _attribute_getter(m: Machine, given: Invocation) -> Value:
+    name = text(given.get(0)) if len(given.values) == 1 else None
+    return Native(lambda then: m.attribute(then.get(0), name, then.spot)) if name else m.unknown()
+
+
 @named_model("bisect", "bisect", "bisect_left", "bisect_right")
 def _bisect(name: str, m: Machine, given: Invocation) -> Value:
     truth(m, given.get(1, "x"), given.spot, f"`{name}`")
@@ -107,34 +131,23 @@ def _tuples(name: str, m: Machine, given: Invocation) -> Value:
     return Seq("iterator", [], Seq("tuple", items) if is_exact else Seq("tuple", [], join_all(items)))
 
 
+@model("itertools", "starmap")
+def _starmap(m: Machine, given: Invocation) -> Value:
+    row = items_of(m, any_item(m, given.get(1), given.spot), given.spot)
+    return Seq("iterator", [], m.call(given.get(0), Invocation(given.spot, tuple(row.items), rest=row.rest)))
+
+
+@model("itertools", "accumulate")
+def _accumulate(m: Machine, given: Invocation) -> Value:
+    item = any_item(m, given.get(0, "iterable"), given.spot)
+    first = given.get(None, "initial", default=item)
+    function = given.get(1, "func", default=External("operator.add"))
+    return Seq("iterator", [], join_all([first, m.call(function, given.given(first, item))]))
+
+
 @model("itertools", "chain")
 def _chain(m: Machine, given: Invocation) -> Value:
     return Seq("iterator", [], join_all(any_item(m, source, given.spot) for source in given.values))
-
-
-@model("dataclasses", "dataclass")
-def _dataclass(m: Machine, given: Invocation) -> Value:
-    cls = given.get(0, default=NONE)
-    if isinstance(cls, Class):
-        cls.is_dataclass = True
-    return Native(partial(_dataclass, m)) if cls == NONE else cls
-
-
-@model("dataclasses", "field")
-def _field(m: Machine, given: Invocation) -> Value:
-    factory = given.get(None, "default_factory")
-    return given.keywords.get("default") or Native(lambda then: m.call(factory, then))
-
-
-@model("dataclasses", "replace")
-def _replace(m: Machine, given: Invocation) -> Value:
-    old = given.get(0)
-    is_known = isinstance(old, Instance) and not given.more_keywords
-    return (
-        Instance(old.cls, m.context, old.attributes | given.keywords)
-        if is_known and isinstance(old, Instance)
-        else m.unknown()
-    )
 
 
 @model("collections", "namedtuple")

@@ -35,6 +35,7 @@ _METADATA = listed(
     "dtype device layout names itemsize nbytes grad_dtype output_nr retains_grad is_leaf is_nested "
     "is_quantized is_sparse is_sparse_csr is_mkldnn is_meta is_cpu is_cuda is_mps is_xpu is_xla is_mtia"
 )
+_RARE_LAYOUTS = listed("is_nested is_quantized is_sparse is_sparse_csr is_mkldnn")
 # No common class but Tensor has these, so they tell what an unknown value is.
 _TELLING = frozenset({"clone", "new_zeros", "new_ones", "new_empty", "new_full", "backward"})
 
@@ -55,6 +56,8 @@ def read(m: Machine, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
         return results.derive(m, [owner], shape, boolean=owner.boolean)
     if owner.opaque and name in ("items", "values", "keys", "get"):
         return Partial(External(f"builtins.dict.{name}"), Invocation(spot, (Dict({}, owner),)))
+    if name in _RARE_LAYOUTS and owner.levels:
+        return FALSE
     if name in _METADATA:
         return TEXT if name == "device" else OTHER  # A device stands where its name can.
     is_method = name != "grad" and _is_method(m, name)
@@ -66,6 +69,10 @@ def write(m: Machine, owner: Tensor, name: str, value: Value, spot: Spot) -> Non
         m.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner, value)
     elif name == "requires_grad" and value == TRUE and not owner.levels:
         results.rebind(m, owner, factories.as_leaf(owner))
+
+
+def has(m: Machine, name: str) -> bool:
+    return name in ("shape", "ndim", "requires_grad") or name in _METADATA or _is_method(m, name)
 
 
 def _is_method(m: Machine, name: str) -> bool:
@@ -130,6 +137,8 @@ def _to_host(name: str, m: Machine, call: Invocation) -> Value:
         return m.unknown()
     if name == "numpy":
         host.check_conversion(m, call.spot, "`.numpy()`")
+    if isinstance(tensor := call.get(0), Tensor) and tensor.fill and name in ("item", "tolist"):
+        return tensor.fill if name == "item" else Seq("list", [], tensor.fill, m.context)
     return {"item": NUMBER, "numpy": ARRAY}.get(name, OTHER)
 
 

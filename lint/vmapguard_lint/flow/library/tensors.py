@@ -106,7 +106,7 @@ def _changed_in_place(m: Machine, op: TorchCall, target: Tensor) -> Tensor:
     computed = result_of(m, op, op.call.values)
     name = op.spelling.name.rpartition(".")[2].removesuffix("_")
     is_view = any("view" in overload.tags for overload in m.catalog.overloads(f"aten::{name}"))
-    changed = replace(target, shape=None if is_view or name in _RESIZING else target.shape)
+    changed = replace(target, shape=None if is_view or name in _RESIZING else target.shape, fill=None)
     if not m.context.no_grad:
         changed = replace(changed, sources=computed.sources, tape=computed.tape)
     results.rebind(m, target, changed)

@@ -3,10 +3,11 @@
 import libcst as cst
 
 from vmapguard_lint.flow.containers import extend, forget_order
+from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.lattice import join_all
-from vmapguard_lint.flow.library import tensors
+from vmapguard_lint.flow.library import tensors, unresolved
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.objects import Invocation
+from vmapguard_lint.flow.objects import Instance, Invocation
 from vmapguard_lint.flow.protocols import items_of
 from vmapguard_lint.flow.python import attributes, names, operators, subscripts
 from vmapguard_lint.flow.values import Dict, Seq, Tensor, Value
@@ -41,6 +42,10 @@ def run_augmented(m: Machine, node: cst.AugAssign) -> None:
     name = operators.AUGMENTED[type(node.operator)]
     if isinstance(old, Seq) and old.kind == "list" and name == "add":
         extend(m, old, items_of(m, operand, spot), spot)
+    elif isinstance(old, Dict) and name == "or":
+        m.call_method(old, "update", Invocation(spot, (operand,)))
+    elif isinstance(old, Instance) and find_member(old.cls, f"__i{name}__"):
+        assign(m, node.target, m.call_method(old, f"__i{name}__", Invocation(spot, (operand,))))
     elif isinstance(old, Tensor) and name != "matmul":  # Tensor has no `@=` of its own.
         tensors.call(m, f"torch.Tensor.__i{name}__", Invocation(spot, (old, operand)))
     else:
@@ -54,6 +59,8 @@ def run_del(m: Machine, node: cst.Del) -> None:
             assign(m, target, m.unknown())
         elif isinstance(container := m.evaluate(target.value), (Seq, Dict)):
             forget_order(container)
+        else:
+            unresolved.forget_state(container)
 
 
 def _unpack(m: Machine, target: cst.Tuple | cst.List, source: Seq) -> None:

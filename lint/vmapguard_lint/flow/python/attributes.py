@@ -1,5 +1,7 @@
 """Reading and writing `owner.name`."""
 
+from dataclasses import replace
+
 from vmapguard_lint.flow import library
 from vmapguard_lint.flow.containers import set_attribute
 from vmapguard_lint.flow.events import Escape, Spot
@@ -16,6 +18,7 @@ from vmapguard_lint.flow.objects import (
     Instance,
     Invocation,
     Namespace,
+    Native,
     Partial,
     Super,
     Transformed,
@@ -33,11 +36,22 @@ def read(m: Machine, owner: Value, name: str, spot: Spot) -> Value:
             return owner.attributes[name]
         case Instance() if name == "__class__":
             return owner.cls
+        case Instance() if name == "__dict__":
+            return m.call(External("builtins.vars"), Invocation(spot, (owner,)))
+        case Descriptor(kind="property") if name == "setter":
+            return Native(lambda call: replace(owner, setter=call.get(0)))
         case Instance() | Seq() if owner.cls is not None:
             if isinstance(owner, Seq) and name in (fields := all_fields(owner.cls)[: len(owner.items)]):
                 return owner.items[fields.index(name)]
             if (found := find_member(owner.cls, name)) is not None:
-                return _bind(m, found, owner, spot)
+                value = _bind(m, found, owner, spot)
+                if (
+                    isinstance(owner, Instance)
+                    and isinstance(found, Descriptor)
+                    and found.kind == "cached_property"
+                ):
+                    set_attribute(m, owner, name, value, spot)
+                return value
         case Class() if (found := find_member(owner, name)) is not None:
             return _bind(m, found, owner, spot)
         case Class() | Function() if name == "__name__":
@@ -55,8 +69,10 @@ def read(m: Machine, owner: Value, name: str, spot: Spot) -> Value:
 
 def write(m: Machine, owner: Value, name: str, value: Value, spot: Spot) -> None:
     match owner:
+        case Instance() if (setter := _setter(owner, name)) is not None:
+            m.call(setter, Invocation(spot, (owner, value)))
         case Instance():
-            layers.note_change(owner, name)
+            layers.note_change(m, owner, name, value)
             set_attribute(m, owner, name, value, spot)
         case Function():
             escape = Escape(spot=spot, place=f"the attribute `{name}`")
@@ -71,6 +87,11 @@ def write(m: Machine, owner: Value, name: str, value: Value, spot: Spot) -> None
             with m.within(guesses=m.guess()):
                 for option in owner.options:
                     write(m, option, name, value, spot)
+
+
+def _setter(owner: Instance, name: str) -> Value | None:
+    found = find_member(owner.cls, name)
+    return found.setter if isinstance(found, Descriptor) else None
 
 
 def _bind(m: Machine, found: Value, receiver: Value, spot: Spot) -> Value:

@@ -1,4 +1,4 @@
-"""Statements that choose a path: `if`, `match`, `try` and `with`."""
+"""Statements that choose a path: `if`, `match` and `try`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -6,12 +6,9 @@ from functools import partial
 
 import libcst as cst
 
-from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.lattice import join
 from vmapguard_lint.flow.machine import Machine, Names
-from vmapguard_lint.flow.objects import Instance, Invocation, Manager
-from vmapguard_lint.flow.protocols import truth
-from vmapguard_lint.flow.python import names, operators
+from vmapguard_lint.flow.python import names, operators, patterns, rare_paths
 from vmapguard_lint.flow.python.assignments import assign
 from vmapguard_lint.flow.values import Value
 from vmapguard_lint.project.syntax import statements_of, walk
@@ -53,7 +50,8 @@ def run_if(m: Machine, node: cst.If) -> bool:
 
     taken = operators.condition(m, node.test, "`if`", node)
     if taken is None:
-        return run_paths(m, [partial(m.execute, node.body.body), otherwise])
+        is_rare = bool(m.context.levels) and rare_paths.is_rare(node)
+        return run_paths(m, [partial(_run_block, m, node.body, is_rare), otherwise])
     return m.execute(node.body.body) if taken else otherwise()
 
 
@@ -61,10 +59,15 @@ def run_match(m: Machine, node: cst.Match) -> bool:
     subject = m.evaluate(node.subject)
     paths: list[Path] = []
     for case in node.cases:
-        matches = _matches(m, subject, case.pattern)
-        if matches is not False:
-            paths.append(partial(_run_case, m, case))
-        if matches and case.guard is None:
+        captured: Names = {}
+        taken = patterns.fits(m, subject, case.pattern, captured)
+        if taken is False:
+            continue
+        _capture(m, case, captured)
+        guard = case.guard is None or operators.condition(m, case.guard, "`if`")
+        if guard is not False:
+            paths.append(partial(_run_case, m, case, captured))
+        if taken and guard:
             return paths[0]() if len(paths) == 1 else run_paths(m, paths)
     return run_paths(m, [*paths, lambda: True])
 
@@ -78,7 +81,7 @@ def run_try(m: Machine, node: cst.Try | cst.TryStar) -> bool:
     def recover(handler: cst.ExceptHandler | cst.ExceptStarHandler) -> bool:
         if handler.name is not None:
             assign(m, handler.name.name, m.unknown())
-        return m.execute(handler.body.body)
+        return _run_block(m, handler.body, is_rare=bool(m.context.levels))
 
     # An import that fails is an old version's business, or a missing package's.
     imports = any(isinstance(s, (cst.Import, cst.ImportFrom)) for s in statements_of(node.body.body))
@@ -89,18 +92,12 @@ def run_try(m: Machine, node: cst.Try | cst.TryStar) -> bool:
     return (node.finalbody is None or m.execute(node.finalbody.body.body)) and goes_on
 
 
-def run_with(m: Machine, node: cst.With) -> bool:
-    changes = {}
-    for item in node.items:
-        manager = m.evaluate(item.item)
-        changes.update(manager.changes if isinstance(manager, Manager) else {})
-        entered: Value = m.unknown()
-        if isinstance(manager, Instance) and find_member(manager.cls, "__enter__"):
-            entered = m.call_method(manager, "__enter__", Invocation(m.spot(item.item)))
-        if item.asname is not None:
-            assign(m, item.asname.name, entered)
-    with m.within(**changes):
-        return m.execute(node.body.body) or "errors_caught" in changes
+def _run_block(m: Machine, block: cst.BaseSuite, is_rare: bool) -> bool:
+    """What would raise in a block that seldom runs under a transform is not reported."""
+    if not is_rare:
+        return m.execute(block.body)
+    with m.within(errors_caught=True):
+        return m.execute(block.body)
 
 
 def _count_exits(m: Machine) -> int:
@@ -113,23 +110,12 @@ def _swallows_errors(handler: cst.ExceptHandler | cst.ExceptStarHandler) -> bool
     return not reraises and (handler.type is None or not _CATCH_VMAP_ERRORS.isdisjoint(caught))
 
 
-def _matches(m: Machine, subject: Value, pattern: cst.MatchPattern) -> bool | None:
-    match pattern:
-        case cst.MatchAs(pattern=None):
-            return True
-        case cst.MatchValue():
-            equal = operators.compare(m, "eq", subject, m.evaluate(pattern.value), m.spot(pattern))
-            return truth(m, equal, m.spot(pattern), "`case`")
-        case cst.MatchOr():
-            answers = {_matches(m, subject, option.pattern) for option in pattern.patterns}
-            return True if True in answers else None if None in answers else False
-    return None
-
-
-def _run_case(m: Machine, case: cst.MatchCase) -> bool:
+def _capture(m: Machine, case: cst.MatchCase, captured: Names) -> None:
     for node in walk(case.pattern):
         if isinstance(node, (cst.MatchAs, cst.MatchStar)) and node.name is not None:
-            names.store(m, node.name.value, m.unknown(), m.spot(node))
-    if case.guard is not None and operators.condition(m, case.guard, "`if`") is False:
-        return False
+            names.store(m, node.name.value, captured.get(node.name.value) or m.unknown(), m.spot(node))
+
+
+def _run_case(m: Machine, case: cst.MatchCase, captured: Names) -> bool:
+    _capture(m, case, captured)
     return m.execute(case.body.body)

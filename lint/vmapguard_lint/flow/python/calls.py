@@ -14,6 +14,7 @@ from vmapguard_lint.flow.objects import (
     Either,
     External,
     Function,
+    GeneratorManager,
     Instance,
     Invocation,
     Manager,
@@ -23,7 +24,7 @@ from vmapguard_lint.flow.objects import (
     Wrapped,
 )
 from vmapguard_lint.flow.protocols import items_of
-from vmapguard_lint.flow.python import classes, functions
+from vmapguard_lint.flow.python import classes, functions, with_blocks
 from vmapguard_lint.flow.values import NONE, Dict, Seq, Value
 
 
@@ -57,6 +58,10 @@ def call(m: Machine, callee: Value, given: Invocation) -> Value:
             return library.call(m, callee.name, given)
         case Native():
             return callee.run(given)
+        case Function(makes_manager=True):
+            return GeneratorManager(callee, given)
+        case GeneratorManager():
+            return with_blocks.decorate(m, callee, given.get(0))
         case Function():
             return functions.call(m, callee, given)
         case Partial():

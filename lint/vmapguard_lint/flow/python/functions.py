@@ -7,8 +7,9 @@ from functools import partial
 import libcst as cst
 
 from vmapguard_lint.flow import TRIGGER_WORDS
+from vmapguard_lint.flow.context import Context
 from vmapguard_lint.flow.events import Spot, Step
-from vmapguard_lint.flow.lattice import join_all, map_leaves, sure_levels, vague
+from vmapguard_lint.flow.lattice import join_all, map_leaves, possible_levels, sure_levels, vague
 from vmapguard_lint.flow.library import custom_ops, unresolved
 from vmapguard_lint.flow.machine import Frame, Machine
 from vmapguard_lint.flow.objects import Function, Invocation, Partial, Scope, Transformed, Wrapped
@@ -34,6 +35,8 @@ def bind_definition(m: Machine, node: cst.FunctionDef | cst.ClassDef, define: Ca
     """Outside functions a definition waits until it is needed, unless it puts itself in a registry."""
     called = (d.decorator.func if isinstance(d.decorator, cst.Call) else d.decorator for d in node.decorators)
     is_due = m.frame.scope.kind == "function" or any("register" in names.dotted_name(f) for f in called)
+    # `@name.setter` reads the property that this definition replaces.
+    is_due |= any(names.dotted_name(d.decorator) == f"{node.name.value}.setter" for d in node.decorators)
     names.store(m, node.name.value, define() if is_due else names.later(m, define), m.spot(node))
 
 
@@ -59,7 +62,9 @@ def named_parameters(node: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
     return [*node.params.posonly_params, *node.params.params, *node.params.kwonly_params]
 
 
-def call(m: Machine, function: Function, call: Invocation) -> Value:
+def call(
+    m: Machine, function: Function, call: Invocation, at_yield: Callable[[Value], None] | None = None
+) -> Value:
     stack = [frame.function.node for frame in m.frame.stack() if frame.function is not None]
     likeness = (function, *map(_likeness, call.values))
     used = m.budget.calls
@@ -75,7 +80,9 @@ def call(m: Machine, function: Function, call: Invocation) -> Value:
     )
     if is_spent or not _is_worth_following(m, function, call, stack):
         return unresolved.call(m, call, may_change_arguments=True)
-    result = _run(m, function, call)
+    is_remembered = function.is_cached and function.was_called and not possible_levels(*call.values)
+    context = replace(m.context, levels=()) if is_remembered else m.context
+    result = _run(m, function, call, context, at_yield)
     if used[likeness] >= MAX_LIKE_CALLS:
         m.budget.results[likeness] = map_leaves(vague, result)
     return result
@@ -116,12 +123,18 @@ def _likeness(value: Value) -> object:
     return value
 
 
-def _run(m: Machine, function: Function, call: Invocation) -> Value:
-    node, context = function.node, m.context
+def _run(
+    m: Machine,
+    function: Function,
+    call: Invocation,
+    context: Context,
+    at_yield: Callable[[Value], None] | None,
+) -> Value:
+    node = function.node
     if context.levels and call.spot is not m.entry_call:
         context = replace(context, chain=(*context.chain, Step(call.spot, f"calls `{function.name}`")))
     scope = Scope(function.scope.module, "function", function.scope, context)
-    frame = Frame(scope, function, next(iter(call.positional), None), m.frame, call.spot)
+    frame = Frame(scope, function, next(iter(call.positional), None), m.frame, call.spot, at_yield=at_yield)
     m.entered.add(node)
     function.was_called = True
     with m.running(frame, context):

@@ -27,14 +27,26 @@ def joined_strings(m: Machine, node: cst.ConcatenatedString) -> Value:
 
 
 def formatted_string(m: Machine, node: cst.FormattedString) -> Value:
-    for part in node.parts:
-        if isinstance(part, cst.FormattedStringExpression):
-            value = m.evaluate(part.expression)
-            # Tensor.__format__ calls item() on a scalar, and takes a format spec for no other tensor.
-            as_text = part.conversion is not None or (part.equal is not None and not part.format_spec)
-            if isinstance(value, Tensor) and not as_text and (part.format_spec or value.rank == 0):
-                read_on_host(m, value, m.spot(part.expression), "an f-string")
-    return TEXT
+    parts = [_formatted_part(m, part) for part in node.parts]
+    whole = "".join(part or "" for part in parts)
+    return Const(whole) if None not in parts and len(whole) < _LONGEST_LITERAL else TEXT
+
+
+def _formatted_part(m: Machine, part: cst.BaseFormattedStringContent) -> str | None:
+    if isinstance(part, cst.FormattedStringText):
+        return None if any(escape in part.value for escape in "\\{}") else part.value
+    assert isinstance(part, cst.FormattedStringExpression)
+    value = m.evaluate(part.expression)
+    # Tensor.__format__ calls item() on a scalar, and takes a format spec for no other tensor.
+    as_text = part.conversion is not None or (part.equal is not None and not part.format_spec)
+    if isinstance(value, Tensor) and not as_text and (part.format_spec or value.rank == 0):
+        read_on_host(m, value, m.spot(part.expression), "an f-string")
+    is_plain = not (as_text or part.format_spec)
+    return (
+        str(value.value)
+        if is_plain and isinstance(value, Const) and type(value.value) in (str, int)
+        else None
+    )
 
 
 def sequence(m: Machine, node: cst.Tuple | cst.List | cst.Set) -> Value:

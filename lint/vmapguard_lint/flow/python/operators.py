@@ -9,14 +9,14 @@ import libcst as cst
 from vmapguard_lint.flow.containers import MAX_ITEMS, concatenate
 from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.hierarchy import find_member
-from vmapguard_lint.flow.lattice import join, join_all, possible_levels, vague
+from vmapguard_lint.flow.identity import is_equal, is_known_class, is_same
+from vmapguard_lint.flow.lattice import join, join_all, leaves, possible_levels, vague
 from vmapguard_lint.flow.library import tensors
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.objects import Either, Instance, Invocation
-from vmapguard_lint.flow.protocols import read_on_host, truth
+from vmapguard_lint.flow.objects import Class, External, Instance, Invocation
+from vmapguard_lint.flow.protocols import read_on_host, special_method, truth
 from vmapguard_lint.flow.values import (
     ARRAY,
-    NONE,
     NUMBER,
     OTHER,
     TEXT,
@@ -95,7 +95,9 @@ def unary_operation(m: Machine, node: cst.UnaryOperation) -> Value:
         return tensors.call(m, f"torch.Tensor.__{name}__", Invocation(m.spot(node), (operand,)))
     if isinstance(operand, Const):
         return _fold(getattr(operator, name), operand.value)
-    return operand if isinstance(operand, (Plain, Unknown)) else m.unknown()
+    if isinstance(operand, (Plain, Unknown)):
+        return operand
+    return special_method(m, operand, f"__{name}__", m.spot(node)) or m.unknown()
 
 
 def binary_operation(m: Machine, node: cst.BinaryOperation) -> Value:
@@ -105,6 +107,8 @@ def binary_operation(m: Machine, node: cst.BinaryOperation) -> Value:
 def binary(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Value:
     if vague(left) == TEXT:
         return _text_operation(m, name, left, right, spot)
+    if name == "or" and _is_type(right) and _is_type(left):
+        return Seq("tuple", [*leaves(left), *leaves(right)])  # To `isinstance`, a union of types is the same.
     if isinstance(left, (Seq, Dict)) or isinstance(right, (Seq, Dict)):
         return _container_operation(m, name, left, right, spot)
     for owner, other, method in ((left, right, f"__{name}__"), (right, left, f"__r{name}__")):
@@ -137,7 +141,7 @@ def comparison(m: Machine, node: cst.Comparison) -> Value:
 
 def compare(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Value:
     if name not in _MIRRORED:
-        answer = _is_same(left, right) if name.startswith("is") else _contains(m, right, left, spot)
+        answer = is_same(left, right) if name.startswith("is") else _contains(m, right, left, spot)
         return flag(None if answer is None else answer != ("not" in name))
     if isinstance(left, Const) and isinstance(right, Const):
         return _fold(getattr(operator, name), left.value, right.value)
@@ -147,7 +151,19 @@ def compare(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Val
             is_numeric = isinstance(other, Tensor) or vague(other) == NUMBER
             if is_numeric or name not in ("eq", "ne") or (isinstance(other, Unknown) and not one.opaque):
                 return _tensor_operation(m, f"__{name}__", f"__{_MIRRORED[name]}__", left, right, spot)
+    if name in ("eq", "ne") and (answer := is_equal(left, right)) is not None:
+        return Const(answer == (name == "eq"))
     return _python_result(left, right)
+
+
+def _is_type(value: Value) -> bool:
+    if isinstance(value, Seq):
+        return (
+            value.kind == "tuple"
+            and bool(value.items)
+            and all(isinstance(item, (Class, External)) for item in value.items)
+        )
+    return isinstance(value, Class) or is_known_class(value)
 
 
 def _tensor_operation(m: Machine, method: str, mirrored: str, left: Value, right: Value, spot: Spot) -> Value:
@@ -204,24 +220,18 @@ def _container_operation(m: Machine, name: str, left: Value, right: Value, spot:
     return Seq(sequence.kind, [], join_all(sequence.members), m.context)
 
 
-def _is_same(left: Value, right: Value) -> bool | None:
-    if isinstance(left, Const) and isinstance(right, Const):
-        return type(left.value) is type(right.value) and left == right
-    for one, other in ((left, right), (right, left)):
-        if one == NONE and other != OTHER and not isinstance(other, (Unknown, Either)):
-            return False
-    return None
-
-
 def _contains(m: Machine, container: Value, item: Value, spot: Spot) -> bool | None:
     if isinstance(container, Tensor) and not container.opaque and vague(item) != TEXT:
         for side in (container, item):
             read_on_host(m, side, spot, "`in`")
     elif isinstance(container, Dict) and isinstance(item, Const):
         return item.value in container.entries or (False if container.rest is None else None)
+    elif (whole := text(container)) is not None and (part := text(item)) is not None:
+        return part in whole
     elif isinstance(container, Seq):
-        if isinstance(item, Const) and all(isinstance(member, Const) for member in container.items):
-            return item in container.items or (False if container.rest is None else None)
+        answers = {is_equal(item, member) for member in container.items}
+        if True in answers or (None not in answers and container.rest is None):
+            return True in answers
         if container.kind != "set" and any(vague(member) == NUMBER for member in container.members):
             truth(m, item, spot, "`in`")
     return None

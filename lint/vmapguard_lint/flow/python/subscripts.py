@@ -8,7 +8,7 @@ from vmapguard_lint.flow.lattice import join_all, possible_levels, vague
 from vmapguard_lint.flow.library import indexing
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Class, External, Instance, Invocation
-from vmapguard_lint.flow.protocols import read_on_host
+from vmapguard_lint.flow.protocols import any_item, read_on_host
 from vmapguard_lint.flow.values import (
     ARRAY,
     NONE,
@@ -34,6 +34,10 @@ def write(m: Machine, node: cst.Subscript, value: Value) -> None:
     owner, key, spot = m.evaluate(node.value), _key(m, node), m.spot(node)
     if isinstance(owner, Tensor):
         indexing.write(m, owner, key, value, spot)
+    elif isinstance(owner, Seq) and isinstance(key, Slice):
+        if key.span == slice(None) and m.context.surely_follows(owner.born):
+            owner.items, owner.rest = [], None
+        set_item(m, owner, key, any_item(m, value, spot), spot)
     elif isinstance(owner, (Seq, Dict)):
         if isinstance(owner, Seq):
             read_on_host(m, key, spot, "indexing a list")

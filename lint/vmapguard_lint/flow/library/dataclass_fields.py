@@ -1,0 +1,71 @@
+"""Classes whose annotations are the parameters of their constructor: dataclasses and named tuples."""
+
+from functools import partial
+
+from vmapguard_lint.flow.hierarchy import all_fields, find_member, lineage
+from vmapguard_lint.flow.library.registry import model
+from vmapguard_lint.flow.machine import Machine
+from vmapguard_lint.flow.objects import Class, Instance, Invocation, Native, Wrapped
+from vmapguard_lint.flow.values import NONE, Const, Dict, Plain, Value
+
+
+def given_to(m: Machine, cls: Class, call: Invocation) -> dict[str, Value]:
+    """The value of each field after this call of the constructor."""
+    by_keyword = {name for c in lineage(cls) if isinstance(c, Class) for name in c.keyword_fields}
+    positional = [name for name in all_fields(cls) if name not in by_keyword]
+    values = {}
+    for name in all_fields(cls):
+        index, default = (
+            None if name in by_keyword else positional.index(name),
+            find_member(cls, name) or m.unknown(),
+        )
+        value = call.get(index, name, default=default) if call.is_complete else call.get(index, name)
+        is_factory = value is default and isinstance(value, Native)  # From `dataclasses.field`.
+        values[name] = m.call(value, call.given()) if is_factory else value
+    return values
+
+
+@model("dataclasses", "dataclass")
+def _dataclass(m: Machine, given: Invocation) -> Value:
+    cls = given.get(0, default=NONE)
+    if isinstance(cls, Class):
+        cls.is_dataclass = True
+        # Unlike a bare Native, a Wrapped is bound to its instance.
+        cls.body.names.setdefault("__init__", Wrapped(Native(partial(_initialise, m, cls)), {}))
+    return Native(partial(_dataclass, m)) if cls == NONE else cls
+
+
+def _initialise(m: Machine, cls: Class, call: Invocation) -> Value:
+    instance, values = call.get(0), given_to(m, cls, call.without(1))
+    if isinstance(instance, Instance):
+        instance.attributes.update(values)
+        if find_member(instance.cls, "__post_init__"):
+            passed = {name for c in lineage(cls) if isinstance(c, Class) for name in c.init_variables}
+            m.call_method(instance, "__post_init__", call.given(*(values[n] for n in values if n in passed)))
+    return NONE
+
+
+@model("dataclasses", "field")
+def _field(m: Machine, given: Invocation) -> Value:
+    factory = given.get(None, "default_factory")
+    return given.keywords.get("default") or Native(lambda then: m.call(factory, then))
+
+
+@model("dataclasses", "replace")
+def _replace(m: Machine, given: Invocation) -> Value:
+    old = given.get(0)
+    if not isinstance(old, Instance) or given.more_keywords:
+        return m.unknown()
+    return Instance(old.cls, m.context, old.attributes | given.keywords)
+
+
+@model("dataclasses", "asdict")
+def _as_dict(m: Machine, given: Invocation) -> Value:
+    """It copies and converts what the fields hold, so only Python's own scalars stay known."""
+    source = given.get(0)
+    if not isinstance(source, Instance) or not isinstance(source.cls, Class):
+        return m.unknown()
+    held = {name: source.attributes.get(name) for name in all_fields(source.cls)}
+    return Dict(
+        {n: v if isinstance(v, (Const, Plain)) else m.unknown() for n, v in held.items()}, None, m.context
+    )
