@@ -1,6 +1,7 @@
 """Changing lists, dicts and objects, where the change may not be sure to happen."""
 
 from vmapguard_lint.flow.events import Escape, Spot
+from vmapguard_lint.flow.identity import as_key
 from vmapguard_lint.flow.lattice import join_all
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Instance
@@ -38,7 +39,7 @@ def extend(m: Machine, target: Seq, more: Seq, spot: Spot) -> None:
 def set_item(m: Machine, target: Seq | Dict, key: Value, value: Value, spot: Spot) -> None:
     place = "a list" if isinstance(target, Seq) else "a dict"
     value = m.stored(value, target.born, Escape(spot=spot, place=place))
-    index = integer(key)
+    index, key = integer(key), as_key(key)
     if isinstance(target, Seq) and index is not None and has_index(target, index):
         target.items[index] = m.overwritten(target.born, target.items[index], value)
     elif isinstance(target, Seq) or not isinstance(key, Const):

@@ -1,6 +1,7 @@
 """Whether two Python values are the same object, or equal. None means that it is not known."""
 
 import re
+from collections.abc import Hashable
 
 from vmapguard_lint.flow.objects import Class, Either, External, Function, Instance
 from vmapguard_lint.flow.values import NONE, OTHER, Const, Dict, Seq, Tensor, Unknown, Value
@@ -34,6 +35,20 @@ def is_equal(left: Value, right: Value) -> bool | None:
         if isinstance(a, Const) and isinstance(b, Const)
     ]
     return all(a == b for a, b in pairs) and (len(pairs) == len(left.items) or None)
+
+
+def as_key(value: Value) -> Value:
+    """A class, a function or a tuple of constants as a constant, under which a dict can hold an entry."""
+    if isinstance(value, Seq) and value.kind == "tuple" and value.rest is None and value.cls is None:
+        parts = [item.value for item in value.items if isinstance(item, Const)]
+        return Const(tuple(parts)) if len(parts) == len(value.items) else value
+    return Const(value) if _is_unique(value) else value
+
+
+def from_key(key: Hashable) -> Value:
+    if isinstance(key, tuple):
+        return Seq("tuple", [Const(part) for part in key])
+    return key if isinstance(key, Value) else Const(key)
 
 
 def _is_same_definition(left: Value, right: Value) -> bool | None:

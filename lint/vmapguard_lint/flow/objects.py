@@ -121,7 +121,7 @@ class GeneratorManager(Value):
 
 @dataclass(frozen=True, eq=False)
 class Wrapped(Value):
-    """A function under a decorator such as `torch.no_grad()`."""
+    """A function under a decorator such as `torch.no_grad()`. Unlike a `Native`, it binds as a method."""
 
     function: Value
     changes: dict[str, Any]

@@ -6,6 +6,7 @@ import libcst as cst
 
 from vmapguard_lint.flow.events import HostRead, Spot, TruthTest
 from vmapguard_lint.flow.hierarchy import external_base, find_member
+from vmapguard_lint.flow.identity import from_key
 from vmapguard_lint.flow.lattice import join_all
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Class, Function, Instance, Invocation, Partial, Transformed
@@ -68,7 +69,7 @@ def _iterate(m: Machine, value: Value, spot: Spot) -> tuple[list[Value], Value |
         case Seq():
             return value.items, value.rest
         case Dict():
-            return [Const(key) for key in value.entries], None if value.rest is None else OTHER
+            return [from_key(key) for key in value.entries], None if value.rest is None else OTHER
         case Tensor():
             count = value.shape[0] if value.shape else None
             row = replace(value, shape=value.shape[1:] if value.shape else None)

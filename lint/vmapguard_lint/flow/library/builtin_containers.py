@@ -5,6 +5,7 @@ from dataclasses import replace
 from vmapguard_lint.flow.containers import extend, forget_order, set_item
 from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.hierarchy import all_fields
+from vmapguard_lint.flow.identity import as_key, from_key
 from vmapguard_lint.flow.lattice import join_all, vague
 from vmapguard_lint.flow.library.registry import MODELS, model, named_model
 from vmapguard_lint.flow.machine import Machine
@@ -154,13 +155,13 @@ def _view(name: str, m: Machine, call: Invocation) -> Value:
     def shown(key: Value, value: Value) -> Value:
         return {"items": Seq("tuple", [key, value]), "keys": key, "values": value}[name]
 
-    known = [shown(Const(key), value) for key, value in source.entries.items()]
+    known = [shown(from_key(key), value) for key, value in source.entries.items()]
     return Seq("iterator", known, source.rest and shown(OTHER, source.rest))
 
 
 @named_model(_DICT, "get", "pop", "setdefault")
 def _look_up(name: str, m: Machine, call: Invocation) -> Value:
-    source, key, default = call.get(0), call.get(1), call.get(2, default=NONE)
+    source, key, default = call.get(0), as_key(call.get(1)), call.get(2, default=NONE)
     if not isinstance(source, Dict):
         return m.unknown()
     if isinstance(key, Const) and key.value in source.entries:

@@ -210,6 +210,7 @@ def _reversed(m: Machine, call: Invocation) -> Value:
 
 
 @model("builtins", "iter")
+@model("itertools", "islice", "cycle")
 def _iter(m: Machine, call: Invocation) -> Value:
     return Seq("iterator", [], any_item(m, call.get(0), call.spot))
 

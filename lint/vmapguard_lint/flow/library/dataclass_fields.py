@@ -30,7 +30,6 @@ def _dataclass(m: Machine, given: Invocation) -> Value:
     cls = given.get(0, default=NONE)
     if isinstance(cls, Class):
         cls.is_dataclass = True
-        # Unlike a bare Native, a Wrapped is bound to its instance.
         cls.body.names.setdefault("__init__", Wrapped(Native(partial(_initialise, m, cls)), {}))
     return Native(partial(_dataclass, m)) if cls == NONE else cls
 

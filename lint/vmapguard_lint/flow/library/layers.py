@@ -27,6 +27,7 @@ _SEQUENTIAL = "torch.nn.Sequential"
 _LISTS = (_SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList")
 _DICTS = ("torch.nn.ModuleDict", "torch.nn.ParameterDict")
 _STACKS = ("torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
+_SETTINGS = ("p", "dropout", "track_running_stats", STATISTICS)
 _HAS_RANDOM_WEIGHTS = re.compile("Linear|Bilinear|Conv|Embedding|RNN|GRU|LSTM|Attention|Transformer")
 _KEEPS_RANK = re.compile("Linear|Conv|Norm|Pool|Dropout|max$|Pad")
 
@@ -80,7 +81,7 @@ def note_change(m: Machine, instance: Instance, attribute: str, value: Value) ->
         ]
     # Setting `p` or `track_running_stats` on one of torch's layers outdates what it was built with.
     is_setting = attribute not in ("training", "weight", "bias") and is_module(instance)
-    if is_setting and isinstance(instance.cls, External):
+    if is_setting and (isinstance(instance.cls, External) or attribute in _SETTINGS):
         instance.constructor = None
 
 

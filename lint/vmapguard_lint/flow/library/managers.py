@@ -3,7 +3,7 @@
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Invocation, Manager, Wrapped
-from vmapguard_lint.flow.values import FALSE, TRUE, Const, Value
+from vmapguard_lint.flow.values import FALSE, NUMBER, TRUE, Const, Value
 
 
 @named_model("torch", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
@@ -12,6 +12,11 @@ def _grad_mode(name: str, _: Machine, call: Invocation) -> Value:
     changes = {"no_grad": enabled == FALSE}
     is_bare_decorator = name != "set_grad_enabled" and call.positional and not isinstance(call.get(0), Const)
     return Wrapped(call.get(0), changes) if is_bare_decorator else Manager(changes)
+
+
+@model("torch", "is_grad_enabled")
+def _is_grad_enabled(m: Machine, _: Invocation) -> Value:
+    return FALSE if m.context.no_grad else NUMBER  # The caller, which is not in view, may have turned it off.
 
 
 @model("torch", "autocast")

@@ -18,6 +18,7 @@ from vmapguard_lint.flow.objects import (
     Native,
     Partial,
     Scope,
+    Wrapped,
 )
 from vmapguard_lint.flow.protocols import any_item, items_of, read_on_host, truth
 from vmapguard_lint.flow.values import NONE, NUMBER, Const, Dict, Plain, Seq, Tensor, Value, text
@@ -84,6 +85,21 @@ def _partial(_: Machine, given: Invocation) -> Value:
     return Partial(given.get(0), given.without(1))
 
 
+@model("functools", "partialmethod")
+def _partial_method(m: Machine, given: Invocation) -> Value:
+    def run(then: Invocation) -> Value:
+        return m.call(Partial(given.get(0), given.without(1).after(then.get(0))), then.without(1))
+
+    return Wrapped(Native(run), {})
+
+
+@model("unittest.mock.patch", "object")
+def _patch(m: Machine, given: Invocation) -> Value:
+    if (name := text(given.get(1, "attribute"))) is not None:
+        m.set_attribute(given.get(0, "target"), name, m.unknown(), given.spot)
+    return m.unknown()
+
+
 @model("functools", "cached_property")
 def _cached_property(_: Machine, given: Invocation) -> Value:
     return Descriptor("cached_property", given.get(0))
@@ -108,6 +124,15 @@ def _operator(name: str, m: Machine, given: Invocation) -> Value:
 def _method_caller(m: Machine, given: Invocation) -> Value:
     name = text(given.get(0)) or ""
     return Native(lambda then: m.call_method(then.get(0), name, replace(given.without(1), spot=then.spot)))
+
+
+@model("operator", "itemgetter")
+def _item_getter(m: Machine, given: Invocation) -> Value:
+    def get(then: Invocation) -> Value:
+        items = [m.operate("getitem", then.get(0), key, then.spot) for key in given.positional]
+        return items[0] if len(items) == 1 else Seq("tuple", items)
+
+    return Native(get) if given.is_complete else m.unknown()
 
 
 @model("operator", "attrgetter")
@@ -143,6 +168,11 @@ def _accumulate(m: Machine, given: Invocation) -> Value:
     first = given.get(None, "initial", default=item)
     function = given.get(1, "func", default=External("operator.add"))
     return Seq("iterator", [], join_all([first, m.call(function, given.given(first, item))]))
+
+
+@model("itertools.chain", "from_iterable")
+def _flatten(m: Machine, given: Invocation) -> Value:
+    return _chain(m, given.given(*items_of(m, given.get(0), given.spot).members))
 
 
 @model("itertools", "chain")

@@ -2,10 +2,10 @@
 
 import libcst as cst
 
-from vmapguard_lint.flow.containers import extend, forget_order
+from vmapguard_lint.flow.containers import extend
 from vmapguard_lint.flow.hierarchy import find_member
 from vmapguard_lint.flow.lattice import join_all
-from vmapguard_lint.flow.library import tensors, unresolved
+from vmapguard_lint.flow.library import tensors
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Instance, Invocation
 from vmapguard_lint.flow.protocols import items_of
@@ -57,10 +57,8 @@ def run_del(m: Machine, node: cst.Del) -> None:
     for target in [e.value for e in named.elements] if isinstance(named, (cst.Tuple, cst.List)) else [named]:
         if not isinstance(target, cst.Subscript):
             assign(m, target, m.unknown())
-        elif isinstance(container := m.evaluate(target.value), (Seq, Dict)):
-            forget_order(container)
         else:
-            unresolved.forget_state(container)
+            subscripts.delete(m, target)
 
 
 def _unpack(m: Machine, target: cst.Tuple | cst.List, source: Seq) -> None:

@@ -69,6 +69,8 @@ def read(m: Machine, owner: Value, name: str, spot: Spot) -> Value:
 
 def write(m: Machine, owner: Value, name: str, value: Value, spot: Spot) -> None:
     match owner:
+        case Instance() if name == "__class__":
+            owner.cls = value if isinstance(value, Class) else External("an unknown class")
         case Instance() if (setter := _setter(owner, name)) is not None:
             m.call(setter, Invocation(spot, (owner, value)))
         case Instance():

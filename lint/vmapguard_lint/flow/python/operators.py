@@ -9,7 +9,7 @@ import libcst as cst
 from vmapguard_lint.flow.containers import MAX_ITEMS, concatenate
 from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.hierarchy import find_member
-from vmapguard_lint.flow.identity import is_equal, is_known_class, is_same
+from vmapguard_lint.flow.identity import as_key, is_equal, is_known_class, is_same
 from vmapguard_lint.flow.lattice import join, join_all, leaves, possible_levels, vague
 from vmapguard_lint.flow.library import tensors
 from vmapguard_lint.flow.machine import Machine
@@ -224,8 +224,8 @@ def _contains(m: Machine, container: Value, item: Value, spot: Spot) -> bool | N
     if isinstance(container, Tensor) and not container.opaque and vague(item) != TEXT:
         for side in (container, item):
             read_on_host(m, side, spot, "`in`")
-    elif isinstance(container, Dict) and isinstance(item, Const):
-        return item.value in container.entries or (False if container.rest is None else None)
+    elif isinstance(container, Dict) and isinstance(key := as_key(item), Const):
+        return key.value in container.entries or (False if container.rest is None else None)
     elif (whole := text(container)) is not None and (part := text(item)) is not None:
         return part in whole
     elif isinstance(container, Seq):

@@ -2,10 +2,11 @@
 
 import libcst as cst
 
-from vmapguard_lint.flow.containers import has_index, set_item
+from vmapguard_lint.flow.containers import forget_order, has_index, set_item
 from vmapguard_lint.flow.events import Spot
+from vmapguard_lint.flow.identity import as_key
 from vmapguard_lint.flow.lattice import join_all, possible_levels, vague
-from vmapguard_lint.flow.library import indexing
+from vmapguard_lint.flow.library import indexing, unresolved
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.protocols import any_item, read_on_host
@@ -48,6 +49,16 @@ def write(m: Machine, node: cst.Subscript, value: Value) -> None:
         read_on_host(m, value, spot, "writing into a numpy array")
 
 
+def delete(m: Machine, node: cst.Subscript) -> None:
+    owner = m.evaluate(node.value)
+    if isinstance(owner, Dict):
+        m.call_method(owner, "pop", Invocation(m.spot(node), (_key(m, node),)))
+    elif isinstance(owner, Seq):
+        forget_order(owner)
+    else:
+        unresolved.forget_state(owner)
+
+
 def get_item(m: Machine, owner: Value, key: Value, spot: Spot) -> Value:
     match owner:
         case Tensor():
@@ -55,8 +66,8 @@ def get_item(m: Machine, owner: Value, key: Value, spot: Spot) -> Value:
         case Seq():
             read_on_host(m, key, spot, f"indexing a {'list' if owner.kind == 'list' else 'tuple'}")
             return _from_sequence(m, owner, key)
-        case Dict() if isinstance(key, Const):
-            return owner.entries.get(key.value) or owner.rest or m.unknown()
+        case Dict() if isinstance(constant := as_key(key), Const):
+            return owner.entries.get(constant.value) or owner.rest or m.unknown()
         case Dict():
             return join_all(owner.members)
         case Instance():
