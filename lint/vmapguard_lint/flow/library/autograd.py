@@ -63,6 +63,7 @@ def _grad(m: Machine, call: Invocation) -> Value:
     cotangents = call.get(2, "grad_outputs", default=NONE)
     m.use(outputs, inputs, cotangents)
     wanted = frozenset().union(*(tensor.sources for tensor in tensors(inputs)))
+    ends = tensors(inputs) if all(tensor.tape for tensor in tensors(inputs)) else []
     if sure_levels(outputs) and not m.context.has(REVERSE):
         _forbid(m, call, "backward", "`torch.autograd.grad` of a batched output")
     elif call.get(7, "is_grads_batched", default=FALSE) == TRUE:
@@ -71,11 +72,11 @@ def _grad(m: Machine, call: Invocation) -> Value:
             "followed back from its outputs" if is_known else "the graph of its outputs is built elsewhere"
         )
         m.note_site(call.spot, "is_grads_batched", is_known, reason)
-        results.run_backward(outputs, Backward(wanted, legacy_at=call.spot))
+        results.run_backward(outputs, Backward(wanted, legacy_at=call.spot), ends)
     elif levels := sure_levels(cotangents) & m.context.mapping:
         is_legacy = any(level.mode is Mode.LEGACY_VMAP for level in levels)
         no_grad = call.get(4, "create_graph", default=FALSE) != TRUE
-        results.run_backward(outputs, Backward(wanted, no_grad, call.spot if is_legacy else None))
+        results.run_backward(outputs, Backward(wanted, no_grad, call.spot if is_legacy else None), ends)
     gradient = results.derive(m, [outputs, cotangents], differentiable=False)
     if call.get(6, "allow_unused", default=FALSE) != FALSE:
         return Seq("tuple", [], m.unknown())

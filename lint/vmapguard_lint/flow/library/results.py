@@ -1,6 +1,7 @@
 """The tensors that operations give: batched and differentiated as their inputs are."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from vmapguard_lint.flow.context import DIFFERENTIATING, Mode
@@ -66,13 +67,29 @@ def rebind(m: Machine, old: Value, new: Value) -> None:
         names.update({name: new for name, value in names.items() if value is old})
 
 
-def run_backward(outputs: Value, backward: Backward) -> None:
-    """Replay every call between the outputs and the sources that the pass wants."""
-    pending, seen = tensors(outputs), set()
+def run_backward(outputs: Value, backward: Backward, ends: Sequence[Tensor] = ()) -> None:
+    """Replay every call between the outputs and the sources that the pass wants, or else the `ends`."""
+    pending, records = tensors(outputs), dict[Record, None]()
     while pending:
         tensor = pending.pop()
         for record in tensor.tape if tensor.sources & backward.wanted else ():
-            if record not in seen:
-                seen.add(record)
-                record.replay(backward)
+            if record not in records:
+                records[record] = None
                 pending += record.inputs
+    needed = _computed_from(ends, records) if ends else records
+    for record in records:
+        if record in needed:
+            record.replay(backward)
+
+
+def _computed_from(ends: Sequence[Tensor], records: Iterable[Record]) -> Collection[Record]:
+    users = defaultdict(list)
+    for record in records:
+        for earlier in (earlier for tensor in record.inputs for earlier in tensor.tape):
+            users[earlier].append(record)
+    pending, found = [record for tensor in ends for record in tensor.tape], set[Record]()
+    while pending:
+        later = users.pop(pending.pop(), [])
+        found.update(later)
+        pending += later
+    return found

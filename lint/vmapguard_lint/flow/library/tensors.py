@@ -28,6 +28,10 @@ _COPIES = frozenset({"clone", "contiguous", "to", "type_as", "float", "double"})
 _ARITHMETIC = listed("add sub mul truediv floordiv mod pow neg pos radd rsub rmul rtruediv rpow")
 _RESIZING = listed("resize resize_as set")
 _WITH_INDICES = frozenset({"max", "min", "median", "nanmedian"})
+_VALUES_AND_INDICES = listed("sort topk kthvalue mode cummax cummin")
+_DISCRETE = frozenset(
+    External(f"torch.{name}") for name in listed("bool uint8 int8 int16 int32 int64 int long")
+)
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__" for name in listed("add sub mul truediv floordiv mod pow and or xor lshift rshift")
 )
@@ -124,6 +128,8 @@ def _result(m: Machine, op: TorchCall, name: str) -> Value:
         tensor = _like_first(tensor, first, spelling, name, given)
     if name in _WITH_INDICES:
         return _extremum(m, tensor, given)
+    if name in _VALUES_AND_INDICES:
+        return _with_indices(m, tensor)
     if name == "where" and len(given.values) == 3:
         return replace(tensor, boolean=_are_masks(given.values))
     if name in ("cat", "concat", "stack") and isinstance(parts := given.get(0, "tensors"), Seq):
@@ -161,6 +167,8 @@ def _like_first(tensor: Tensor, first: Tensor, spelling: Spelling, name: str, gi
         tensor = replace(tensor, boolean=_are_masks(given.values))
     elif not dtypes and (is_moved or name in _KEEP_DTYPE or (spelling.view and name not in _COPIES)):
         tensor = replace(tensor, boolean=first.boolean)
+    if not _DISCRETE.isdisjoint(given.values):
+        tensor = tensor.detached()
     if name in _COPIES or spelling.view:
         tensor = replace(tensor, factory=first.factory)
     stays_opaque = name in ("clone", "detach", "to", "cpu", "cuda")
@@ -180,4 +188,8 @@ def _extremum(m: Machine, tensor: Tensor, given: Invocation) -> Value:
         return tensor
     if not isinstance(second, Const):
         return replace(tensor, opaque=True, shape=None)
-    return Seq("results", [tensor, tensor.detached()], None, m.context)
+    return _with_indices(m, tensor)
+
+
+def _with_indices(m: Machine, values: Tensor) -> Seq:
+    return Seq("results", [values, replace(values.detached(), boolean=False)], None, m.context)
