@@ -50,6 +50,8 @@ class Context:
     """Whether the code around expects a RuntimeError and deals with it."""
     avoided: tuple[str, ...] = ()
     """Patterns of the ops that a `with` block has repaired, or steered torch away from."""
+    is_functionalized: bool = False
+    """Whether `functionalize` takes the in-place ops out before the innermost vmap sees them."""
     is_tentative: bool = False
     """Whether this runs within one of several callables that a variable may hold."""
     seeded: bool = False

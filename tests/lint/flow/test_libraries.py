@@ -166,6 +166,20 @@ PROJECTS = {
                 return Child().run(xs)
         """,
     },
+    "class that is imported only for annotations": {
+        "model.py": "class Model:\n    def one(self, x):\n        return x.nonzero()  # VG103\n",
+        "run.py": """
+            from __future__ import annotations
+            from typing import TYPE_CHECKING
+            import torch
+
+            if TYPE_CHECKING:
+                from model import Model
+
+            def run(model: Model, xs):
+                return torch.vmap(model.one)(xs)
+        """,
+    },
     "import cycle": {
         "a.py": f"import torch\nimport b\nfrom b import g\n\n{FAULT}\nmapped = torch.vmap(g)\n",
         "b.py": "from a import f, missing\nimport a\n\ndef g(x):\n    return a.f(missing(x) + f(x))\n",

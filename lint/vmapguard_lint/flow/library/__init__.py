@@ -32,7 +32,7 @@ from vmapguard_lint.flow.library.registry import MODELS
 from vmapguard_lint.flow.library.transforms import apply_declared_wrapper
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Class, Either, External, Instance, Invocation, Native, Partial
-from vmapguard_lint.flow.values import NUMBER, Const, Dict, Plain, Seq, Tensor, Unknown, Value
+from vmapguard_lint.flow.values import FALSE, NUMBER, Const, Dict, Plain, Seq, Tensor, Unknown, Value
 
 __all__ = [
     "apply_declared_wrapper",
@@ -82,6 +82,8 @@ def external(m: Machine, name: str) -> Value:
         return Native(partial(apply_declared_wrapper, m, name))
     if name in _CONSTANTS:
         return NUMBER
+    if name in ("typing.TYPE_CHECKING", "typing_extensions.TYPE_CHECKING"):
+        return FALSE
     if name.rpartition(".")[2] not in ("experimental", "_src"):
         for pattern, canonical in _SPELLINGS:
             if found := pattern.fullmatch(name):

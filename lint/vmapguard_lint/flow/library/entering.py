@@ -37,6 +37,8 @@ def run_under(
     chain = (*m.context.chain, Step(spot, f"{level.name} {verb} `{name or 'a function'}`"))
     no_grad = m.context.no_grad and level.mode not in REVERSE | {Mode.AUTOGRAD}
     inner = replace(m.context, levels=(*m.context.levels, level), chain=chain, no_grad=no_grad, seeded=False)
+    if level.mode in MAPPING:
+        inner = replace(inner, is_functionalized=False)
     m.last_returns = []
     with m.running(m.frame, inner):
         m.entry_call = call.spot

@@ -40,7 +40,6 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
 @model("torch", "compile")
 @model("torch.jit", "script", "ignore", "unused", "export")
 @model("torch.compiler", "disable", "allow_in_graph")
-@model("torch.func", "functionalize")
 @model("functools", "update_wrapper", "total_ordering")
 @model("typing", "final", "override", "no_type_check")
 @model("typing_extensions", "final", "override")

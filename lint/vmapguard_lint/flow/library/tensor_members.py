@@ -1,6 +1,7 @@
 """The attributes of tensors, and the calls that look only at their metadata or read them on the host."""
 
 import math
+from dataclasses import replace
 
 from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
 from vmapguard_lint.flow.events import AutogradCall, SilentDifference, Spot
@@ -67,6 +68,8 @@ def read(m: Machine, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
 def write(m: Machine, owner: Tensor, name: str, value: Value, spot: Spot) -> None:
     if name == "data" and (owner.levels or is_batched(value)):
         m.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner, value)
+    elif name == "data":
+        results.rebind(m, owner, replace(owner, shape=None))
     elif name == "requires_grad" and value == TRUE and not owner.levels:
         results.rebind(m, owner, factories.as_leaf(owner))
 
@@ -156,11 +159,17 @@ def _is_batched(_: Machine, call: Invocation) -> Value:
 
 @model("torch.jit", "is_scripting", "is_tracing")
 @model("torch.onnx", "is_in_onnx_export")
-def _is_exporting(_: Machine, __: Invocation) -> Value:
-    """Neither TorchScript nor ONNX export runs under vmap."""
+@model("torch", "is_anomaly_enabled")
+def _is_in_special_mode(_: Machine, __: Invocation) -> Value:
+    """Neither TorchScript nor ONNX export runs under vmap, and anomaly mode is only for debugging."""
     return FALSE
 
 
 @model("torch._C", "_are_functorch_transforms_active")
 def _transforms_active(m: Machine, _: Invocation) -> Value:
     return flag(m.context.has(FUNCTORCH_BATCHING) or None)
+
+
+@model("torch._C._functorch", "maybe_current_level", "peek_interpreter_stack")
+def _innermost_transform(m: Machine, _: Invocation) -> Value:
+    return NUMBER if m.context.has(FUNCTORCH_BATCHING) else UNKNOWN  # What matters is that it is not None.

@@ -49,11 +49,17 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
     if spelling is None:
         return unresolved.call(m, given)
     m.use(*given.values)
+    if m.context.is_functionalized and is_in_place(last) and isinstance(first, Tensor):
+        changed = call(m, name.replace(".__i", ".__") if last.endswith("__") else name[:-1], given)
+        results.rebind(m, first, changed)
+        return changed
     if _is_refused(m, name, given) or _reads_a_bound(m, last, given):
         return m.unknown()
     op = TorchCall(spelling, given)
     if effects.report_forward(m, op):
         return m.unknown()
+    if isinstance(out := given.keywords.get("out"), Tensor):  # It is resized to fit.
+        results.rebind(m, out, replace(out, shape=None))
     if is_in_place(last) and isinstance(first, Tensor):
         return _changed_in_place(m, op, first)
     return _result(m, op, last.strip("_"))

@@ -8,7 +8,7 @@ from vmapguard_lint.flow.library import derivatives, dims, mapping
 from vmapguard_lint.flow.library.entering import NO_SITES
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.objects import Invocation, Native, Transformed
+from vmapguard_lint.flow.objects import Invocation, Native, Transformed, Wrapped
 from vmapguard_lint.flow.values import NONE, Const, Value, text
 
 LEGACY_VMAP = "torch.legacy_vmap"
@@ -27,6 +27,11 @@ def _transform(entry: str, m: Machine, call: Invocation) -> Value:
 @model("torch.func", "chunk_vmap")
 def _chunk_vmap(m: Machine, call: Invocation) -> Value:
     return _transform("vmap", m, call)
+
+
+@model("torch.func", "functionalize")
+def _functionalize(_: Machine, call: Invocation) -> Value:
+    return Wrapped(call.get(0, "func"), {"is_functionalized": True})
 
 
 @model(*LEGACY_VMAP.split("."))

@@ -48,6 +48,8 @@ def run_if(m: Machine, node: cst.If) -> bool:
             return run_if(m, node.orelse)
         return node.orelse is None or m.execute(node.orelse.body.body)
 
+    if names.dotted_name(node.test).endswith("TYPE_CHECKING"):  # Annotations need its imports.
+        m.execute([s for s in statements_of(node.body.body) if isinstance(s, (cst.Import, cst.ImportFrom))])
     taken = operators.condition(m, node.test, "`if`", node)
     if taken is None:
         is_rare = bool(m.context.levels) and rare_paths.is_rare(node)
