@@ -90,6 +90,7 @@ class Machine(ABC):
         self.entry_call: Spot | None = None
         """The call through which the innermost transform was entered."""
         self.validates_distributions = True
+        self.has_frozen_parameters = False
         self.avoided: list[str] = []
         """As `Context.avoided`, for settings that stay."""
 

@@ -77,7 +77,8 @@ class Tensor(Data):
     tape: tuple[Record, ...] = ()
     wrapped: bool = False
     """Whether grad or jvp has wrapped it, which hides from torch's Python layer that it is batched."""
-    role: Literal["parameter", "buffer"] | None = None
+    role: Literal["parameter", "buffer", "selection"] | None = None
+    """A selection stands for those of a module's parameters or buffers that have passed a filter."""
     factory: Factory | None = None
     fill: Const | None = None
     """The number in each element of a `linspace` whose ends are equal, as rates of dropout often are."""

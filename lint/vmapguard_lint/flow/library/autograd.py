@@ -43,6 +43,7 @@ def _require_grad(name: str, m: Machine, call: Invocation) -> Value:
     if name == "retain_grad" or not isinstance(tensor, (Tensor, Unknown)):
         return NONE
     if call.get(1, "requires_grad", default=TRUE) != TRUE:
+        m.has_frozen_parameters = True
         changed = tensor.detached() if isinstance(tensor, Tensor) else tensor
     else:
         changed = replace(factories.as_leaf(tensor), opaque=not isinstance(tensor, Tensor) or tensor.opaque)

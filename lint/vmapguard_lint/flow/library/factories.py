@@ -100,9 +100,9 @@ def _unbatched(m: Machine, call: Invocation) -> Value:
 def _parameter(m: Machine, call: Invocation) -> Value:
     data = call.get(0, "data")
     made = results.derive(m, [data], data.shape if isinstance(data, Tensor) else None, differentiable=False)
-    return replace(
-        as_leaf(made) if call.get(1, "requires_grad", default=TRUE) == TRUE else made, role="parameter"
-    )
+    is_trained = call.get(1, "requires_grad", default=TRUE) == TRUE
+    m.has_frozen_parameters |= not is_trained
+    return replace(as_leaf(made) if is_trained else made, role="parameter")
 
 
 def as_leaf(tensor: Tensor | Unknown) -> Tensor:

@@ -47,6 +47,7 @@ def _fresh_state() -> list[Tensor]:
 
 def _call_with_state(m: Machine, module: Value, state: Value, call: Invocation) -> Value:
     m.use(state)
+    state = map_leaves(lambda leaf: m.unknown() if leaf == NONE else leaf, state)  # It turns statistics off.
     parts = modules_of(module)
     saved = [{name: v for name, v in part.attributes.items() if _holds_state(v)} for part in parts]
     for source in state.members if isinstance(state, Seq) else [state]:
@@ -82,7 +83,7 @@ def _swap_by_role(module: Instance, new: Value) -> None:
             return old
         if old.role == (role or "parameter"):
             return _in_place_of(old, new)
-        return old if role else replace(old, maybe=old.maybe | new.maybe)
+        return replace(old, maybe=old.maybe | new.maybe) if role in (None, "selection") else old
 
     module.attributes.update(
         {n: map_leaves(swap, v) for n, v in module.attributes.items() if _holds_state(v)}

@@ -27,6 +27,7 @@ _SEQUENTIAL = "torch.nn.Sequential"
 _LISTS = (_SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList")
 _DICTS = ("torch.nn.ModuleDict", "torch.nn.ParameterDict")
 _STACKS = ("torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
+_PARALLEL = "torch.nn.DataParallel"
 _SETTINGS = ("p", "dropout", "track_running_stats", STATISTICS)
 _HAS_RANDOM_WEIGHTS = re.compile("Linear|Bilinear|Conv|Embedding|RNN|GRU|LSTM|Attention|Transformer")
 _KEEPS_RANK = re.compile("Linear|Conv|Norm|Pool|Dropout|max$|Pad")
@@ -93,7 +94,7 @@ def member(m: Machine, module: Instance, name: str, spot: Spot) -> Value | None:
     if f"{MODULE}.{name}" in MODELS:
         return Partial(External(f"{MODULE}.{name}"), Invocation(spot, (module,)))
     items = module.attributes.get(ITEMS)
-    if name in ("get_submodule", "set_submodule", ITEMS):  # Through these any layer may be changed.
+    if name in ("get_submodule", "set_submodule", "pop", ITEMS):  # Through these any layer may be changed.
         unresolved.forget_state(module)
         return None
     if items is None:
@@ -135,6 +136,8 @@ def _initialise(m: Machine, module: Instance, given: Invocation) -> Value:
         module.attributes["layer"] = m.call(
             External("copy.deepcopy"), given.given(given.get(0, "encoder_layer", "decoder_layer"))
         )
+    elif base == _PARALLEL:
+        module.attributes["module"] = given.get(0, "module")
     elif base in _LISTS:
         module.attributes[ITEMS] = _listed(m, module, base, given)
     elif _HAS_RANDOM_WEIGHTS.search(base) or "Norm" in base or "PReLU" in base:
@@ -181,6 +184,8 @@ def _forward(m: Machine, module: Instance, given: Invocation) -> Value:
         return value if items.rest is None else join(value, m.call(items.rest, given.given(value)))
     if base in _STACKS and "layer" in module.attributes:
         return m.call(module.attributes["layer"], given.given(*given.positional))
+    if base == _PARALLEL and "module" in module.attributes:
+        return m.call(module.attributes["module"], given)
     if base == "torch.nn.Identity":
         return given.get(0, "input")
     if base == MODULE and isinstance(module.cls, External):  # Known only from an annotation.

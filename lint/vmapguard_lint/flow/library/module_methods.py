@@ -50,8 +50,9 @@ def _load_vector(m: Machine, call: Invocation) -> Value:
 
 
 @model(MODULE, "requires_grad_")
-def _set_requires_grad(_: Machine, call: Invocation) -> Value:
+def _set_requires_grad(m: Machine, call: Invocation) -> Value:
     for part in modules_of(call.get(0)) if call.get(1, "requires_grad", default=TRUE) != TRUE else ():
+        m.has_frozen_parameters = True
         frozen = {name: t for name, t in part.attributes.items() if isinstance(t, Tensor) and t.role}
         part.attributes.update({name: replace(t, sources=frozenset()) for name, t in frozen.items()})
     return call.get(0)

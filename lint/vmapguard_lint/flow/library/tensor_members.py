@@ -53,7 +53,9 @@ def read(m: Machine, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
     if name == "data":
         return _data(m, owner, spot)
     if name in _VIEWS:
-        shape = owner.shape if name.islower() else owner.shape and (None,) * len(owner.shape)
+        shape = owner.shape
+        if shape and not name.islower():
+            shape = (*shape[:-2], *shape[:-3:-1]) if name.startswith("m") else shape[::-1]
         return results.derive(m, [owner], shape, boolean=owner.boolean)
     if owner.opaque and name in ("items", "values", "keys", "get"):
         return Partial(External(f"builtins.dict.{name}"), Invocation(spot, (Dict({}, owner),)))
@@ -70,7 +72,9 @@ def write(m: Machine, owner: Tensor, name: str, value: Value, spot: Spot) -> Non
         m.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner, value)
     elif name == "data":
         results.rebind(m, owner, replace(owner, shape=None))
-    elif name == "requires_grad" and value == TRUE and not owner.levels:
+    elif name == "requires_grad" and value != TRUE:
+        m.has_frozen_parameters = True
+    elif name == "requires_grad" and not owner.levels:
         results.rebind(m, owner, factories.as_leaf(owner))
 
 
@@ -99,7 +103,10 @@ def _autograd_flag(m: Machine, tensor: Tensor, name: str, spot: Spot) -> Value:
     is_hidden = any(level.mode is Mode.VMAP for level in tensor.levels)
     if is_hidden and not m.context.has(DIFFERENTIATING) and (tensor.sources or tensor.opaque):
         m.emit(SilentDifference(spot=spot, kind="autograd flag", operation=f"`.{name}`"), tensor)
-    return NUMBER if name == "requires_grad" else OTHER
+    if name == "grad_fn":
+        return OTHER
+    is_own_parameter = tensor.role == "parameter" and tensor.sources and not (tensor.tape or m.context.levels)
+    return TRUE if is_own_parameter and not m.has_frozen_parameters else NUMBER
 
 
 def _data(m: Machine, tensor: Tensor, spot: Spot) -> Value:

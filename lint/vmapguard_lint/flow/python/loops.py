@@ -7,14 +7,14 @@ from functools import partial
 import libcst as cst
 
 from vmapguard_lint.flow.containers import extend, set_item
-from vmapguard_lint.flow.lattice import advance, join_all
+from vmapguard_lint.flow.lattice import advance, join_all, map_leaves, tensors
 from vmapguard_lint.flow.machine import Exits, Machine
 from vmapguard_lint.flow.objects import Scope
 from vmapguard_lint.flow.protocols import items_of
 from vmapguard_lint.flow.python import operators
 from vmapguard_lint.flow.python.assignments import assign
 from vmapguard_lint.flow.python.branches import merge
-from vmapguard_lint.flow.values import Dict, Seq, Value
+from vmapguard_lint.flow.values import Dict, Seq, Tensor, Value
 
 MAX_UNROLLED = 24
 MAX_SURE_PASSES = 5
@@ -128,6 +128,10 @@ def _repeat(m: Machine, body: Callable[[], bool]) -> bool:
     return True
 
 
+def _selected(leaf: Value) -> Value:
+    return replace(leaf, role="selection") if isinstance(leaf, Tensor) and leaf.role else leaf
+
+
 def _comprehend(m: Machine, first: cst.CompFor, produce: Callable[[], None]) -> None:
     def run_clause(clause: cst.CompFor | None) -> None:
         if clause is None:
@@ -138,6 +142,8 @@ def _comprehend(m: Machine, first: cst.CompFor, produce: Callable[[], None]) -> 
             answers = []
             for check in clause.ifs:
                 answers.append(False if False in answers else operators.condition(m, check.test, "`if`"))
+            if None in answers and any(tensor.role for tensor in tensors(item)):
+                assign(m, clause.target, map_leaves(_selected, item))
             is_sure = index < len(source.items) and None not in answers
             if False not in answers:
                 with m.within(guesses=m.context.guesses if is_sure else m.guess()):
