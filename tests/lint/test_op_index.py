@@ -29,6 +29,7 @@ RULES = [
     'torch.library.impl("a::clip", "FuncTorchBatched", rule)',
     "torch.ops.a.clip.default.py_impl(torch._C.DispatchKey.FuncTorchBatched)(rule)",
     "from pytest_vmapguard import batching\nbatching.register_pointwise(torch.ops.a.clip)",
+    'for key in ("CPU", "FuncTorchBatched"):\n    torch.library.impl("a::clip", key, rule)',
     'for name in ["clip"]:\n    torch.library.register_vmap(f"a::{name}", rule)',
 ]
 

@@ -44,6 +44,8 @@ POINTWISE = [
     "z = y\nfor c in (1.0, 0.5):\n    z = z * x + c\nreturn z",
     "return F.mse_loss(x, y, reduction='none')",
     "z = torch.complex(x, y)\nreturn z.real * z.imag",
+    "out = x.clone()\nout[~(x > 0) & (y > 0)] = 1\nreturn out",
+    "if x.numel() == 0:\n    return x.clone()\nreturn x * y",
 ]
 NOT_POINTWISE = [
     "return x.abs().cumsum(-1) + y",

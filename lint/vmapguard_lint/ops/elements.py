@@ -31,7 +31,7 @@ class Elements:
     cause: Spot | None = None
     """From `MOVED` on, the expression that is to blame."""
     is_mask: bool = False
-    """Whether it is the very result of a comparison."""
+    """Whether it is a comparison, or made of some with `&`, `|` and `~`."""
 
 
 CONSTANT = Elements(Kind.CONSTANT)

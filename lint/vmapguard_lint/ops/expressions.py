@@ -62,7 +62,8 @@ class Expressions:
         self.reading.computes |= any(value.inputs for value in values)
         if isinstance(operator, cst.MatrixMultiply | cst.MatrixMultiplyAssign):
             return self._noted(elements.mixed(values, self._spot(node)))
-        return combined(values)
+        is_logical = isinstance(operator, cst.BitAnd | cst.BitOr | cst.BitInvert)
+        return replace(combined(values), is_mask=is_logical and all(value.is_mask for value in values))
 
     def assign(self, target: cst.BaseExpression, value: Elements, source: cst.CSTNode | None = None) -> None:
         match target:
@@ -109,6 +110,8 @@ class Expressions:
             case cst.UnaryOperation(operator, operand):
                 return self.operation(node, operator, [operand])
             case cst.Comparison(_, [cst.ComparisonTarget(cst.Is() | cst.IsNot())]):
+                return CONSTANT
+            case cst.Comparison() if forms.tests_for_no_elements(node):
                 return CONSTANT
             case cst.Comparison(left, rest):
                 answer = self.operation(node, rest[0].operator, [left, *(each.comparator for each in rest)])

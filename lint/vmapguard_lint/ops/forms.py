@@ -41,6 +41,14 @@ def makes_a_scalar(name: str, call: cst.Call) -> bool:
     return False
 
 
+def tests_for_no_elements(node: cst.Comparison) -> bool:
+    """As `x.numel() == 0` does, which cannot change any element."""
+    match node.left, node.comparisons:
+        case cst.Call(cst.Attribute(attr=cst.Name("numel"))), [cst.ComparisonTarget(_, cst.Integer("0"))]:
+            return True
+    return False
+
+
 def neighbours_read(target: cst.BaseExpression, source: cst.BaseExpression) -> list[cst.Subscript]:
     """The reads such as `y[i - 1]` in what is assigned to `out[i]`."""
     written = _names_used_as_index(target, offset=False)

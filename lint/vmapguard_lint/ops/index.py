@@ -38,7 +38,7 @@ class CustomOp:
         """True also where a registration that cannot be read may be for this op."""
         found = self.index.registrations(*words.VMAP_REGISTRARS, *words.VMAP_KEYS)
         return any(
-            r.is_vmap_rule and (r.op == self.name if r.op else self._may_reach(r.scope)) for r in found
+            r.may_be_vmap_rule and (r.op == self.name if r.op else self._may_reach(r.scope)) for r in found
         )
 
     @property

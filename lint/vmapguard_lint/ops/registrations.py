@@ -29,6 +29,11 @@ class Registration:
         return self.key in words.VMAP_KEYS
 
     @property
+    def may_be_vmap_rule(self) -> bool:
+        is_hidden = self.key is None and self.op is not None and self.scope.module.mentions(*words.VMAP_KEYS)
+        return self.is_vmap_rule or is_hidden
+
+    @property
     def computes_the_result(self) -> bool:
         return not self.is_vmap_rule and not (self.key or "").lower().startswith(
             ("meta", "auto", "functional")
