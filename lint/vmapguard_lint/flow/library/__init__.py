@@ -21,6 +21,7 @@ from vmapguard_lint.flow.library import (
     introspection,
     layers,
     managers,
+    pytrees,
     stdlib,
     strings,
     tensor_members,
@@ -45,6 +46,7 @@ __all__ = [
     "functional_call",
     "introspection",
     "managers",
+    "pytrees",
 ]
 
 _PACKAGES = frozenset({"torch", "functorch", "numpy", "scipy", "jax", "math", "functools", "typing"})

@@ -1,5 +1,6 @@
 """`torch.ops`, the project's custom ops, and its `autograd.Function`s."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from pytest_vmapguard.catalog import Outcome
 from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, REVERSE, Context, Level, Mode
 from vmapguard_lint.flow.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
 from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known, lineage
-from vmapguard_lint.flow.lattice import map_leaves, sure_levels
+from vmapguard_lint.flow.lattice import join, map_leaves, sure_levels
 from vmapguard_lint.flow.library import results, tensors
 from vmapguard_lint.flow.library.registry import model
 from vmapguard_lint.flow.machine import Machine
@@ -107,10 +108,12 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
         return m.unknown()
     ctx = Instance(External(_CONTEXT), m.context)
     output: Value = replace(results.derive(m, call.values, differentiable=False), opaque=True)
-    if generated == TRUE or not m.context.mapping:  # `forward` sees the arguments as they are.
-        undifferentiated = tuple(level for level in m.context.levels if level.mode not in DIFFERENTIATING)
-        with m.within(no_grad=True, levels=undifferentiated):
+    sees_arguments = generated == TRUE or not m.context.mapping  # A rule of its own takes the batch off.
+    undifferentiated = tuple(level for level in m.context.levels if level.mode not in DIFFERENTIATING)
+    with m.within(no_grad=True, levels=undifferentiated) if sees_arguments else nullcontext():
+        if sees_arguments:
             output = m.call_method(cls, "forward", _untracked(call))
+        if sees_arguments or m.context.levels[-1].mode in REVERSE:
             m.call_method(
                 cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)
             )
@@ -136,13 +139,14 @@ def _run_backward(
     """A Function's own `backward` gets batched gradients."""
     if backward.legacy_at is not None:
         return
-    level, step = (
-        Level(Mode.VMAP, "the backward pass"),
-        Step(call.spot, f"`{cls.name}.backward` gets batched gradients"),
+    step = Step(call.spot, f"`{cls.name}.backward` gets batched gradients")
+    running = then.levels if then.mapping else ()
+    if any(level.mode is Mode.JACREV and level in backward.wanted for level in then.levels):
+        running += (Level(Mode.VMAP, "jacrev", "error"),)
+    inner = replace(
+        then, levels=running or (Level(Mode.VMAP, "the backward pass"),), chain=(*then.chain, step)
     )
-    levels = then.mapping or frozenset({level})
-    gradient = Tensor(levels=levels, maybe=levels, origin=step)
-    inner = replace(then, levels=then.levels if then.mapping else (level,), chain=(*then.chain, step))
+    gradient = Tensor(levels=inner.mapping, maybe=inner.mapping, origin=step)
     with m.running(m.frame, inner):
         m.call_method(cls, "backward", Invocation(call.spot, (ctx, gradient), rest=gradient))
 
@@ -161,6 +165,7 @@ def _cond(m: Machine, call: Invocation) -> Value:
     operands = call.get(3, "operands", default=Seq("tuple", []))
     if not isinstance(operands, Seq):
         return m.unknown()
-    for branch in (call.get(1, "true_fn"), call.get(2, "false_fn")):
-        m.call(branch, Invocation(call.spot, tuple(operands.items), rest=operands.rest))
-    return replace(results.derive(m, [call.get(0, "pred")]), maybe=m.context.mapping, opaque=True)
+    arguments = Invocation(call.spot, tuple(operands.items), rest=operands.rest)
+    either = join(m.call(call.get(1, "true_fn"), arguments), m.call(call.get(2, "false_fn"), arguments))
+    inputs = [call.get(0, "pred"), either if isinstance(either, Tensor) else NONE]
+    return replace(results.derive(m, inputs, differentiable=False), maybe=m.context.mapping, opaque=True)

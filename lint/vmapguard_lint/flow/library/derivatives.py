@@ -76,6 +76,14 @@ def _jvp(m: Machine, call: Invocation) -> Value:
     )
 
 
+@model("torch.func", "linearize")
+def _linearize(m: Machine, call: Invocation) -> Value:
+    output = m.call(call.get(0, "func"), call.without(1))
+    level = Level(Mode.JVP, "linearize")
+    linear = Native(lambda tangents: _derivative(m, level, output, Seq("tuple", tangents.values), True))
+    return Seq("tuple", [output, linear])
+
+
 def track(m: Machine, value: Value, level: Level, is_differentiated: bool) -> Value:
     """An argument as the function under a differentiating transform sees it."""
 

@@ -54,7 +54,7 @@ def pair_up(dims: Value, value: Value, change: Callable[[Value, Value], Value]) 
 
 
 def _pair_sequences(dims: Seq, value: Seq, change: Callable[[Value, Value], Value]) -> Value:
-    if {dims.kind, value.kind} == {"list", "tuple"}:
+    if {dims.kind, value.kind} == {"list", "tuple"} or (value.cls and not dims.cls and not dims.rest):
         raise Misfit(f"has {_named(dims)} where there is {_named(value)}")
     wanted, found = len(dims.items), len(value.items)
     if (dims.rest is None and found > wanted) or (value.rest is None and wanted > found):
@@ -88,7 +88,7 @@ def _pair_dicts(dims: Dict, value: Dict, change: Callable[[Value, Value], Value]
 
 def _named(value: Value) -> str:
     if isinstance(value, Seq):
-        return "a list" if value.kind == "list" else "a tuple"
+        return f"a `{value.cls.name}`" if value.cls else "a list" if value.kind == "list" else "a tuple"
     return "a dict" if isinstance(value, Dict) else "a single value"
 
 

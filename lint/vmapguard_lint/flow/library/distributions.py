@@ -15,6 +15,7 @@ from vmapguard_lint.flow.values import FALSE, NONE, TRUE, Tensor, Value
 _PACKAGE = "torch.distributions"
 _WRAPPERS = (f"{_PACKAGE}.Independent", f"{_PACKAGE}.TransformedDistribution")
 _MIXTURE = f"{_PACKAGE}.MixtureSameFamily"
+_LOCATED = (f"{_PACKAGE}.Normal", f"{_PACKAGE}.Laplace")
 _STATISTICS = listed("mean mode stddev variance loc scale probs logits")
 
 
@@ -37,7 +38,7 @@ def member(m: Machine, distribution: Instance, name: str) -> Value | None:
     if name == "expand":
         return Native(lambda _: distribution)
     if name in _STATISTICS:
-        return _statistic(m, built)
+        return _statistic(m, base, built, name)
     if base == _MIXTURE and name == "sample":
         return m.attribute(built.get(0, "mixture_distribution"), name, built.spot)
     if base in _WRAPPERS:
@@ -45,9 +46,12 @@ def member(m: Machine, distribution: Instance, name: str) -> Value | None:
         is_passed_on = name in ("sample", "rsample") or (
             base == _WRAPPERS[0] and name in ("log_prob", "entropy")
         )
-        return m.attribute(inner, name, built.spot) if is_passed_on else None
+        if is_passed_on:
+            return m.attribute(inner, name, built.spot)
     spelling = m.catalog.spelling(f"{base}.{name}")
-    return Native(lambda call: _run(m, TorchCall(spelling, call, built))) if spelling else None
+    if spelling is not None:
+        return Native(lambda call: _run(m, TorchCall(spelling, call, built)))
+    return Native(partial(_density, m)) if name == "log_prob" else None
 
 
 @model(f"{_PACKAGE}.Distribution", "set_default_validate_args")
@@ -81,12 +85,20 @@ def _run(m: Machine, op: TorchCall) -> Value:
         return m.unknown()
     tensor = tensors.result_of(m, op, op.values)
     if op.constructor and op.spelling.name.endswith("entropy"):
-        tensor = replace(tensor, levels=_statistic(m, op.constructor).levels)
+        base = op.spelling.name.rpartition(".")[0]
+        tensor = replace(tensor, levels=_statistic(m, base, op.constructor, "entropy").levels)
     return tensors.packed(m, op.spelling, tensor)
 
 
-def _statistic(m: Machine, built: Invocation) -> Tensor:
+def _density(m: Machine, call: Invocation) -> Value:
+    """Of a distribution that the catalog lacks. It is batched at least where its argument is."""
+    return replace(results.derive(m, call.values), maybe=m.context.mapping)
+
+
+def _statistic(m: Machine, base: str, built: Invocation, name: str) -> Tensor:
     """It need not depend on every parameter, so it is surely batched only where all of them are."""
     parameters = built.without(0, "validate_args").values
+    if base in _LOCATED:
+        parameters = [built.get(0, "loc") if name in ("loc", "mean", "mode") else built.get(1, "scale")]
     tensor = replace(results.derive(m, parameters), maybe=m.context.mapping)
     return replace(tensor, levels=tensor.levels.intersection(*map(sure_levels, parameters)))

@@ -53,7 +53,10 @@ def _like(name: str, m: Machine, call: Invocation) -> Value:
     if not isinstance(made, Tensor):
         return made
     if "rand" in name:  # With randomness="same" there is one draw for all samples.
-        made = replace(made, levels=frozenset(lv for lv in made.levels if lv.randomness == "different"))
+        levels = frozenset(level for level in made.levels if level.randomness == "different")
+        made = replace(
+            made, levels=levels, maybe=frozenset(lv for lv in made.maybe if lv.randomness != "same")
+        )
     known = template if isinstance(template, Tensor) else Tensor()
     made = replace(made.detached(), shape=known.shape, factory=_factory(m, call))
     return _finished(made, call, known.boolean)

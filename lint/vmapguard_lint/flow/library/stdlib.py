@@ -216,25 +216,3 @@ def _copy(name: str, m: Machine, given: Invocation) -> Value:
         duplicate if name == "deepcopy" or isinstance(original, Instance) else lambda v: v, original
     )
     return replace(copied, born=m.context) if isinstance(copied, (Seq, Dict)) else copied
-
-
-@model("pytree", "tree_map")
-def _tree_map(m: Machine, given: Invocation) -> Value:
-    others = [join_all(leaves(tree)) for tree in given.positional[2:]]
-
-    def change(leaf: Value) -> Value:
-        result = m.call(given.get(0, "func"), given.given(leaf, *others))
-        is_tree = not isinstance(leaf, Tensor) or leaf.opaque
-        return (
-            (replace(result, opaque=True, shape=None) if isinstance(result, Tensor) else m.unknown())
-            if is_tree
-            else result
-        )
-
-    return map_leaves(change, given.get(1, "tree"))
-
-
-@named_model("pytree", "tree_leaves", "tree_flatten")
-def _tree_leaves(name: str, m: Machine, given: Invocation) -> Value:
-    found = Seq("list", [], join_all(leaves(given.get(0, "tree"))), m.context)
-    return found if name == "tree_leaves" else Seq("tuple", [found, m.unknown()])
