@@ -135,6 +135,7 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         tape=tuple(dict.fromkeys(a.tape + b.tape)),
         wrapped=a.wrapped and b.wrapped,
         role=a.role if a.role == b.role else None,
+        module=a.module if a.module is b.module else None,
         factory=a.factory if a.factory is b.factory else None,
     )
 

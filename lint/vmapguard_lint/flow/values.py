@@ -14,7 +14,7 @@ from vmapguard_lint.flow.context import NO_LEVELS, OUTSIDE, Context, Levels
 from vmapguard_lint.flow.events import Escape, Spot, Step
 
 if TYPE_CHECKING:
-    from vmapguard_lint.flow.objects import Class
+    from vmapguard_lint.flow.objects import Class, Instance
 
 Shape = tuple[int | None, ...]
 
@@ -79,6 +79,8 @@ class Tensor(Data):
     """Whether grad or jvp has wrapped it, which hides from torch's Python layer that it is batched."""
     role: Literal["parameter", "buffer", "selection"] | None = None
     """A selection stands for those of a module's parameters or buffers that have passed a filter."""
+    module: Instance | None = None
+    """The one for whose parameters or buffers it stands."""
     factory: Factory | None = None
     fill: Const | None = None
     """The number in each element of a `linspace` whose ends are equal, as rates of dropout often are."""

@@ -90,8 +90,10 @@ def function_apply(m: Machine, cls: Class) -> Value | None:
 
 def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
     m.use(*call.values)
-    if not m.context.has(FUNCTORCH_BATCHING):
-        return m.unknown()
+    ctx = Instance(External(_CONTEXT), m.context)
+    tracked = results.derive(m, call.values, replay=partial(_run_backward, m, cls, ctx, call, m.context))
+    if not m.context.has(FUNCTORCH_BATCHING):  # A vmap may still batch its backward pass.
+        return replace(tracked, opaque=True) if tracked.sources and not m.context.levels else m.unknown()
     generated = find_member(cls, "generate_vmap_rule") or FALSE
     has_rule = generated != FALSE or find_member(cls, "vmap") is not None
     if find_member(cls, "setup_context") is None or (m.context.has(_VMAPS) and not has_rule):
@@ -106,7 +108,6 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
             )
             m.emit(event, *call.values)
         return m.unknown()
-    ctx = Instance(External(_CONTEXT), m.context)
     output: Value = replace(results.derive(m, call.values, differentiable=False), opaque=True)
     sees_arguments = generated == TRUE or not m.context.mapping  # A rule of its own takes the batch off.
     undifferentiated = tuple(level for level in m.context.levels if level.mode not in DIFFERENTIATING)
@@ -117,7 +118,7 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
             m.call_method(
                 cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)
             )
-    tracked = results.derive(m, call.values, replay=partial(_run_backward, m, cls, ctx, call, m.context))
+    _run_jvp(m, cls, ctx, call)
     return map_leaves(
         lambda v: replace(v, sources=tracked.sources, tape=tracked.tape) if isinstance(v, Tensor) else v,
         output,
@@ -131,6 +132,21 @@ def _untracked(call: Invocation) -> Invocation:
         )
 
     return replace(call, positional=tuple(map_leaves(bare, value) for value in call.positional))
+
+
+def _run_jvp(m: Machine, cls: Class, ctx: Instance, call: Invocation) -> None:
+    """Under jacfwd, a Function's own `jvp` gets batched tangents."""
+    forward, batch = m.context.levels[-1], Level(Mode.VMAP, "jacfwd")
+    if forward.mode is not Mode.JACFWD or find_member(cls, "jvp") is None:
+        return
+    step = Step(call.spot, f"`{cls.name}.jvp` gets batched tangents")
+    with m.within(levels=(*m.context.levels[:-1], batch), chain=(*m.context.chain, step)):
+        tangent = Tensor(levels=frozenset({batch}), maybe=m.context.mapping, origin=step)
+        given = [
+            tangent if isinstance(v, Tensor) and forward in v.sources else m.unknown()
+            for v in call.positional
+        ]
+        m.call_method(cls, "jvp", Invocation(call.spot, (ctx, *given), rest=call.rest and m.unknown()))
 
 
 def _run_backward(

@@ -8,7 +8,7 @@ from vmapguard_lint.flow.library.module_methods import modules_of
 from vmapguard_lint.flow.library.registry import model, named_model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Instance, Invocation, Native
-from vmapguard_lint.flow.protocols import any_item
+from vmapguard_lint.flow.protocols import any_item, items_of
 from vmapguard_lint.flow.values import NONE, Const, Data, Dict, Seq, Tensor, Value
 
 
@@ -26,7 +26,9 @@ def _functional_call(m: Machine, call: Invocation) -> Value:
 
 @model("torch.func", "stack_module_state")
 def _stack_module_state(m: Machine, call: Invocation) -> Value:
-    return Seq("tuple", [Dict({}, tensor, m.context) for tensor in _fresh_state()])
+    first = next(iter(items_of(m, call.get(0, "models"), call.spot).members), None)
+    module = first if isinstance(first, Instance) else None
+    return Seq("tuple", [Dict({}, replace(tensor, module=module), m.context) for tensor in _fresh_state()])
 
 
 @named_model("torch.func", "make_functional", "make_functional_with_buffers", "combine_state_for_ensemble")
@@ -55,8 +57,7 @@ def _call_with_state(m: Machine, module: Value, state: Value, call: Invocation) 
         for path, tensor in named.items():
             _swap_by_path(m, module, str(path), tensor, call)
         for unnamed in leaves(source.rest or Seq("tuple", []) if isinstance(source, Dict) else source):
-            for part in parts:
-                _swap_by_role(part, unnamed)
+            _swap_unnamed(parts, unnamed)
     try:
         return m.call(module, call)
     finally:
@@ -70,8 +71,19 @@ def _holds_state(value: Value) -> bool:
 
 def _in_place_of(old: Tensor, new: Value) -> Tensor:
     if isinstance(new, Tensor):
-        return replace(new, shape=old.shape, role=old.role, opaque=False, boolean=old.boolean)
+        return replace(new, shape=old.shape, role=old.role, module=None, opaque=False, boolean=old.boolean)
     return replace(old, maybe=new.maybe) if isinstance(new, Data) else old
+
+
+def _swap_unnamed(parts: list[Instance], new: Value) -> None:
+    """The state of one submodule, or of a module of another class, replaces only some of the whole."""
+    if parts and isinstance(new, Tensor) and new.module is not None:
+        if new.module in parts:
+            parts = modules_of(new.module)
+        elif new.module.cls != parts[0].cls:
+            new = replace(new, role="selection")
+    for part in parts:
+        _swap_by_role(part, new)
 
 
 def _swap_by_role(module: Instance, new: Value) -> None:

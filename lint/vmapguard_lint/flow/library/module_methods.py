@@ -22,6 +22,7 @@ def state_of(m: Machine, module: Value, role: str | None) -> Tensor:
     held = [t for part in modules_of(module) for t in tensors(*part.attributes.values()) if t.role]
     common = join_all(t for t in held if role in (None, t.role))
     known = common if isinstance(common, Tensor) else Tensor(maybe=m.context.mapping)
+    known = replace(known, module=module if isinstance(module, Instance) else None)
     return replace(known, shape=None, role="parameter" if role == "parameter" else "buffer" if role else None)
 
 

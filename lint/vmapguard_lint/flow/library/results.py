@@ -33,6 +33,7 @@ def derive(
         tape=(Record(tracked, replay),) if tracked else (),
         wrapped=bool(context.levels) and context.levels[-1].mode in DIFFERENTIATING,
         role=found[0].role if found else None,
+        module=found[0].module if found else None,
     )
 
 
