@@ -88,10 +88,10 @@ def test_conftest_runs_before_torch_and_its_fallbacks_are_seen(suite):
 @pytest.mark.parametrize(
     ("args", "settings", "failed", "listed"),
     [
-        (("-p", "vmapguard"), "", {"test_legacy", "test_modern"}, True),
-        (("-p", "vmapguard", "--vmapguard-legacy=warn"), "", {"test_modern"}, True),
-        (("-p", "vmapguard"), 'legacy-mode = "off"', {"test_modern"}, False),
-        (("--vmapguard=warn", "--vmapguard-legacy=fail"), "", {"test_legacy"}, True),
+        (("-p", "vmapguard"), "", ["test_legacy", "test_modern"], True),
+        (("-p", "vmapguard", "--vmapguard-legacy=warn"), "", ["test_modern"], True),
+        (("-p", "vmapguard"), 'legacy-mode = "off"', ["test_modern"], False),
+        (("--vmapguard=warn", "--vmapguard-legacy=fail"), "", ["test_legacy"], True),
     ],
     ids=str,
 )
@@ -99,7 +99,7 @@ def test_legacy_vmap_has_its_own_mode(suite, args, settings, failed, listed):
     suite.tests("def test_legacy(): legacy()\ndef test_modern(): slow()")
     suite.configure(settings)
     result = suite.run(*args)
-    assert failures(result) == failed
+    assert failures(result) == set(failed)
     assert ("aten::gelu_backward" in result.text) == listed
 
 
