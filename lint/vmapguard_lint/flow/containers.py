@@ -1,11 +1,13 @@
 """Changing lists, dicts and objects, where the change may not be sure to happen."""
 
+from dataclasses import replace
+
 from vmapguard_lint.flow.events import Escape, Spot
 from vmapguard_lint.flow.identity import as_key
-from vmapguard_lint.flow.lattice import join_all
+from vmapguard_lint.flow.lattice import join_all, map_leaves, tensors
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Instance
-from vmapguard_lint.flow.values import Const, Dict, Seq, Value, integer
+from vmapguard_lint.flow.values import Const, Dict, Seq, Tensor, Value, integer
 
 MAX_ITEMS = 64
 
@@ -25,6 +27,15 @@ def forget_order(target: Seq | Dict, *added: Value) -> None:
         target.items = []
     else:
         target.entries = {}
+
+
+def selected(value: Value) -> Value:
+    """A member of a collection after a filter, which no longer stands for all of a module's state."""
+    if not any(tensor.role for tensor in tensors(value)):
+        return value
+    return map_leaves(
+        lambda v: replace(v, role="selection") if isinstance(v, Tensor) and v.role else v, value
+    )
 
 
 def extend(m: Machine, target: Seq, more: Seq, spot: Spot) -> None:

@@ -63,7 +63,7 @@ def _grad(m: Machine, call: Invocation) -> Value:
     outputs, inputs = call.get(0, "outputs"), call.get(1, "inputs")
     cotangents = call.get(2, "grad_outputs", default=NONE)
     m.use(outputs, inputs, cotangents)
-    wanted = frozenset().union(*(tensor.sources for tensor in tensors(inputs)))
+    wanted = frozenset().union(*(tensor.sources for tensor in tensors(inputs) if tensor.role != "selection"))
     ends = tensors(inputs) if all(tensor.tape for tensor in tensors(inputs)) else []
     if sure_levels(outputs) and not m.context.has(REVERSE):
         _forbid(m, call, "backward", "`torch.autograd.grad` of a batched output")

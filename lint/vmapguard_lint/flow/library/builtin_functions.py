@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vmapguard_lint.flow.containers import selected
 from vmapguard_lint.flow.lattice import join_all, vague
 from vmapguard_lint.flow.library import layers, tensors
 from vmapguard_lint.flow.library.registry import model, named_model
@@ -195,8 +196,8 @@ def _map(m: Machine, call: Invocation) -> Value:
 @model("builtins", "filter")
 def _filter(m: Machine, call: Invocation) -> Value:
     item, keep = any_item(m, call.get(1), call.spot), call.get(0)
-    truth(m, item if keep == NONE else m.call(keep, call.given(item)), call.spot, "`filter`")
-    return Seq("iterator", [], item)
+    is_kept = truth(m, item if keep == NONE else m.call(keep, call.given(item)), call.spot, "`filter`")
+    return Seq("iterator", [], item if is_kept else selected(item))
 
 
 @model("builtins", "reversed")

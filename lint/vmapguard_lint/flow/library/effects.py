@@ -12,7 +12,18 @@ from vmapguard_lint.flow.lattice import leaves, possible_levels, sure_levels, te
 from vmapguard_lint.flow.library import remedies
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import External, Invocation
-from vmapguard_lint.flow.values import NUMBER, TEXT, UNKNOWN, Backward, Const, Seq, Tensor, Unknown, Value
+from vmapguard_lint.flow.values import (
+    FALSE,
+    NUMBER,
+    TEXT,
+    UNKNOWN,
+    Backward,
+    Const,
+    Seq,
+    Tensor,
+    Unknown,
+    Value,
+)
 
 Sources = frozenset[object]
 OWN_STATISTICS = Tensor(role="buffer")
@@ -90,11 +101,18 @@ def is_random(op: TorchCall) -> bool | None:
 
 
 def _picks_plain_attention(op: TorchCall, effect: Effect) -> bool:
-    """The fused kernel needs values as wide as the queries, and the catalog knows no sizes."""
+    """The fused kernel needs sizes that fit one another and a plain mask, and the catalog knows no sizes."""
     if "flash_attention" not in (effect.op or "") or not op.spelling.name.endswith("dot_product_attention"):
         return False
-    widths = {t.shape[-1] for t in tensors(op.call.get(0, "query"), op.call.get(2, "value")) if t.shape}
-    return len(widths - {None}) > 1
+    mask = op.call.get(3, "attn_mask")
+    needs_gradient = isinstance(mask, Tensor) and mask.sources and (mask.wrapped or not mask.levels)
+    if needs_gradient or (isinstance(mask, Tensor) and mask.rank not in (None, 2, 4)):
+        return True
+    shapes = [
+        t.shape for t in tensors(op.call.get(0, "query"), op.call.get(2, "value")) if t.shape and t.rank == 4
+    ]
+    alike = (0, 1, 3) if op.call.get(None, "enable_gqa", default=FALSE) == FALSE else (0, 3)
+    return any(len({shape[axis] for shape in shapes} - {None}) > 1 for axis in alike)
 
 
 def _forward_effects(context: Context, op: TorchCall) -> Iterator[tuple[Level, Effect]]:

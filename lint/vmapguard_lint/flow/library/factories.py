@@ -99,7 +99,13 @@ def _unbatched(m: Machine, call: Invocation) -> Value:
     return replace(results.derive(m, call.without(1).values, differentiable=False), levels=frozenset())
 
 
-@model("torch.nn", "Parameter", "Buffer")
+@model("torch.nn", "Buffer")
+def _buffer(m: Machine, call: Invocation) -> Value:
+    data = call.get(0, "data")
+    return replace(data if isinstance(data, Tensor) else results.derive(m, [data]), role="buffer")
+
+
+@model("torch.nn", "Parameter")
 def _parameter(m: Machine, call: Invocation) -> Value:
     data = call.get(0, "data")
     made = results.derive(m, [data], data.shape if isinstance(data, Tensor) else None, differentiable=False)

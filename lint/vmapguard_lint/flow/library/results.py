@@ -32,9 +32,14 @@ def derive(
         sources=frozenset().union(*(t.sources for t in tracked)),
         tape=(Record(tracked, replay),) if tracked else (),
         wrapped=bool(context.levels) and context.levels[-1].mode in DIFFERENTIATING,
-        role=found[0].role if found else None,
+        role=found[0].role if found and _passes_on_role(m, found[0]) else None,
         module=found[0].module if found else None,
     )
+
+
+def _passes_on_role(m: Machine, tensor: Tensor) -> bool:
+    """What a module computes from one of its own parameters while it is built is a plain attribute."""
+    return tensor.module is not None or m.frame.function is None or m.frame.function.name != "__init__"
 
 
 def drawn(m: Machine, tensor: Tensor, spot: Spot, surely: bool) -> Tensor:

@@ -15,7 +15,7 @@ from vmapguard_lint.flow.protocols import read_on_host
 from vmapguard_lint.flow.values import NONE, NUMBER, OTHER, TEXT, Const, Seq, Shape, Tensor, Value
 
 # These take only a shape, a dtype or a device from their other arguments.
-_FOLLOW_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
+_FOLLOW_FIRST = frozenset({"to", "type", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
 _EACH_ON_ITS_OWN = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
 _MASKS_FROM_MASKS = listed(
     "and or xor invert rand ror rxor bitwise_and bitwise_or bitwise_xor bitwise_not mul add maximum minimum"
@@ -132,6 +132,8 @@ def _result(m: Machine, op: TorchCall, name: str) -> Value:
     tensor = result_of(m, op, inputs, _shape(spelling, name, given))
     if isinstance(first, Tensor):
         tensor = _like_first(tensor, first, spelling, name, given)
+    if name == "type":
+        return tensor if len(given.values) > 1 else OTHER
     if name in _WITH_INDICES:
         return _extremum(m, tensor, given)
     if name in _VALUES_AND_INDICES:

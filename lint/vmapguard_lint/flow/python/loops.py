@@ -6,15 +6,15 @@ from functools import partial
 
 import libcst as cst
 
-from vmapguard_lint.flow.containers import extend, set_item
-from vmapguard_lint.flow.lattice import advance, join_all, map_leaves, tensors
+from vmapguard_lint.flow.containers import extend, selected, set_item
+from vmapguard_lint.flow.lattice import advance, join_all
 from vmapguard_lint.flow.machine import Exits, Machine
 from vmapguard_lint.flow.objects import Scope
 from vmapguard_lint.flow.protocols import items_of
 from vmapguard_lint.flow.python import operators
 from vmapguard_lint.flow.python.assignments import assign
 from vmapguard_lint.flow.python.branches import merge
-from vmapguard_lint.flow.values import Dict, Seq, Tensor, Value
+from vmapguard_lint.flow.values import Dict, Seq, Value
 
 MAX_UNROLLED = 24
 MAX_SURE_PASSES = 5
@@ -32,6 +32,8 @@ def run_for(m: Machine, node: cst.For) -> bool:
         return source.rest is None or _repeat(m, partial(one_pass, source.rest))
 
     source = _source(m, node.iter)
+    if source.rest is not None and any(isinstance(statement, cst.If) for statement in node.body.body):
+        source.rest = selected(source.rest)
     return _run_loop(m, passes, node.orelse)
 
 
@@ -65,20 +67,24 @@ def leave(m: Machine, node: cst.Break | cst.Continue) -> bool:
 
 
 def sequence_comprehension(m: Machine, node: cst.ListComp | cst.SetComp | cst.GeneratorExp) -> Value:
+    def produce(is_filtered: bool) -> None:
+        item = m.evaluate(node.elt)
+        extend(m, result, Seq("list", [selected(item) if is_filtered else item]), m.spot(node))
+
     result = Seq("list", [], None, m.context)
     if not isinstance(node, cst.ListComp):
         result.kind = "set" if isinstance(node, cst.SetComp) else "iterator"
-    _comprehend(m, node.for_in, lambda: extend(m, result, Seq("list", [m.evaluate(node.elt)]), m.spot(node)))
+    _comprehend(m, node.for_in, produce)
     return result
 
 
 def dict_comprehension(m: Machine, node: cst.DictComp) -> Value:
+    def produce(is_filtered: bool) -> None:
+        key, value = m.evaluate(node.key), m.evaluate(node.value)
+        set_item(m, result, key, selected(value) if is_filtered else value, m.spot(node))
+
     result = Dict({}, None, m.context)
-    _comprehend(
-        m,
-        node.for_in,
-        lambda: set_item(m, result, m.evaluate(node.key), m.evaluate(node.value), m.spot(node)),
-    )
+    _comprehend(m, node.for_in, produce)
     return result
 
 
@@ -128,31 +134,25 @@ def _repeat(m: Machine, body: Callable[[], bool]) -> bool:
     return True
 
 
-def _selected(leaf: Value) -> Value:
-    return replace(leaf, role="selection") if isinstance(leaf, Tensor) and leaf.role else leaf
-
-
-def _comprehend(m: Machine, first: cst.CompFor, produce: Callable[[], None]) -> None:
-    def run_clause(clause: cst.CompFor | None) -> None:
+def _comprehend(m: Machine, first: cst.CompFor, produce: Callable[[bool], None]) -> None:
+    def run_clause(clause: cst.CompFor | None, is_filtered: bool) -> None:
         if clause is None:
-            return produce()
+            return produce(is_filtered)
         source = _source(m, clause.iter)
         for index, item in enumerate(source.members):
             assign(m, clause.target, item)
             answers = []
             for check in clause.ifs:
                 answers.append(False if False in answers else operators.condition(m, check.test, "`if`"))
-            if None in answers and any(tensor.role for tensor in tensors(item)):
-                assign(m, clause.target, map_leaves(_selected, item))
             is_sure = index < len(source.items) and None not in answers
             if False not in answers:
                 with m.within(guesses=m.context.guesses if is_sure else m.guess()):
-                    run_clause(clause.inner_for_in)
+                    run_clause(clause.inner_for_in, is_filtered or None in answers)
         return None
 
     frame, outer = m.frame, m.frame.scope
     frame.scope = Scope(outer.module, "function", outer, m.context)
     try:
-        run_clause(first)
+        run_clause(first, is_filtered=False)
     finally:
         frame.scope = outer

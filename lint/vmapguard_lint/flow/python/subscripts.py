@@ -2,7 +2,7 @@
 
 import libcst as cst
 
-from vmapguard_lint.flow.containers import forget_order, has_index, set_item
+from vmapguard_lint.flow.containers import forget_order, has_index, selected, set_item
 from vmapguard_lint.flow.events import Spot
 from vmapguard_lint.flow.identity import as_key
 from vmapguard_lint.flow.lattice import join_all, possible_levels, vague
@@ -108,7 +108,8 @@ def _from_sequence(m: Machine, sequence: Seq, key: Value) -> Value:
         span = key.span
         if span is not None and sequence.rest is None:
             return Seq(sequence.kind, sequence.items[span], None, m.context)
-        return Seq(sequence.kind, [], join_all(sequence.members) if sequence.members else None, m.context)
+        rest = selected(join_all(sequence.members)) if sequence.members else None
+        return Seq(sequence.kind, [], rest, m.context)
     index = integer(key)
     if index is not None and has_index(sequence, index):
         return sequence.items[index]
