@@ -2,14 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import distributions
 from torch.distributions import constraints
 
-from catalog_generator.samples import Arguments, Sample, Source, function_sample, method_sample
+from catalog_generator.samples import (
+    CONSTRUCTOR,
+    Arguments,
+    Operands,
+    Sample,
+    Source,
+    function_sample,
+    method_sample,
+    unpack,
+)
 
 SIZE = 3
 DRAWS = ("sample", "rsample")
@@ -26,6 +35,7 @@ def sources() -> Iterator[tuple[str, Source]]:
             yield spelling, functools.partial(_constructions, spelling, cls)
             for method in (*DRAWS, *OF_A_VALUE, "entropy"):
                 yield f"{spelling}.{method}", functools.partial(_calls, cls, method)
+            yield f"{spelling}.kl_divergence", functools.partial(_divergences, cls)
 
 
 def _constructions(spelling: str, cls: type) -> list[Sample]:
@@ -41,6 +51,18 @@ def _calls(cls: type, method: str) -> Iterator[Sample]:
             )
         else:
             yield method_sample(cls, constructor, method, Arguments())
+
+
+def _divergences(cls: type) -> Iterator[Sample]:
+    """From a fixed distribution of the same class. torch picks the formula by class, as for a method."""
+    for constructor in _constructor_arguments(cls):
+        fixed = cls(**constructor.kwargs)
+
+        def prepare(operands: Operands, fixed: Any = fixed) -> Callable[[], Any]:
+            varied = cls(**unpack(operands, CONSTRUCTOR)[1])
+            return functools.partial(distributions.kl_divergence, varied, fixed)
+
+        yield Sample(constructor.operands(CONSTRUCTOR), prepare)
 
 
 def _constructor_arguments(cls: type) -> Iterator[Arguments]:

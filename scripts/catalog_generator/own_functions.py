@@ -135,6 +135,10 @@ FUNCTIONS: dict[str, Callable[[], list[A]]] = {
     "nn.functional.gumbel_softmax": lambda: [*_unary(), A(real(3, 4), hard=True)],
     "nn.functional.affine_grid": lambda: [A(real(1, 2, 3), [1, 1, 3, 3], align_corners=False)],
     "nn.functional.fold": lambda: [A(real(1, 4, 4), 3, 2), A(real(4, 4), 3, 2)],
+    # To one element, these compute a mean instead.
+    "nn.functional.adaptive_avg_pool1d": lambda: pooled(1, 1),
+    "nn.functional.adaptive_avg_pool2d": lambda: [*pooled(2, 1), *pooled(2, (1, 1))],
+    "nn.functional.adaptive_avg_pool3d": lambda: [*pooled(3, 1), *pooled(3, (1, 1, 1))],
     "nn.functional.lp_pool1d": lambda: pooled(1, 2.0, 2),
     "nn.functional.lp_pool2d": lambda: pooled(2, 2.0, 2),
     "nn.functional.lp_pool3d": lambda: pooled(3, 2.0, 2),

@@ -20,6 +20,10 @@ def _unpool(rank: int) -> list[tuple[A, A]]:
     return [(A(2), A(*pool(*arguments.args))) for arguments in pooled(rank)]
 
 
+def _global_pool(rank: int) -> list[tuple[A, A]]:
+    return [(A(size), arguments) for size in (1, (1,) * rank) for arguments in pooled(rank)]
+
+
 def _recurrent() -> list[tuple[A, A]]:
     return [(A(3, 4, *layers), A(real(*shape))) for layers in ((), (2,)) for shape in ((2, 3), (2, 2, 3))]
 
@@ -52,6 +56,9 @@ MODULES: dict[str, Callable[[], list[tuple[A, A]]]] = {
     "MaxUnpool1d": lambda: _unpool(1),
     "MaxUnpool2d": lambda: _unpool(2),
     "MaxUnpool3d": lambda: _unpool(3),
+    "AdaptiveAvgPool1d": lambda: _global_pool(1),
+    "AdaptiveAvgPool2d": lambda: _global_pool(2),
+    "AdaptiveAvgPool3d": lambda: _global_pool(3),
     "AdaptiveLogSoftmaxWithLoss": lambda: [(A(4, 3, [1], div_value=2.0), A(real(3, 4), index(3)))],
     "RNN GRU LSTM": _recurrent,
     "FractionalMaxPool2d": lambda: [(A(2, output_size=2), arguments) for arguments in pooled(2)],

@@ -49,9 +49,11 @@ class Context:
     errors_caught: bool = False
     """Whether the code around expects a RuntimeError and deals with it."""
     avoided: tuple[str, ...] = ()
-    """Patterns of the ops that a `with` block has repaired, or steered torch away from."""
+    """Patterns of the ops that a `with` block has repaired, or that torch is steered away from."""
     is_functionalized: bool = False
     """Whether `functionalize` takes the in-place ops out before the innermost vmap sees them."""
+    is_traced: bool = False
+    """Whether Dynamo traces this code, as it does under `torch.compile` and in flex attention."""
     is_tentative: bool = False
     """Whether this runs within one of several callables that a variable may hold."""
     seeded: bool = False

@@ -1,6 +1,7 @@
 """Small programs, what the linter says of them, and what happens when they run."""
 
 import re
+import runpy
 import traceback
 import warnings
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def run(folder, source):
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         try:
-            exec(compile(source, str(path), "exec"), {"__name__": __name__})
+            runpy.run_path(str(path), run_name="program")
         except Exception as raised:
             frames = traceback.extract_tb(raised.__traceback__)
             error, rows = raised, tuple(frame.lineno for frame in frames if frame.filename == str(path))

@@ -25,6 +25,28 @@ UNCALLED = {
             def one(self, x):
                 return x if self.linear(x).sum() > 0 else -x  # VG101
     """,
+    "methods that subclasses fill in": """
+        import abc
+
+        class Operator(abc.ABC):
+            @abc.abstractmethod
+            def on_vector(self, vector):
+                'Apply it.'
+
+            def on_row(self, row): ...
+
+            def on_matrix(self, matrix):
+                return vmap(self.on_vector)(matrix), vmap(lambda row: self.on_row(row))(matrix)
+    """,
+    "score_mod, which loops only if it is not compiled": """
+        from torch.nn.attention.flex_attention import flex_attention
+
+        def eager(q):
+            return flex_attention(q, q, q, lambda score, b, h, i, j: (score + 1).clamp_(0, 1))  # VG201
+
+        def fused(q):
+            return torch.compile(flex_attention)(q, q, q, lambda score, b, h, i, j: (score + 1).clamp_(0, 1))
+    """,
     "decorated function": """
         @vmap
         def clip(x, other: torch.Tensor, limit):

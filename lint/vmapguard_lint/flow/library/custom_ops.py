@@ -11,7 +11,7 @@ from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, REV
 from vmapguard_lint.flow.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
 from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known, lineage
 from vmapguard_lint.flow.lattice import join, map_leaves, sure_levels
-from vmapguard_lint.flow.library import results, tensors
+from vmapguard_lint.flow.library import remedies, results, tensors
 from vmapguard_lint.flow.library.registry import model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Class, External, Instance, Invocation, Native
@@ -72,7 +72,8 @@ def _call_custom(m: Machine, op: CustomOp, call: Invocation) -> Value:
     returns_tensors = bool(op.returns) and all(kind == "Tensor" for kind in op.returns or ())
     # Only autograd splits a composite op into its parts before vmap sees it.
     is_split = m.context.has(DIFFERENTIATING) and op.is_composite
-    if sure_levels(*call.values) & m.context.mapping and not op.has_vmap_rule and not is_split:
+    is_served = op.has_vmap_rule or is_split or remedies.is_avoided(m, m.context, op.name)
+    if sure_levels(*call.values) & m.context.mapping and not is_served:
         can_loop = not op.mutated and (returns_tensors or op.returns is None)
         declared = op.declaration.call
         definition = Step(Spot(declared.scope.module, declared.node), f"`{op.name}` is defined here")
@@ -97,7 +98,7 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
     generated = find_member(cls, "generate_vmap_rule") or FALSE
     has_rule = generated != FALSE or find_member(cls, "vmap") is not None
     if find_member(cls, "setup_context") is None or (m.context.has(_VMAPS) and not has_rule):
-        if not cls.is_altered:
+        if not (cls.is_altered or m.context.is_traced):  # Dynamo follows `forward` itself.
             lacks_context = find_member(cls, "setup_context") is None
             classes = (ancestor for ancestor in lineage(cls) if isinstance(ancestor, Class))
             event = FunctionApply(

@@ -63,7 +63,16 @@ def _set_default_validation(m: Machine, call: Invocation) -> Value:
 @model(_PACKAGE, "kl_divergence")
 @model(f"{_PACKAGE}.kl", "kl_divergence")
 def _divergence(m: Machine, call: Invocation) -> Value:
-    built = [side.constructor for side in call.values if isinstance(side, Instance) and side.constructor]
+    p, q = call.get(0, "p"), call.get(1, "q")
+    if isinstance(p, Instance) and isinstance(q, Instance) and isinstance(p.cls, External) and p.cls == q.cls:
+        spelling = m.catalog.spelling(f"{p.cls.name}.kl_divergence")
+        if (
+            spelling
+            and p.constructor
+            and effects.report_forward(m, TorchCall(spelling, call.given(), p.constructor))
+        ):
+            return m.unknown()
+    built = [side.constructor for side in (p, q) if isinstance(side, Instance) and side.constructor]
     tensor = results.derive(m, [value for side in built for value in side.values])
     return replace(tensor, maybe=m.context.mapping)
 

@@ -13,6 +13,7 @@ from vmapguard_lint.flow.values import NONE, Tensor, Value
 
 _MODULE = "torch.nn.attention.flex_attention"
 _MASK_ARGUMENTS, _SCORE_ARGUMENTS = 4, 5
+_EVERY_OP = "::"
 
 
 @named_model(_MODULE, "create_block_mask", "create_nested_block_mask", "create_mask")
@@ -30,7 +31,10 @@ def _create_mask(entry: str, m: Machine, call: Invocation) -> Value:
 def _flex_attention(m: Machine, call: Invocation) -> Value:
     function = call.get(3, "score_mod", default=NONE)
     if function != NONE:
-        _run(m, Transformed("flex_attention", function, call), _SCORE_ARGUMENTS)
+        # Compiled, it becomes a part of one kernel, and no op in it loops.
+        avoided = (_EVERY_OP,) if m.context.is_traced else m.context.avoided
+        with m.within(is_traced=True, avoided=avoided):
+            _run(m, Transformed("flex_attention", function, call), _SCORE_ARGUMENTS)
     return replace(results.derive(m, call.positional[:3]), opaque=True)
 
 

@@ -16,11 +16,15 @@ _ANY_OP = "aten::"
 _REGISTRARS = ("register_vmap", "repair", "repaired", "FuncTorchBatched")
 
 
+def is_avoided(m: Machine, context: Context, op: str) -> bool:
+    return any(re.search(pattern, op) for pattern in (*context.avoided, *m.avoided))
+
+
 def is_mended(m: Machine, context: Context, effect: Effect) -> bool:
     if effect.cause not in (None, Cause.NO_RULE):
         return False
     op = effect.op or _ANY_OP
-    if any(re.search(pattern, op) for pattern in (*context.avoided, *m.avoided)):
+    if is_avoided(m, context, op):
         return True
     named = re.compile(rf"""aten(::|\.){re.escape(op.removeprefix(_ANY_OP).partition(".")[0])}\b""")
     return op != _ANY_OP and any(

@@ -37,7 +37,6 @@ def call(m: Machine, name: str, given: Invocation) -> Value:
     return unresolved.call(m, given)
 
 
-@model("torch", "compile")
 @model("torch.jit", "script", "ignore", "unused", "export")
 @model("torch.compiler", "disable", "allow_in_graph")
 @model("functools", "update_wrapper", "total_ordering")

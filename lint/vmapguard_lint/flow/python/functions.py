@@ -148,8 +148,25 @@ def _run(
     if frame.yields is not None or getattr(node, "asynchronous", None):
         m.last_returns = []
         return frame.yields or m.unknown()
-    results = [value for value, _ in frame.returns] + [NONE] * falls_off
+    results = [value for value, _ in frame.returns] + [NONE] * (falls_off and not _is_placeholder(function))
     return join_all(results) if results else m.unknown()
+
+
+def _is_placeholder(function: Function) -> bool:
+    """A method that does nothing, as an abstract one or a protocol's, stands for those that override it."""
+    if function.owner is None or isinstance(function.node, cst.Lambda):
+        return False
+    lines = function.node.body.body
+    parts = (
+        part
+        for line in lines
+        for part in (line.body if isinstance(line, cst.SimpleStatementLine) else [line])
+    )
+    return all(
+        isinstance(part, cst.Pass)
+        or (isinstance(part, cst.Expr) and isinstance(part.value, (cst.Ellipsis, cst.SimpleString)))
+        for part in parts
+    )
 
 
 def _bind(m: Machine, function: Function, call: Invocation) -> dict[str, Value]:
