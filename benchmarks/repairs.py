@@ -32,6 +32,8 @@ COMMON = """
 """
 # Not batched, as the parameters of a layer are not.
 SHARED = {"b_hh", "b_ih", "bias", "i2", "q", "w_hh", "w_ih", "weight", "window"}
+# With fewer distinct samples, the processor learns their masks and indices by heart.
+DISTINCT = 64
 SETTINGS = {
     "small, 64": (4, 64),
     "small, 1024": (4, 1024),
@@ -57,10 +59,10 @@ def speed_up(function, make_arguments, names=(), seconds=0.1):
 
 
 def op_speed_up(name, side, batch):
-    op, samples = ops.find(name), [CASES[name](side) for _ in range(16)]
+    op, samples = ops.find(name), [CASES[name](side) for _ in range(DISTINCT)]
     first = samples[0]
     batched = [key for key, value in first.items() if isinstance(value, torch.Tensor) and key not in SHARED]
-    tensors = [torch.stack([sample[key] for sample in samples] * (batch // 16)) for key in batched]
+    tensors = [torch.stack([sample[key] for sample in samples] * (batch // DISTINCT)) for key in batched]
     mapped = torch.vmap(lambda *rows: op(**first | dict(zip(batched, rows, strict=True))))
     if ops.schema(name).is_mutable:
         return speed_up(mapped, lambda: (tensors[0].clone(), *tensors[1:]), [name])

@@ -79,7 +79,7 @@ class Call:
     def folded(self, name: str) -> Tensor:
         """The stacked argument, with the batch merged into a sample's first dim."""
         stacked = self.stacked(name)
-        if _is_channels_last(stacked):
+        if is_channels_last(stacked):
             # Kernels hand this layout on to their outputs, so a copy must keep it.
             return stacked.movedim(2, -1).flatten(0, 1).movedim(-1, 1)
         return stacked.flatten(0, 1)
@@ -180,13 +180,11 @@ def _as_if_stacked(output: Tensor) -> Tensor:
     """The loop stacks its results, and code after it may rely on that layout, as `view` does."""
     output = output.resolve_conj()
     return (
-        output.movedim(2, -1).contiguous().movedim(-1, 2)
-        if _is_channels_last(output)
-        else output.contiguous()
+        output.movedim(2, -1).contiguous().movedim(-1, 2) if is_channels_last(output) else output.contiguous()
     )
 
 
-def _is_channels_last(stacked: Tensor) -> bool:
+def is_channels_last(stacked: Tensor) -> bool:
     """Whether each sample is a batch of images or volumes in that memory format, and in no other."""
     if stacked.dim() not in (5, 6) or stacked.is_contiguous() or stacked.shape[0] == 0:
         return False

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, Rule, map_outputs, require
+from pytest_vmapguard.batching.call import Call, Rule, is_channels_last, map_outputs, require
 from pytest_vmapguard.batching.pointwise import pointwise
 from pytest_vmapguard.dispatch import batch_rules, ops
 
@@ -124,6 +124,8 @@ def chunked(rule: Rule, by: str | None = None) -> Rule:
         # With fewer samples a piece, the rule's own overhead would be as large as the loop's.
         step = max(8, budget // row)
         if call.signature.in_place and batch_rules.is_differentiated(call.tensors()):
+            return rule(call)
+        if any(is_channels_last(call[name]) for name in call.batched):  # `cat` would lose the layout.
             return rule(call)
         pieces = zip(*(call[name].split(step) for name in call.batched), strict=True)
         results = [rule(call.with_batched(**dict(zip(call.batched, each, strict=True)))) for each in pieces]

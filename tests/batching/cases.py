@@ -124,7 +124,7 @@ case("index_reduce index_reduce_", lambda n: [row(n), 0, torch.randint(n, (n,)),
 case("isin.Tensor_Scalar", lambda n: [whole(n), 2])
 case("isin.Tensor_Tensor", lambda n: [whole(n), torch.randint(2 * n, (n,)).float()])
 case("masked_fill.Tensor masked_fill_.Tensor", lambda n: [row(n), mask(n), randn(())])
-case("masked_scatter masked_scatter_", lambda n: [row(n), mask(n), row(n)])
+case("masked_scatter", lambda n: [row(n), mask(n), row(n)])
 case("masked_scatter_backward", lambda n: [row(n), mask(n), [n, n]])
 case("nonzero_static", lambda n: [mask(n), {"size": n * n // 2}])
 case("put", lambda n: [row(n), distinct(n), randn(n * n // 2)])

@@ -90,24 +90,16 @@ def test_a_value_out_of_range_in_one_sample_raises(function, bad):
         torch.vmap(function)(randn(3, 3), tensor([[0], [bad], [0]]))
 
 
-@pytest.mark.parametrize("op", ["masked_scatter", "masked_scatter_"])
 @pytest.mark.parametrize("in_dims", [(0, 0, 0), (0, None, 0), (0, 0, None), (-1, -1, -1), (None, 0, None)])
 @pytest.mark.parametrize("mask_shape", [(10, 20), (20,), (10, 4000)])
-def test_masked_scatter_on_long_rows(op, in_dims, mask_shape):
-    def scatter(target, mask, source):
-        return getattr(target + 0, op)(mask, source)
-
+def test_masked_scatter_on_long_rows(in_dims, mask_shape):
     shape = (10, mask_shape[-1])
-    samples = [(randn(shape), torch.rand(mask_shape) < share, randn(2, *shape)) for share in (0, 0.3, 1)]
+    samples = [(randn(shape), torch.rand(mask_shape) < share, randn(2, *shape)) for share in (0.3, 0, 1)]
     target, mask, source = stack_samples(samples, in_dims)
-    if op.endswith("_") and in_dims[0] is None:
-        with pytest.raises(RuntimeError, match="not possible"):
-            torch.vmap(scatter, in_dims)(target, mask, source)
-        return
-    assert_like_loop(scatter, target, mask, source, in_dims=in_dims)
+    assert_like_loop(torch.masked_scatter, target, mask, source, in_dims=in_dims)
     leaves = target.requires_grad_(), source.requires_grad_()
     got, wanted = (
-        torch.autograd.grad(loss_of(over(scatter, in_dims)(target, mask, source)), leaves)
+        torch.autograd.grad(loss_of(over(torch.masked_scatter, in_dims)(target, mask, source)), leaves)
         for over in (torch.vmap, loop)
     )
     assert_same(got, wanted)

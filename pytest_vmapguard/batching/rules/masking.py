@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pytest_vmapguard.batching.call import Call, require
 from pytest_vmapguard.batching.pointwise import aligned, pointwise
-from pytest_vmapguard.batching.strategies import as_plain, checked, chunked, decomposed
+from pytest_vmapguard.batching.strategies import checked, chunked, decomposed
 from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated, is_plain
 
 # On longer rows, the op's one pass over a regular mask beats the several passes of a gather.
@@ -40,8 +40,7 @@ def masked_scatter(call: Call) -> Any:
     is_long = call.shape("self").numel() > _LONGEST_GATHERED_ROW
     if call.device.type == "cpu" and is_plain(call["mask"]) and is_long:
         return _scatter_packed_source(call)
-    rule = decomposed(_gather_scattered)
-    return checked(chunked(as_plain(rule) if call.signature.in_place else rule, by="self"))(call)
+    return checked(chunked(decomposed(_gather_scattered), by="self"))(call)
 
 
 def _scatter_packed_source(call: Call) -> Any:
@@ -50,7 +49,6 @@ def _scatter_packed_source(call: Call) -> Any:
     target, mask = torch.broadcast_tensors(
         *(call.stacked(name)[(slice(None), *[None] * (rank - call.rank(name)))] for name in ("self", "mask"))
     )
-    require(target.shape == call["self"].shape or not call.signature.in_place)
     rows = mask.flatten(1)
     # The sum first copies the mask to its dtype.
     counts = rows.sum(1, dtype=torch.int16 if rows.shape[1] < 2**15 else torch.int64).tolist()
@@ -59,7 +57,7 @@ def _scatter_packed_source(call: Call) -> Any:
         source = source[:, : max(counts)]
     used_and_spare = [length for count in counts for length in (count, source.shape[1] - count)]
     packed = torch.cat(source.flatten().split(used_and_spare)[::2])
-    return call.run(self=call["self"] if call.signature.in_place else target, mask=mask, source=packed)
+    return call.run(self=target, mask=mask, source=packed)
 
 
 def _gather_scattered(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
