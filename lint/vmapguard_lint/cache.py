@@ -100,8 +100,17 @@ def _outcome(findings: list[Any], sites: list[Any]) -> Outcome:
     )
 
 
-def _finding(span: Any, code: str, message: str, help: str, function: str, *nested: Any) -> Finding:
-    chain, origin, fix, definitions = nested
+def _finding(
+    span: Any,
+    code: str,
+    message: str,
+    help: str,
+    function: str,
+    chain: Any,
+    origin: Any,
+    fix: Any,
+    definitions: Any,
+) -> Finding:
     chain, definitions = (tuple(_note(*note) for note in notes) for notes in (chain, definitions))
     fix = fix and Fix(fix[0], tuple(Edit(*edit) for edit in fix[1]), fix[2])
     return Finding(

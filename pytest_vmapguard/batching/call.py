@@ -72,6 +72,11 @@ class Call:
         tensor: Tensor = self[name]
         return tensor if name in self.batched else tensor.expand(self.size, *tensor.shape)
 
+    def at_rank(self, name: str, rank: int) -> Tensor:
+        """The stacked argument, with dims put in after the batch so that a sample has at least `rank`."""
+        missing = rank - self.rank(name)
+        return self.stacked(name)[(slice(None), *[None] * missing)] if missing > 0 else self.stacked(name)
+
     def flat(self, name: str) -> Tensor:
         """The stacked argument, with each sample flattened."""
         return self.stacked(name).reshape(self.size, self.shape(name).numel())

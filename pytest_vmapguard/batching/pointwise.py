@@ -106,7 +106,7 @@ def aligned(call: Call) -> dict[str, Tensor]:
     for name in call.batched:
         if ranks[name] < rank:
             require(not call.writes(name))
-            tensors[name] = tensors[name][(slice(None), *[None] * (rank - ranks[name]))]
+            tensors[name] = call.at_rank(name, rank)
     return tensors
 
 

@@ -16,9 +16,14 @@ def lineage(cls: Value) -> list[Value]:
     return cls.lineage
 
 
+def own_classes(cls: Value) -> list[Class]:
+    """The part of the lineage that the project defines."""
+    return [ancestor for ancestor in lineage(cls) if isinstance(ancestor, Class)]
+
+
 def find_member(cls: Value, name: str, after: Scope | None = None) -> Value | None:
     """What the project's classes define under this name; with `after`, what `super()` finds there."""
-    bodies = [ancestor.body for ancestor in lineage(cls) if isinstance(ancestor, Class)]
+    bodies = [ancestor.body for ancestor in own_classes(cls)]
     if after is not None:
         bodies = bodies[bodies.index(after) + 1 :] if after in bodies else []
     return next((force(body.names[name]) for body in bodies if name in body.names), None)
@@ -41,5 +46,4 @@ def is_fully_known(cls: Value) -> bool:
 
 def all_fields(cls: Class) -> list[str]:
     """The annotated names of a dataclass or a named tuple, inherited ones first."""
-    ancestors = (ancestor for ancestor in reversed(lineage(cls)) if isinstance(ancestor, Class))
-    return list(dict.fromkeys(name for ancestor in ancestors for name in ancestor.fields))
+    return list(dict.fromkeys(name for ancestor in reversed(own_classes(cls)) for name in ancestor.fields))

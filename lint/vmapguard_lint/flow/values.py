@@ -168,5 +168,10 @@ def flag(answer: bool | None) -> Value:
     return NUMBER if answer is None else Const(answer)
 
 
+def any_of(answers: set[bool | None]) -> bool | None:
+    """Whether any answer is true, where None is one that is not known."""
+    return True if True in answers else None if None in answers else False
+
+
 def is_batched(value: Value) -> bool:
     return isinstance(value, Tensor) and bool(value.levels)

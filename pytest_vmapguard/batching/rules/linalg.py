@@ -59,9 +59,8 @@ def trilinear(call: Call) -> Any:
 def ldl_solve(call: Call) -> Any:
     require(call.rank("LD") == call.rank("pivots") + 1 and min(call.rank("LD"), call.rank("B")) >= 2)
     rank = max(call.rank("LD"), call.rank("B"))
-    factor, right = ((slice(None), *[None] * (rank - call.rank(name))) for name in ("LD", "B"))
     return call.run(
-        LD=call.stacked("LD")[factor], pivots=call.stacked("pivots")[factor], B=call.stacked("B")[right]
+        LD=call.at_rank("LD", rank), pivots=call.at_rank("pivots", rank - 1), B=call.at_rank("B", rank)
     )
 
 

@@ -29,7 +29,7 @@ def _unreduce(call: Call, shape: tuple[int, ...]) -> Tensor:
 
 
 def _soft_margin_inputs(call: Call) -> dict[str, Any]:
-    target = call.stacked("target")[(slice(None), *[None] * (call.rank("self") - call.rank("target")))]
+    target = call.at_rank("target", call.rank("self"))
     require(call.rank("self") >= call.rank("target") and call["self"].dtype == target.dtype)
     return {"self": call.stacked("self"), "target": target, "reduction": _NONE}
 

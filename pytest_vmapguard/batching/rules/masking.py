@@ -46,9 +46,7 @@ def masked_scatter(call: Call) -> Any:
 def _scatter_packed_source(call: Call) -> Any:
     """One call serves the batch if the elements that each sample takes of its source lie end to end."""
     rank = max(call.rank("self"), call.rank("mask"))
-    target, mask = torch.broadcast_tensors(
-        *(call.stacked(name)[(slice(None), *[None] * (rank - call.rank(name)))] for name in ("self", "mask"))
-    )
+    target, mask = torch.broadcast_tensors(call.at_rank("self", rank), call.at_rank("mask", rank))
     rows = mask.flatten(1)
     # The sum first copies the mask to its dtype.
     counts = rows.sum(1, dtype=torch.int16 if rows.shape[1] < 2**15 else torch.int64).tolist()

@@ -9,7 +9,7 @@ import libcst as cst
 from pytest_vmapguard.catalog import Outcome
 from vmapguard_lint.flow.context import DIFFERENTIATING, FUNCTORCH_BATCHING, REVERSE, Context, Level, Mode
 from vmapguard_lint.flow.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
-from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known, lineage
+from vmapguard_lint.flow.hierarchy import external_bases, find_member, is_fully_known, own_classes
 from vmapguard_lint.flow.lattice import join, map_leaves, sure_levels
 from vmapguard_lint.flow.library import remedies, results, tensors
 from vmapguard_lint.flow.library.registry import model
@@ -100,12 +100,11 @@ def _apply(m: Machine, cls: Class, call: Invocation) -> Value:
     if find_member(cls, "setup_context") is None or (m.context.has(_VMAPS) and not has_rule):
         if not (cls.is_altered or m.context.is_traced):  # Dynamo follows `forward` itself.
             lacks_context = find_member(cls, "setup_context") is None
-            classes = (ancestor for ancestor in lineage(cls) if isinstance(ancestor, Class))
             event = FunctionApply(
                 spot=call.spot,
                 name=cls.name,
                 lacks="setup_context" if lacks_context else "vmap",
-                definitions=tuple(Step(c.spot, f"`{c.name}` is defined here") for c in classes),
+                definitions=tuple(Step(c.spot, f"`{c.name}` is defined here") for c in own_classes(cls)),
             )
             m.emit(event, *call.values)
         return m.unknown()

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from vmapguard_lint.flow.hierarchy import all_fields, find_member, lineage
+from vmapguard_lint.flow.hierarchy import all_fields, find_member, own_classes
 from vmapguard_lint.flow.library.registry import model
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Class, Instance, Invocation, Native, Wrapped
@@ -11,14 +11,13 @@ from vmapguard_lint.flow.values import NONE, Const, Dict, Plain, Value
 
 def given_to(m: Machine, cls: Class, call: Invocation) -> dict[str, Value]:
     """The value of each field after this call of the constructor."""
-    by_keyword = {name for c in lineage(cls) if isinstance(c, Class) for name in c.keyword_fields}
-    positional = [name for name in all_fields(cls) if name not in by_keyword]
+    fields = all_fields(cls)
+    by_keyword = {name for c in own_classes(cls) for name in c.keyword_fields}
+    positional = [name for name in fields if name not in by_keyword]
     values = {}
-    for name in all_fields(cls):
-        index, default = (
-            None if name in by_keyword else positional.index(name),
-            find_member(cls, name) or m.unknown(),
-        )
+    for name in fields:
+        index = None if name in by_keyword else positional.index(name)
+        default = find_member(cls, name) or m.unknown()
         value = call.get(index, name, default=default) if call.is_complete else call.get(index, name)
         is_factory = value is default and isinstance(value, Native)  # From `dataclasses.field`.
         values[name] = m.call(value, call.given()) if is_factory else value
@@ -39,7 +38,7 @@ def _initialise(m: Machine, cls: Class, call: Invocation) -> Value:
     if isinstance(instance, Instance):
         instance.attributes.update(values)
         if find_member(instance.cls, "__post_init__"):
-            passed = {name for c in lineage(cls) if isinstance(c, Class) for name in c.init_variables}
+            passed = {name for c in own_classes(cls) for name in c.init_variables}
             m.call_method(instance, "__post_init__", call.given(*(values[n] for n in values if n in passed)))
     return NONE
 

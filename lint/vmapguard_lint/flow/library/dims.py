@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from vmapguard_lint.flow.context import Level
 from vmapguard_lint.flow.events import Step
-from vmapguard_lint.flow.hierarchy import external_bases, is_fully_known, lineage
+from vmapguard_lint.flow.hierarchy import external_bases, is_fully_known, own_classes
 from vmapguard_lint.flow.lattice import leaves, map_leaves, vague
 from vmapguard_lint.flow.machine import Machine
 from vmapguard_lint.flow.objects import Class, Function, Instance
@@ -110,7 +110,7 @@ def non_tensor(m: Machine, value: Value) -> str | None:
 def _may_be_pytree(m: Machine, cls: Class) -> bool:
     if not is_fully_known(cls) or any(not base.startswith("torch.nn.") for base in external_bases(cls)):
         return True
-    if any(c.is_altered or "__init_subclass__" in c.body.names for c in lineage(cls) if isinstance(c, Class)):
+    if any(c.is_altered or "__init_subclass__" in c.body.names for c in own_classes(cls)):
         return True
     return not set(m.project.mentioning(*_REGISTRARS)).isdisjoint(m.project.mentioning(cls.name))
 

@@ -20,6 +20,7 @@ from vmapguard_lint.flow.values import (
     Tensor,
     Unknown,
     Value,
+    any_of,
     flag,
     text,
 )
@@ -126,8 +127,7 @@ def _issubclass(_: Machine, call: Invocation) -> Value:
 
 
 def is_instance(value: Value, kinds: Value) -> bool | None:
-    answers = {_is_instance(value, kind) for kind in leaves(kinds)}
-    return True if True in answers else None if None in answers else False
+    return any_of({_is_instance(value, kind) for kind in leaves(kinds)})
 
 
 def _is_instance(value: Value, kind: Value) -> bool | None:

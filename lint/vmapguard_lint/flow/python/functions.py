@@ -16,6 +16,7 @@ from vmapguard_lint.flow.objects import Function, Invocation, Partial, Scope, Tr
 from vmapguard_lint.flow.outline import words
 from vmapguard_lint.flow.python import names
 from vmapguard_lint.flow.values import NONE, Const, Data, Dict, Plain, Seq, Tensor, Value
+from vmapguard_lint.project.syntax import statements_of
 
 MAX_DEPTH = 48
 MAX_LEVELS = 8
@@ -156,16 +157,10 @@ def _is_placeholder(function: Function) -> bool:
     """A method that does nothing, as an abstract one or a protocol's, stands for those that override it."""
     if function.owner is None or isinstance(function.node, cst.Lambda):
         return False
-    lines = function.node.body.body
-    parts = (
-        part
-        for line in lines
-        for part in (line.body if isinstance(line, cst.SimpleStatementLine) else [line])
-    )
     return all(
         isinstance(part, cst.Pass)
         or (isinstance(part, cst.Expr) and isinstance(part.value, (cst.Ellipsis, cst.SimpleString)))
-        for part in parts
+        for part in statements_of(function.node.body.body)
     )
 
 

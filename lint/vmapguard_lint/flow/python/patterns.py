@@ -10,7 +10,7 @@ from vmapguard_lint.flow.library.introspection import is_instance
 from vmapguard_lint.flow.machine import Machine, Names
 from vmapguard_lint.flow.objects import Class
 from vmapguard_lint.flow.protocols import truth
-from vmapguard_lint.flow.values import Const, Dict, Seq, Tensor, Value
+from vmapguard_lint.flow.values import Const, Dict, Seq, Tensor, Value, any_of
 
 
 def fits(m: Machine, subject: Value, pattern: cst.MatchPattern, captured: Names) -> bool | None:
@@ -26,8 +26,7 @@ def fits(m: Machine, subject: Value, pattern: cst.MatchPattern, captured: Names)
         case cst.MatchSingleton():
             return is_same(subject, m.evaluate(pattern.value))
         case cst.MatchOr():
-            answers = {fits(m, subject, option.pattern, {}) for option in pattern.patterns}
-            return True if True in answers else None if None in answers else False
+            return any_of({fits(m, subject, option.pattern, {}) for option in pattern.patterns})
         case cst.MatchClass():
             return _fits_class(m, subject, pattern, captured)
         case cst.MatchList() | cst.MatchTuple() | cst.MatchMapping() if _is_single(subject):
