@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,23 @@ def other_slow(): return vmap(lambda row: row.clone().lerp_(row * 2, 0.5))(X)
 def legacy(): return torch.autograd.functional.jacobian(torch.nn.functional.gelu, X[0], vectorize=True)
 def fast(): return vmap(torch.sin)(X)
 """
+
+# `pytest -m cuda` runs from a bare checkout, where these cannot be imported. They have no GPU tests.
+NEEDS = {"lint": ("vmapguard_lint", "libcst"), "guard/test_decorators.py": ("expecttest",)}
+collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_spec, modules))]
+
+
+def pytest_terminal_summary(terminalreporter):
+    for path in collect_ignore:
+        terminalreporter.write_line(f"not collected: tests/{path}, which needs {' and '.join(NEEDS[path])}")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,8 @@ import subprocess
 
 import pytest
 
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+
 as_people_save_it = pytest.mark.parametrize(
     "save",
     [

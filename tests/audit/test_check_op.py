@@ -12,8 +12,6 @@ from pytest_vmapguard.audit import AuditError
 from pytest_vmapguard.errors import InputError
 from tests.audit.common import BINARY, MATRIX, ROW, UNARY, audit, by_loop, faults, in_place_dim, undecided
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def halve(x: torch.Tensor) -> torch.Tensor:
     return x / 2
@@ -144,7 +142,7 @@ def same_shapes_only(x, y):
     return x * y
 
 
-DEVICES = [("meta", "Meta"), pytest.param("cuda", "CUDA", marks=needs_cuda)]
+DEVICES = [("meta", "Meta"), pytest.param("cuda", "CUDA", marks=pytest.mark.cuda)]
 
 
 @pytest.mark.parametrize(("device", "key"), DEVICES)
@@ -199,7 +197,7 @@ def test_values_on_a_second_device(suite):
     )
 
 
-@needs_cuda
+@pytest.mark.cuda
 def test_values_on_cuda(define):
     assert "device" in audit(on_two_devices(define, "CUDA", torch.mul), MATRIX, ROW).passed
     assert faults(on_two_devices(define, "CUDA", torch.add), MATRIX, ROW) == {"device"}

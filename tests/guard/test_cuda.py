@@ -1,3 +1,5 @@
+"""What the guard sees on a GPU. Each test also runs without one, so that a slip in the test shows in CI."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,34 +9,40 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from pytest_vmapguard.guarding import capture
 from tests.guard import samples
 from tests.guard.samples import X, body_line, histogram, needs_legacy_probes, windows
+from tests.helpers import CUDA
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 
-def test_record_has_the_device():
+@on_each_device
+def test_record_has_the_device(device):
     with capture() as seen:
-        vmap(histogram)(X.cuda())
-    assert [(found.op, found.device) for found in seen.fallbacks] == [("aten::histc", "cuda")]
+        vmap(histogram)(X.to(device))
+    assert [(found.op, found.device) for found in seen.fallbacks] == [("aten::histc", device)]
 
 
-def test_backward_on_autograds_thread_is_placed_at_the_users_call():
+@on_each_device
+def test_backward_is_placed_at_the_users_call(device):
+    """On a GPU, it runs on a thread of autograd's."""
     with capture() as seen:
-        jacrev(windows)(X[0].cuda())
+        jacrev(windows)(X[0].to(device))
     assert [(found.backward, found.device, found.file) for found in seen.fallbacks] == [
-        (True, "cuda", __file__)
+        (True, device, __file__)
     ]
 
 
-def test_trace_follows_backward_onto_autograds_thread():
+@on_each_device
+def test_trace_follows_backward(device):
     with capture() as seen, seen.trace() as trace:
-        jacrev(windows)(X[0].cuda())
+        jacrev(windows)(X[0].to(device))
     assert [(found.file, found.line) for found in seen.fallbacks] == [(samples.__file__, body_line(windows))]
-    assert any(kernel.backward and kernel.device == "cuda" and not kernel.loop for kernel in trace.kernels)
+    assert any(kernel.backward and kernel.device == device and not kernel.loop for kernel in trace.kernels)
 
 
 @needs_legacy_probes
-def test_legacy_vmap_counts_but_not_gradchecks():
-    row = X[0].cuda().double().requires_grad_()
+@on_each_device
+def test_legacy_vmap_counts_but_not_gradchecks(device):
+    row = X[0].to(device, torch.float64).requires_grad_()
     with capture() as seen:
         torch.autograd.functional.jacobian(F.gelu, row, vectorize=True)
         torch.autograd.gradcheck(F.silu, row, check_batched_grad=True)
@@ -43,22 +51,38 @@ def test_legacy_vmap_counts_but_not_gradchecks():
     ]
 
 
-def test_attention_backward_falls_back_with_the_same_gradients():
-    heads = torch.randn(3, 1, 2, 16, 32, device="cuda")
+@pytest.mark.parametrize(
+    ("device", "backend", "op"),
+    [
+        ("cpu", SDPBackend.FLASH_ATTENTION, "flash_attention_for_cpu_backward"),
+        pytest.param(
+            "cuda", SDPBackend.EFFICIENT_ATTENTION, "efficient_attention_backward", marks=pytest.mark.cuda
+        ),
+    ],
+    ids=["cpu", "cuda"],
+)
+def test_attention_backward_falls_back_with_the_same_gradients(device, backend, op):
+    heads = torch.randn(3, 1, 2, 16, 32, generator=torch.Generator().manual_seed(0)).to(device)
     per_sample = vmap(grad(lambda x: F.scaled_dot_product_attention(x, x, x).square().sum()))
-    with capture() as seen, sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+    with capture() as seen, sdpa_kernel(backend):
         result = per_sample(heads)
     with sdpa_kernel(SDPBackend.MATH):
         torch.testing.assert_close(result, per_sample(heads), atol=1e-3, rtol=1e-3)
-    assert any(
-        "efficient_attention_backward" in found.op and found.device == "cuda" for found in seen.fallbacks
-    )
+    assert any(op in found.op and found.device == device for found in seen.fallbacks)
 
 
-@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell])
-def test_rnn_cells_fall_back_with_the_same_values(kind):
-    cell, rows = kind(6, 3).cuda(), X.cuda()
+@on_each_device
+def test_gru_cell_falls_back_with_the_same_values(device):
+    cell, rows = torch.nn.GRUCell(6, 3, device=device), X.to(device)
     with capture() as seen:
         result = vmap(cell)(rows)
     torch.testing.assert_close(result, cell(rows), atol=1e-4, rtol=1e-4)
-    assert {(found.device, found.file) for found in seen.fallbacks} == {("cuda", __file__)}
+    assert {(found.device, found.file) for found in seen.fallbacks} == {(device, __file__)}
+
+
+@on_each_device
+def test_lstm_cell_is_refused_and_is_no_fallback(device):
+    cell = torch.nn.LSTMCell(6, 3, device=device)
+    with capture() as seen, pytest.raises(RuntimeError, match="not implemented for aten::lstm_cell"):
+        vmap(cell)(X.to(device))
+    assert seen.fallbacks == []

@@ -1,4 +1,7 @@
 import pytest
+import torch
+
+from tests.helpers import CUDA
 
 GUARD = ("-p", "vmapguard")
 
@@ -41,11 +44,15 @@ def test_device_narrows_an_allowance_and_the_fixture_runs_on_each_device(suite):
     ]
 
 
-def test_default_devices_are_those_of_the_machine(suite):
-    import torch
-
-    suite.tests("def test_on(vmap_device): torch.ones(1, device=vmap_device)")
-    suite.run().assert_outcomes(passed=1 + torch.cuda.is_available())
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_default_devices_are_those_of_the_machine(suite, device):
+    suite.tests(
+        "def test_on(vmap_device): assert torch.ones(1, device=vmap_device).device.type == vmap_device"
+    )
+    # By its module, since a checkout that is not installed has no entry point.
+    result = suite.run("-pno:vmapguard", "-ppytest_vmapguard.plugin", "-rp")
+    result.assert_outcomes(passed=1 + torch.cuda.is_available())
+    assert f"PASSED test_it.py::test_on[{device}]" in result.text
 
 
 def test_allowances_in_the_config(suite):
