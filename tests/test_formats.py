@@ -1,11 +1,14 @@
 import os
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from pytest_vmapguard import config
 from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.formats.baseline import Baseline
 from pytest_vmapguard.formats.files import read_text, write_text
+from pytest_vmapguard.formats.locking import locked
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions and symlinks")
@@ -39,3 +42,27 @@ def test_config_is_the_nearest_table_within_the_repository(tmp_path):
     assert config.load(package).flag("strict") is True
     (tmp_path / "repository" / ".git").mkdir()
     assert (config.load(package).flag("strict"), config.load(package).root) == (None, package)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs symlinks")
+def test_held_lock_is_named_also_through_a_symlink(tmp_path):
+    real, link = tmp_path / "real.json", tmp_path / "link.json"
+    link.symlink_to(real)
+    with ThreadPoolExecutor(1) as pool, locked(real):
+        attempt = pool.submit(locked(link, seconds=0).__enter__)
+        with pytest.raises(InputError, match=r"link.json was not updated: another process .*real.json.lock"):
+            attempt.result()
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [("2.13", {"2.13": {"first", "second"}}), ("2.9", {"2.13": {"first"}, "2.9": {"second"}})],
+)
+def test_update_keeps_what_another_run_recorded_since_its_start(tmp_path, version, expected):
+    path = tmp_path / "baseline.json"
+    at_the_start = Baseline.load(path, "names", ("name",))
+    at_the_start.update(path, "2.13", [("first",)], lambda entry: True)
+    update = at_the_start.update(path, version, [("second",)], lambda entry: True)
+    stored = Baseline.load(path, "names", ("name",)).by_torch
+    assert {version: {name for (name,) in rows} for version, rows in stored.items()} == expected
+    assert update.added == 1

@@ -33,12 +33,15 @@ class KnownFindings:
 
     def update(self, findings: list[Finding], project: Project) -> tuple[int, int]:
         """Save the findings, and return how many entries were added and how many dropped."""
-        before, gone = self._baseline.known(self._version), set(self.gone(findings, project))
-        self._baseline = self._baseline.updated(
-            self._version, self._entries(findings, project), gone.__contains__
+        saw_everything = self._saw_everything(findings, project)
+        update = self._baseline.update(
+            self.path,
+            self._version,
+            self._entries(findings, project),
+            lambda entry: saw_everything and self._was_checked(entry),
         )
-        self._baseline.save(self.path)
-        return len(self._baseline.known(self._version) - before), len(gone)
+        self._baseline = update.saved
+        return update.added, update.removed
 
     def _entries(self, findings: Iterable[Finding], project: Project) -> set[Entry]:
         return {self._entry(finding, project) for finding in findings if finding.code != UNREADABLE}

@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_vmapguard.errors import InputError
 from pytest_vmapguard.formats.files import parse_versioned_json, read_text, write_text
+from pytest_vmapguard.formats.locking import locked
 
 FORMAT_VERSION = 1
 
@@ -49,15 +50,24 @@ class Baseline:
         """The known entries that a run did not see, although `checked` says that it looked for them."""
         return {entry for entry in self.known(torch_version).difference(seen) if checked(entry)}
 
-    def updated(
-        self, torch_version: str, seen: Iterable[Entry], checked: Callable[[Entry], bool]
-    ) -> "Baseline":
-        """With what the run saw, and without what is gone. Other versions keep their entries."""
-        seen = frozenset(seen)
-        entries = (self.known(torch_version) | seen) - self.gone(torch_version, seen, checked)
-        return replace(self, by_torch={**self.by_torch, torch_version: entries})
+    def update(
+        self, path: Path, torch_version: str, seen: Iterable[Entry], checked: Callable[[Entry], bool]
+    ) -> "Update":
+        """Add to the file what a run saw, and drop what is gone. Other versions keep their entries.
 
-    def save(self, path: Path) -> None:
+        `self` is the file as the run found it at its start. What other runs have recorded since then stays.
+        """
+        seen = frozenset(seen)
+        with locked(path):
+            current = self.load(path, self.kind, self.fields)
+            before = current.known(torch_version)
+            theirs = current.by_torch.get(torch_version, frozenset()) - self.known(torch_version)
+            gone = current.gone(torch_version, seen | theirs, checked)
+            saved = replace(current, by_torch={**current.by_torch, torch_version: (before | seen) - gone})
+            saved._save(path)
+        return Update(saved, added=len(seen - before), removed=len(gone))
+
+    def _save(self, path: Path) -> None:
         """Write sorted JSON with one entry a line, so that it diffs and merges well."""
         versions = sorted(self.by_torch, key=lambda version: [part.zfill(4) for part in version.split(".")])
         rows = [
@@ -78,6 +88,13 @@ class Baseline:
             "}",
         ]
         write_text(path, "".join(f"{line}\n" for line in lines if line))
+
+
+@dataclass(frozen=True)
+class Update:
+    saved: Baseline
+    added: int
+    removed: int
 
 
 def _parse_entry(row: Any, fields: tuple[str, ...], where: str) -> Entry:

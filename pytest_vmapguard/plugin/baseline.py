@@ -1,7 +1,7 @@
 """The guard's baseline: the fallbacks that a project had when it turned the guard on."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 from pytest_vmapguard import arming
 from pytest_vmapguard.formats.baseline import Baseline, Entry
@@ -48,19 +48,23 @@ class KnownFallbacks:
     def conclude(self, fallbacks: Iterable[Fallback], extent: Extent) -> Iterator[str]:
         """Update the file if asked to, and say what has changed or is gone."""
         seen = {entry_for(fallback) for fallback in fallbacks if fallback.allowed_by == "baseline"}
-        gone = self._stored.gone(self._torch, seen, lambda entry: _was_looked_for(entry, extent))
+        looked_for = partial(_was_looked_for, extent=extent)
         if self._settings.update_baseline:
-            dropped = set() if extent.is_partial else gone
-            # Read again: another job may have written its share since this run began.
-            current = Baseline.load(self._settings.baseline, "fallbacks", _FIELDS)
-            updated = current.updated(self._torch, seen, dropped.__contains__)
-            updated.save(self._settings.baseline)
+            update = self._stored.update(
+                self._settings.baseline,
+                self._torch,
+                seen,
+                lambda entry: not extent.is_partial and looked_for(entry),
+            )
+            total = _entries(len(update.saved.known(self._torch)))
             yield (
-                f"Wrote {self._name}: {_entries(len(updated.known(self._torch)))} for torch {self._torch}, "
-                f"{len(seen - self._known)} added, {len(dropped)} removed."
+                f"Wrote {self._name}: {total} for torch {self._torch}, "
+                f"{update.added} added, {update.removed} removed."
                 + (" The run was partial, so it could only add." if extent.is_partial else "")
             )
-        elif gone and self._torch in self._stored.by_torch:
+        elif self._torch in self._stored.by_torch and (
+            gone := self._stored.gone(self._torch, seen, looked_for)
+        ):
             yield f"{_entries(len(gone))} of {self._name} gone; --vmapguard-update-baseline tidies up:"
             for test, op, device, function in sorted(gone):
                 yield printable(f"  {test}: {op} in {function or '?'}" + (f" on {device}" if device else ""))

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -98,3 +100,19 @@ def test_damaged_baseline_is_named_and_kept(recorded):
     assert run.status == 2
     assert "merge conflict" in run.err
     assert recorded.read(FILE) == damaged
+
+
+def test_updates_at_once_keep_each_others_entries(workspace):
+    names = [f"part{number}.py" for number in range(4)]
+    workspace.write(dict.fromkeys(names, OLD_IMPORT))
+    command = [sys.executable, "-m", "pytest_vmapguard", "lint", "--update-baseline"]
+    runs = [subprocess.Popen([*command, name]) for name in names]
+    assert [run.wait() for run in runs] == [0] * len(names)
+    assert entries(workspace) == [(name, "<module>", "VG401") for name in names]
+
+
+def test_lock_that_cannot_be_had_is_named(workspace):
+    workspace.write({"old.py": OLD_IMPORT, ".vmapguard_cache": "a file, where the lock's folder belongs"})
+    run = workspace.lint("--update-baseline")
+    assert (run.status, f"{FILE} was not updated: cannot lock" in run.err) == (2, True)
+    assert not (workspace.root / FILE).exists()

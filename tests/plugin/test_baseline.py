@@ -1,9 +1,11 @@
 import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests.helpers import as_people_save_it
+from tests.helpers import as_people_save_it, commit_all
 
 GUARD = ("-p", "vmapguard")
 UPDATE = "--vmapguard-update-baseline"
@@ -193,3 +195,40 @@ def test_bad_file_is_named_and_left_as_it_is(suite, content, named):
     result = suite.run(UPDATE)
     assert (result.ret, path.read_text()) == (pytest.ExitCode.USAGE_ERROR, content)
     assert named in result.text
+
+
+def test_shards_that_end_together_keep_each_others_entries(suite):
+    shards = ["test_a.py", "test_b.py", "test_c.py"]
+    # A long file takes long to read and write, so the updates overlap.
+    store(suite, *({"test": f"test_old.py::test_old[{number}]"} for number in range(20_000)))
+    for name in shards:
+        source = f"""
+            import pathlib, time
+            def test_new():
+                slow()
+                pathlib.Path(__name__ + ".ready").touch()
+                for _ in range(60_000):
+                    if len(list(pathlib.Path().glob("*.ready"))) == {len(shards)}: break
+                    time.sleep(0.002)
+        """
+        suite.tests(source, name)
+    with ThreadPoolExecutor(len(shards)) as pool:
+        assert [run.ret for run in pool.map(lambda name: suite.spawn(UPDATE, name), shards)] == [0, 0, 0]
+    tests = [row["test"] for row in suite.json(FILE)["entries"]]
+    assert (tests[:3], len(tests)) == ([f"{name}::test_new" for name in shards], 20_003)
+
+
+def test_update_leaves_only_the_baseline_to_commit(suite):
+    suite.tests(TWO_SLOW)
+    commit_all(suite.root)
+    suite.run(UPDATE).assert_outcomes(passed=2)
+    assert subprocess.check_output(["git", "status", "--porcelain"], text=True) == f"?? {FILE}\n"
+
+
+def test_lock_that_cannot_be_had_is_named_and_the_file_stays(suite):
+    suite.tests(TWO_SLOW)
+    before = store(suite, {"test": "test_it.py::test_gone"}).read_text()
+    suite.write(".vmapguard_cache", "a file, where the lock's folder belongs")
+    result = suite.run(UPDATE)
+    result.stdout.fnmatch_lines([f"ERROR: vmapguard: *{FILE} was not updated: cannot lock *{FILE}.lock: *"])
+    assert (result.ret, (suite.root / FILE).read_text()) == (pytest.ExitCode.USAGE_ERROR, before)

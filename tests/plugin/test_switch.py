@@ -59,7 +59,8 @@ def test_switch_in_addopts_and_in_the_environment(suite, monkeypatch):
 def test_installed_alone_it_is_silent_and_imports_no_torch(suite):
     suite.write("pyproject.toml", "this is not TOML, and pytest reads pytest.ini")
     suite.write(
-        "test_it.py", "import sys\ndef test_light(): assert not {'torch', 'libcst'} & set(sys.modules)"
+        "test_it.py",
+        "import sys\ndef test_light(): assert not {'torch', 'libcst', 'filelock'} & set(sys.modules)",
     )
     result = suite.spawn("-q", "-c", "pytest.ini")
     result.assert_outcomes(passed=1)
