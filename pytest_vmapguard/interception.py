@@ -2,10 +2,11 @@
 
 import itertools
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal, cast
 
 from pytest_vmapguard import scopes
 
@@ -40,28 +41,45 @@ def intercepting(*, share: bool = False) -> Iterator[None]:
     With `share`, a `pytest.warns` or `recwarn` around the block gets it too, once an op.
     """
     interceptor = _Interceptor(share and _someone_listens())
-    # Not `catch_warnings`, which would also undo the filters that the code under test sets.
+    with filtering("always", _OPENING):
+        warnings.showwarning = interceptor
+        try:
+            yield
+        finally:
+            interceptor.open = False
+            if warnings.showwarning is interceptor:
+                warnings.showwarning = interceptor.next
+
+
+@contextmanager
+def filtering(action: Literal["always", "ignore"], message: str) -> Iterator[None]:
+    """One more filter of UserWarnings. `catch_warnings` would also undo those that the code inside sets."""
     # The serial keeps nested blocks' filters apart: an equal one would be moved, not added.
-    warnings.filterwarnings("always", f"{_OPENING}(?#{next(_serials)})", UserWarning)
-    own_filter = warnings.filters[0]
-    warnings.showwarning = interceptor
+    warnings.filterwarnings(action, f"{message}(?#{next(_serials)})", UserWarning)
+    filters = _active_filters()
+    own_filter = filters[0]
     try:
         yield
     finally:
-        interceptor.open = False
-        if warnings.showwarning is interceptor:
-            warnings.showwarning = interceptor.next
         with suppress(ValueError):
-            warnings.filters.remove(own_filter)  # type: ignore[attr-defined]
+            filters.remove(own_filter)
 
 
 def is_fallback_warning(message: Warning | str) -> bool:
     return str(message).startswith(_OPENING)
 
 
+def _active_filters() -> list[Any]:
+    """With Python 3.14's context-aware warnings these are not `warnings.filters`, and have no public name."""
+    if sys.version_info >= (3, 14):
+        return cast(list[Any], vars(warnings)["_get_filters"]())
+    return cast(list[Any], warnings.filters)
+
+
 def _someone_listens() -> bool:
     return any(
-        entry[:3] in (("always", None, Warning), ("default", None, Warning)) for entry in warnings.filters[:1]
+        entry[:3] in (("always", None, Warning), ("default", None, Warning))
+        for entry in _active_filters()[:1]
     )
 
 

@@ -1,5 +1,9 @@
 """When and how a test fails, beside pytest's other features."""
 
+import sys
+
+import pytest
+
 GUARD = ("-p", "vmapguard")
 
 
@@ -137,3 +141,24 @@ def test_clean_run_says_how_many_tests_entered_vmap(suite):
 
     entered = 3 if hasattr(torch._functorch, "predispatch") else 2
     assert f"{entered} of 4 guarded tests entered vmap. No fallback." in suite.run(*GUARD).text
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="context-aware warnings came with Python 3.14")
+@pytest.mark.parametrize("flag", [0, 1])
+def test_context_aware_warnings(suite, flag):
+    suite.tests("""
+        import warnings
+        @pytest.mark.parametrize("n", range(20))
+        def test_many(n): fast()
+        def test_slow(): slow()
+        def test_listener():
+            with pytest.warns(UserWarning, match="performance drop"), guard(allow="*"): slow()
+        @pytest.mark.filterwarnings("error")
+        def test_filters_are_as_before():
+            before = list(warnings.filters), list(warnings._get_filters())
+            with guard(allow="*"): slow()
+            assert (warnings.filters, warnings._get_filters()) == before
+    """)
+    result = suite.python(f"-Xcontext_aware_warnings={flag}", "-m", "pytest", *GUARD, "-pno:asyncio")
+    result.assert_outcomes(passed=22, failed=1, warnings=0)
+    assert "FAILED test_it.py::test_slow - vmap has no batching rule" in result.text
