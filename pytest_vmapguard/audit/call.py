@@ -16,6 +16,7 @@ Tensors = tuple[Tensor, ...]
 Results = dict[str, Any]
 """The leaves of what a call gave, by labels fit for a message: `output[0]`, `x after the call`."""
 Run = Callable[[Tensors], Results]
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Call:
             if isinstance(leaf, Tensor)
         ]
         self.given: Tensors = tuple(self.leaves[slot.leaf] for slot in self.slots)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the sample computes. It may keep some arguments on the CPU all the same."""
+        places = [leaf.device if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        return next((each for each in places if isinstance(each, torch.device) and each.type != "cpu"), CPU)
 
     def arguments(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The args and kwargs, with `values` in place of the tensors."""

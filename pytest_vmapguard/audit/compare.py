@@ -23,6 +23,8 @@ class Comparison:
     atol: float | None = None
     values: bool = True
     """Off for random functions, of which only shapes and dtypes can be compared."""
+    tf32: bool = False
+    """Whether float32 counts for no more digits than TF32 has, which are float16's."""
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
@@ -48,7 +50,7 @@ class Comparison:
             wrong = ~self._close(got, want, inputs)
             # The drift of a function with state is not rounding.
             if wrong.any() and self._close(reference(inputs)[label], want, inputs).all():
-                wrong = _beyond_noise(got, want, wrong, _noise(label, want, reference, inputs))
+                wrong = _beyond_noise(got, want, wrong, self._noise(label, want, reference, inputs))
             if wrong.any():
                 return _describe(label, got, want, wrong)
         return None
@@ -56,13 +58,43 @@ class Comparison:
     def _close(self, got: Tensor, want: Tensor, inputs: Tensors) -> Tensor:
         if not is_inexact(want):
             return plain(got) == plain(want)
-        coarsest = max(_RTOL.get(t.dtype.to_real(), _COARSEST_RTOL) for t in (want, *inputs) if is_inexact(t))
+        dtypes = [self._rounds_like(tensor) for tensor in (want, *inputs) if is_inexact(tensor)]
+        coarsest = max(_RTOL.get(dtype, _COARSEST_RTOL) for dtype in dtypes)
         rtol = coarsest if self.rtol is None else self.rtol
         got, want = widened(got), widened(want)
         sizes = want[want.isfinite()].abs()
         typical = sizes.median().item() if sizes.numel() else 0.0
         atol = rtol * typical if self.atol is None else self.atol
         return torch.isclose(got, want, rtol=rtol, atol=atol, equal_nan=True)
+
+    def _rounds_like(self, tensor: Tensor) -> torch.dtype:
+        dtype = tensor.dtype.to_real()
+        return torch.float16 if self.tf32 and dtype == torch.float32 else dtype
+
+    def _nudged(self, inputs: Tensors, generator: torch.Generator, in_step: bool) -> Tensors:
+        """The inputs with other last bits. In a long sum these cancel, unless they move `in_step`."""
+
+        def nudge(tensor: Tensor) -> Tensor:
+            ulps = torch.randint(-2, 3, () if in_step else tensor.shape, generator=generator, device="cpu")
+            return (widened(tensor) * (1 + ulps.double() * torch.finfo(self._rounds_like(tensor)).eps)).to(
+                tensor
+            )
+
+        return tuple(nudge(tensor) if is_inexact(tensor) else tensor for tensor in inputs)
+
+    def _noise(self, label: str, want: Tensor, reference: Run, inputs: Tensors) -> Iterator[Tensor]:
+        """How far each element of a result has moved, after each round of nudges."""
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.zeros(want.shape, dtype=torch.float64, device="cpu")
+        for _ in range(_ROUNDS):
+            for in_step in (False, False, False, True):
+                try:
+                    other = reference(self._nudged(inputs, generator, in_step)).get(label)
+                except Exception:
+                    continue  # The nudge left the function's domain.
+                if isinstance(other, Tensor) and outline(other) == outline(want):
+                    noise = noise.maximum(_distance(other, want))
+            yield noise
 
 
 def identical(a: Any, b: Any) -> bool:
@@ -85,31 +117,6 @@ def plain(tensor: Tensor) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     return plain(tensor).to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
-def _nudged(inputs: Tensors, generator: torch.Generator, in_step: bool) -> Tensors:
-    """The inputs with other last bits. In a long sum these cancel, unless they move `in_step`."""
-
-    def nudge(tensor: Tensor) -> Tensor:
-        ulps = torch.randint(-2, 3, () if in_step else tensor.shape, generator=generator, device="cpu")
-        return (widened(tensor) * (1 + ulps.double() * torch.finfo(tensor.dtype).eps)).to(tensor)
-
-    return tuple(nudge(tensor) if is_inexact(tensor) else tensor for tensor in inputs)
-
-
-def _noise(label: str, want: Tensor, reference: Run, inputs: Tensors) -> Iterator[Tensor]:
-    """How far each element of a result has moved, after each round of nudges."""
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.zeros(want.shape, dtype=torch.float64, device="cpu")
-    for _ in range(_ROUNDS):
-        for in_step in (False, False, False, True):
-            try:
-                other = reference(_nudged(inputs, generator, in_step)).get(label)
-            except Exception:
-                continue  # The nudge left the function's domain.
-            if isinstance(other, Tensor) and outline(other) == outline(want):
-                noise = noise.maximum(_distance(other, want))
-        yield noise
 
 
 def _beyond_noise(got: Tensor, want: Tensor, wrong: Tensor, rounds: Iterator[Tensor]) -> Tensor:

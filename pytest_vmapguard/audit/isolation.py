@@ -10,6 +10,7 @@ from contextvars import ContextVar
 import torch
 
 from pytest_vmapguard.audit.call import Call
+from pytest_vmapguard.dispatch.precision import full_float32
 from pytest_vmapguard.guarding import capture
 
 _AUDITING = ContextVar("auditing", default=False)
@@ -17,7 +18,7 @@ _AUDITING = ContextVar("auditing", default=False)
 
 @contextmanager
 def isolated(call: Call) -> Iterator[None]:
-    """Hide warnings and fallbacks, and put back the random states and the buffers of modules."""
+    """Hide warnings and fallbacks, switch TF32 off, and put back random states and modules' buffers."""
     with ExitStack() as stack:
         stack.callback(_AUDITING.reset, _AUDITING.set(True))
         stack.enter_context(warnings.catch_warnings())
@@ -30,6 +31,7 @@ def isolated(call: Call) -> Iterator[None]:
             stack.callback(generator.set_state, generator.get_state())
         for module in modules(call):
             stack.enter_context(buffers_kept(module))
+        stack.enter_context(full_float32())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         yield

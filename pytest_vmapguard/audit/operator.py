@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pytest_vmapguard.audit.call import Call, arguments
+from pytest_vmapguard.audit.call import CPU, Call, arguments
 from pytest_vmapguard.audit.checks.batching import check_batching
 from pytest_vmapguard.audit.checks.device import check_device
 from pytest_vmapguard.audit.checks.gradient import check_gradient
@@ -51,7 +51,7 @@ def check_op(
         samples: More tuples like `args`, to use instead of the samples that would be derived from it.
         skip: Names of checks to leave out.
         forward_mode: Whether the gradient check includes forward mode.
-        device: What to compare the CPU with. By default CUDA, if it is available.
+        device: What to compare the CPU with. By default the sample's device, or else CUDA if available.
     """
     __tracebackhide__ = True
     skip = [skip] if isinstance(skip, str) else skip
@@ -102,8 +102,9 @@ def _has_finding(verdicts: list[Verdict]) -> bool:
 
 def _other_device(device: str | torch.device | None, call: Call) -> torch.device | None:
     if device is None:
-        own = [tensor.device for tensor in call.given if tensor.is_cuda]
-        return own[0] if own else torch.device("cuda") if torch.cuda.is_available() else None
+        if call.device != CPU:
+            return call.device
+        return torch.device("cuda") if torch.cuda.is_available() else None
     try:
         found = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

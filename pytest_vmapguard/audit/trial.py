@@ -12,12 +12,17 @@ from torch import Tensor
 
 from pytest_vmapguard.audit.call import Call, Results, Run, Tensors, copies, outline
 from pytest_vmapguard.audit.compare import Comparison, identical
-from pytest_vmapguard.audit.findings import brief
+from pytest_vmapguard.audit.findings import Undecided, brief
 from pytest_vmapguard.audit.mappings import Level, Mapping
 from pytest_vmapguard.dispatch import callsite
 from pytest_vmapguard.guarding import capture
 from pytest_vmapguard.records import Fallback
 from pytest_vmapguard.report.text import place, source_line
+
+_CPU_SCALARS = (
+    "vmap over a 0-dim CPU tensor was not compared: torch combines one with tensors on another device, "
+    "but not a batch of them"
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Trial:
     """Index and name of the inputs that vmap must leave as they are."""
     loop_error: Exception | None = None
     """Why the last mapping that was left out has no loop to compare with."""
+    left_out_cpu_scalars: bool = False
 
     def attempts(self, mappings: Iterable[Mapping]) -> Iterator[Attempt]:
         loops: dict[object, tuple[Tensors, Results]] = {}
@@ -65,8 +71,17 @@ class Trial:
                     loops[key] = batch, loop(batch)
             except Exception as error:
                 self.loop_error = error
+                continue
+            attempt = self._attempt(mapping, loop, *loops[key])
+            if attempt.error and self._maps_a_cpu_scalar(mapping):
+                self.left_out_cpu_scalars = True
             else:
-                yield self._attempt(mapping, loop, *loops[key])
+                yield attempt
+
+    def reservations(self, check: str) -> Iterator[Undecided]:
+        """What the attempts so far have passed over."""
+        if self.left_out_cpu_scalars:
+            yield Undecided(check, _CPU_SCALARS)
 
     def shared_noise(self, mapping: Mapping) -> str | None:
         """A result that the loop draws anew for each copy of one sample, and vmap only once."""
@@ -81,6 +96,14 @@ class Trial:
             ):
                 return label
         return None
+
+    def _maps_a_cpu_scalar(self, mapping: Mapping) -> bool:
+        sample = self.samples[0]
+        return not all(tensor.is_cpu for tensor in sample) and any(
+            dim is not None and tensor.is_cpu and tensor.ndim == 0
+            for level in mapping.levels
+            for tensor, dim in zip(sample, level.dims, strict=True)
+        )
 
     def _attempt(self, mapping: Mapping, loop: Run, batch: Tensors, expected: Results) -> Attempt:
         error, actual = None, {}

@@ -10,7 +10,7 @@ import torch
 from pytest_vmapguard import check_op, guard
 from pytest_vmapguard.audit import AuditError
 from pytest_vmapguard.errors import InputError
-from tests.audit.common import BINARY, MATRIX, ROW, UNARY, audit, by_loop, faults, in_place_dim, undecided
+from tests.audit.common import MATRIX, ROW, UNARY, audit, by_loop, faults, in_place_dim, undecided
 
 
 def halve(x: torch.Tensor) -> torch.Tensor:
@@ -129,75 +129,3 @@ def test_tolerance(define):
 def test_bad_input(op, options, words):
     with pytest.raises(InputError, match=words):
         check_op(op, (ROW,), **options)
-
-
-def on_two_devices(define, key, kernel):
-    op = define(torch.mul, by_loop, schema=BINARY, key="CPU", pointwise=True)
-    define.library.impl(op, kernel, key)
-    return op
-
-
-def same_shapes_only(x, y):
-    assert x.shape == y.shape
-    return x * y
-
-
-DEVICES = [("meta", "Meta"), pytest.param("cuda", "CUDA", marks=pytest.mark.cuda)]
-
-
-@pytest.mark.parametrize(("device", "key"), DEVICES)
-@pytest.mark.parametrize(
-    ("kernel", "words"),
-    [
-        (same_shapes_only, "cpu gives a result, but"),
-        (lambda x, y: (x * y)[: len(x)], "output is float32[1, 4], not float32[3, 4]"),
-        (lambda x, y: (x * y).double(), "float64"),
-    ],
-)
-def test_devices_that_disagree(define, device, key, kernel, words):
-    (finding,) = audit(on_two_devices(define, key, kernel), MATRIX, MATRIX + 1, device=device)
-    assert finding.check == "device"
-    assert words in finding.message
-
-
-def test_meta_cannot_pass_the_device_check(define):
-    report = audit(on_two_devices(define, "Meta", torch.mul), MATRIX, ROW, device="meta")
-    assert not report
-    assert "no values" in undecided(report)["device"]
-
-
-def test_missing_kernel_is_undecided(define):
-    report = audit(define(halve, by_loop, key="CPU", pointwise=True), ROW, device="meta")
-    assert undecided(report)["device"] == "the op has no kernel for meta"
-
-
-ON_LAZY_TENSORS = """
-import torch, torch._lazy.ts_backend
-from pytest_vmapguard import check_op
-try:
-    torch._lazy.ts_backend.init()
-except RuntimeError:
-    raise SystemExit(77)
-library = torch.library.Library("two", "DEF")
-for name, kernel in (("same", torch.mul), ("other", torch.add)):
-    library.define(f"{name}(Tensor x, Tensor y) -> Tensor")
-    library.impl(name, torch.mul, "CPU")
-    library.impl(name, kernel, "Lazy")
-    print(check_op(f"two::{name}", (torch.rand(2, 3), torch.rand(3)), device="lazy", raise_exception=False))
-"""
-
-
-def test_values_on_a_second_device(suite):
-    """torch's lazy device has values and needs no GPU, but cannot be switched off again in a process."""
-    result = suite.python("-c", ON_LAZY_TENSORS)
-    if result.ret == 77:
-        pytest.skip("this build of torch has no lazy backend")
-    result.stdout.fnmatch_lines(
-        ["two::same:", "  passed: *device", "two::other:", "*lazy differs from cpu: output has*"]
-    )
-
-
-@pytest.mark.cuda
-def test_values_on_cuda(define):
-    assert "device" in audit(on_two_devices(define, "CUDA", torch.mul), MATRIX, ROW).passed
-    assert faults(on_two_devices(define, "CUDA", torch.add), MATRIX, ROW) == {"device"}

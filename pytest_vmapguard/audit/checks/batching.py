@@ -67,6 +67,7 @@ def _verdicts(target: Target, subject: Subject) -> Iterator[Verdict]:
         if compared:
             yield from _gradients_through_the_rule(target, subject, trial, extremes(tried))
             yield from _shared_noise(subject, trial) or _reservations(subject)
+    yield from trial.reservations("vmap-values")
     if missing:
         yield missing
         if not compared:

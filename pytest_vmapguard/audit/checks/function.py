@@ -154,6 +154,7 @@ class FunctionCheck:
             compared = True
             where = f"{context}with {describe(attempt.mapping, self.subject.call)}"
             yield from self._judge(check, where, attempt, attempt.mapping)
+        yield from trial.reservations(check)
         if trial.loop_error and not compared:
             yield Undecided(check, f"{context}the plain loop fails too: {brief(trial.loop_error)}")
 

@@ -129,7 +129,7 @@ def _never_written(target: Target, subject: Subject, index: int) -> Verdict:
     name, tensor = subject.call.slots[index].name, subject.sample[index]
     if not target.schema.returns and not subject.observed_writes:
         last = kernels.last_result_inside(
-            target.op, tensor.device, *subject.call.arguments(copies(subject.sample))
+            target.op, subject.call.device, *subject.call.arguments(copies(subject.sample))
         )
         is_new_value = isinstance(last, Tensor) and last.shape == tensor.shape and last.dtype.itemsize > 1
         if is_new_value and not identical(last.to(tensor.dtype), tensor):
