@@ -43,6 +43,7 @@ def fixed(workspace, code, name="a.py"):
         ("import torch as th\nth._vmap_internals.vmap", "import torch as th\nth.vmap"),
         ("from functorch import *\nvmap(f)", "import torch\nfrom functorch import *\ntorch.vmap(f)"),
         ("import functorch\ndef f(torch): functorch.vmap", None),
+        ("from torch._vmap_internals import vmap\nvmap(Square.apply)", None),
         ("import functorch\nfunctorch.vmap = None", None),
         ("import functorch\ndef f(functorch): functorch.vmap", None),
         ("from functorch import vmap  # vmapguard: ignore", None),
@@ -61,6 +62,7 @@ def test_old_vmap(workspace, before, after):
         (", tags=[]", ", tags=[torch.Tag.pointwise]"),
         (", tags=[torch.Tag.core]", ", tags=[torch.Tag.core, torch.Tag.pointwise]"),
         (", tags=torch.Tag.core", ", tags=(torch.Tag.core, torch.Tag.pointwise)"),
+        (", **OPTIONS", ", **OPTIONS"),
         (", tags=TAGS", ", tags=(*TAGS, torch.Tag.pointwise)"),
         (",\n  schema=S,  # c\n", ",\n  schema=S,  # c\n  tags=(torch.Tag.pointwise,),\n"),
     ],
@@ -134,20 +136,49 @@ def test_fixed_code_under_vmap_equals_the_old_code_in_a_loop(workspace, body):
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, looped)))
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("y = x * 2\ny.clamp_(-1, 1)", "y = x * 2\ny = y.clamp(-1, 1)"),
+        ("x = x.sin()\nx.tril_()\ny = [x]", "x = x.sin()\nx = x.tril()\ny = [x]"),
+        ("y = x + n\nfor _ in (1, 2):\n    y %= 3", "y = x + n\nfor _ in (1, 2):\n    y = y % 3"),
+        ("y = x * 2\ny.clamp_(max=n)", "y = x * 2\ny = y.clamp(max=n).to(y.dtype)"),
+        ("y = x.abs().clamp_(torch.finfo().eps)", "y = x.abs().clamp(torch.finfo().eps)"),
+        ("y = x.clone().cumsum_(0)", "y = x.clone().cumsum(0).to(x.dtype)"),
+        ("y = x.mul_(2).clamp_(0, 1)", "y = x.mul_(2).copy_(x.clone().clamp(0, 1))"),
+        ("y = x * 2\ny[1:] %= 3", "y = x * 2\ny[1:].copy_(y[1:].clone() % 3)"),
+        ("y = x * 2\ny[[0]] %= 3", "y = x * 2\ny[[0]] = y[[0]].copy_(y[[0]].clone() % 3)"),
+        ("y = x * 2\ny.masked_fill_(y > 0, x.mean())", None),
+        ("y = x * 2\ny.clamp_(max=y.add_(1).mean())", None),
+        ("def wrap(a):\n    a %= 3\n    return a\ny = wrap(x * 2) + wrap(4.0)", None),
+    ],
+)
+def test_what_an_in_place_op_becomes(workspace, before, after):
+    code = fixed(workspace, mapped(f"{before}\nreturn y"))
+    assert code.decode() == mapped(f"{after or before}\nreturn y")
+    assert bool(workspace.found()) == (after is None)
+
+
+def test_factory_is_not_taken_from_a_dict(workspace):
+    body = "out = torch.zeros(3)\nout[0] = x['a']\nreturn out"
+    assert fixed(workspace, mapped(body)).decode() == mapped(body)
+    assert workspace.found() == ["a.py:4 VG104"]
+
+
 def test_layout_of_a_long_chain(workspace):
     body = """\
         if x.abs().sum() < 0.001:
             # Too small to scale.
             return torch.zeros_like(x)
         elif x.abs().sum() > 1000:
-            return x / x.abs().sum()
+            return x - x.abs().sum()
         return x  # as it is"""
     expected = """\
         # Too small to scale.
         return torch.where(
             x.abs().sum() < 0.001,
             torch.zeros_like(x),
-            torch.where(x.abs().sum() > 1000, x / x.abs().sum(), x),
+            torch.where(x.abs().sum() > 1000, x - x.abs().sum(), x),
         )  # as it is"""
     assert fixed(workspace, mapped(body)).decode() == mapped(expected)
 
@@ -155,6 +186,14 @@ def test_layout_of_a_long_chain(workspace):
 @pytest.mark.parametrize(
     "body",
     [
+        "if x.min() > 0:\n    return x.sqrt()\nreturn x",
+        "root = x.sqrt()\nif x.min() > 0:\n    return root\nreturn x",
+        "if n > 0:\n    return x / n\nreturn x",
+        "if n > 0:\n    return x.sum()\nreturn x",
+        "if n > 0:\n    return x + torch.randn_like(x)\nreturn x",
+        "if n > 0:\n    return 0.1\nreturn 0.2",
+        "if n < 3 and x[n] > 0:\n    return x\nreturn -x",
+        "with torch.no_grad():\n    if n > 0:\n        return x\n    return -x",
         "if n > 0:\n    return x, n\nreturn -x, n",
         "both = (x, n)\nif n > 0:\n    return both\nreturn both[::-1]",
         "def pair(y): return y, y\nif n > 0:\n    return pair(x)\nreturn pair(-x)",

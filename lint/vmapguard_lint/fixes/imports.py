@@ -11,10 +11,14 @@ from vmapguard_lint.fixes.editing import Surroundings, put_before, torch_name
 from vmapguard_lint.project import Module
 
 _TITLE = "Use `torch.vmap`"
+# Words of code that the legacy vmap runs and `torch.vmap` refuses.
+_ONLY_UNDER_LEGACY = ("Function", "apply", "requires_grad_", "retain_grad", "backward", "checkpoint")
 
 
 def use_torch_vmap(event: OldVmap, _: Surroundings) -> Fix | None:
     module, node, statement = event.spot.module, event.spot.node, event.statement
+    if "_vmap_internals" in event.spelling and module.mentions(*_ONLY_UNDER_LEGACY):
+        return None
     if statement is None:
         # After a fix, an assignment would patch torch itself.
         is_assigned = any(isinstance(n, cst.AssignTarget) and n.target is node for n in event.scope.nodes)

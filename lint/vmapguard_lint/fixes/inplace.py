@@ -1,158 +1,146 @@
-"""An in-place op that falls back, to its plain form."""
+"""An in-place op that falls back, to its plain form.
 
-import re
+Copying the result back keeps aliases, dtype and grad mode by itself. The shorter forms, which leave the copy
+out, are for a tensor that nothing else can see.
+"""
 
 import libcst as cst
 
-from pytest_vmapguard.catalog import Argument, Call, Catalog, Stack
+from pytest_vmapguard.catalog import Argument, Call, Spelling, Stack
+from pytest_vmapguard.catalog.facts import facts_of
 from vmapguard_lint.findings import Edit, Fix
 from vmapguard_lint.fixes.editing import Surroundings, operand
+from vmapguard_lint.fixes.evidence import Evidence, called_name, is_plain_index
+from vmapguard_lint.fixes.ownership import may_rebind
 from vmapguard_lint.flow.events import Event, OpProblem
-from vmapguard_lint.project.names import Names
-from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.project.syntax import walk
 
-# Their plain forms give booleans, where the in-place forms keep the dtype.
-_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "less", "greater", "not", "logical")
-_OTHER_MEANING = ("bernoulli", "normal", "resize", "resize_as")
-_MAY_RETURN_THEIR_INPUT = re.compile(
-    r"""to|to_dense|type|type_as|as_tensor|asarray|from_\w+|contiguous|reshape|reshape_as|flatten|ravel
-    |c?float|c?double|c?half|bfloat16|byte|char|short|int|long|bool|cpu|cuda|xpu|pin_memory|dequantize
-    |atleast_\dd|broadcast_\w+|meshgrid|cartesian_prod|einsum|sum_to_size|\w*dropout\w*
-    |conj\w*|resolve_\w+|real|positive""",
-    re.VERBOSE,
+# The ops whose plain form computes the same numbers, by the dtype that it gives them.
+KEEP_DTYPE = listed("tril triu scatter index_copy masked_fill negative fix square polygamma")
+PROMOTE = listed(
+    "clamp clip pow remainder fmod floor_divide subtract xlogy hypot lerp addcmul addcdiv nextafter "
+    "heaviside igamma igammac addmm addmv addr baddbmm"
 )
-_DISPLAYS = (cst.BaseList, cst.Tuple, cst.BaseSet, cst.BaseDict)
+WIDEN_INTEGERS = listed("cumsum cumprod")
+COMPARE = listed("eq ne lt le gt ge less less_equal greater greater_equal not_equal")
+_OPERATORS = {"__imod__": "remainder", "__ifloordiv__": "floor_divide", "__ipow__": "pow"}
+# autocast changes the precision of these, and leaves their in-place forms alone.
+_AUTOCAST = listed("addmm addmv addr baddbmm addcmul addcdiv cumsum cumprod pow square index_copy")
+_SEE_STRIDES = listed("view view_as reshape flatten ravel contiguous is_contiguous stride as_strided")
 
 
 def use_plain_op(event: Event, around: Surroundings) -> Fix | None:
     if not isinstance(event, OpProblem) or event.legacy:
         return None
-    node = event.spot.node
-    scope = event.spot.module.scope.holding(node)
-    is_operator = isinstance(node, cst.AugAssign)
-    plain = (
-        event.spelling.replace(".__i", ".__")
-        if is_operator and "__" in event.spelling
-        else event.spelling[:-1]
-    )
-    if not event.spelling.endswith("_") or not _is_batched(plain, around.catalog):
+    node, module = event.spot.node, event.spot.module
+    evidence = Evidence(module.scope.holding(node), around.catalog)
+    owner, _, name = event.spelling.rpartition(".")
+    op = _OPERATORS.get(name, name.removesuffix("_"))
+    if op == name or op not in KEEP_DTYPE | PROMOTE | WIDEN_INTEGERS | COMPARE:
         return None
-    if isinstance(node, cst.AugAssign):
-        edits = _for_operator(node, scope, around.catalog)
-    else:
-        edits = _for_call(node, scope, around.catalog) if isinstance(node, cst.Call) else ()
+    modules = {module, *(step.spot.module for step in event.chain)}
+    if op in _AUTOCAST and any(each.mentions("autocast") for each in modules):
+        return None
+    plain = around.catalog.spelling(f"{owner}.{op}")
+    edits: tuple[Edit, ...] = ()
+    if isinstance(node, cst.AugAssign) and _is_batched(plain, evidence, [cst.Arg(node.value)]):
+        edits = _for_operator(node, evidence)
+    elif isinstance(node, cst.Call) and called_name(node) == name and (target := evidence.written(node)):
+        others = [arg for arg in node.args if arg.value is not target]
+        edits = _for_call(node, op, others, evidence) if _is_batched(plain, evidence, others) else ()
     return Fix("Use the op that does not work in place", edits) if edits else None
 
 
-def _is_batched(spelling: str, catalog: Catalog) -> bool:
-    known = catalog.spelling(spelling)
-    if known is None or known.view or Stack.VMAP not in known.effects or spelling.endswith(_OTHER_MEANING):
+def _is_batched(plain: Spelling | None, evidence: Evidence, others: list[cst.Arg]) -> bool:
+    """Whether the catalog rules out a fallback and an error, whatever the unknown arguments are."""
+    if plain is None or Stack.VMAP not in plain.effects or any(arg.star for arg in others):
         return False
-    return not known.predict(Stack.VMAP, Call([Argument(batched=True, kind="tensor")], complete=False))
-
-
-def _for_operator(node: cst.AugAssign, scope: Scope, catalog: Catalog) -> tuple[Edit, ...]:
-    module = scope.module
-    target, sign = module.positions.text(node.target), module.code(node.operator).removesuffix("=")
-    rest = f"{sign} {operand(module, node.value)}"
-    if _is_unshared(node.target, scope, catalog):
-        return (module.positions.replace(node, f"{target} = {target} {rest}"),)
-    if _is_repeatable(node.target) and not _mentions(node.value, node.target):
-        return (module.positions.replace(node, f"{target}.copy_({target}.clone() {rest})"),)
-    return ()
-
-
-def _for_call(node: cst.Call, scope: Scope, catalog: Catalog) -> tuple[Edit, ...]:
-    positions, target = scope.module.positions, _written(node, scope)
-    if target is None or not isinstance(node.func, cst.Attribute):
-        return ()
-    name = node.func.attr.value[:-1]
-    renamed, keeps_dtype = positions.replace(node.func.attr, name), name.partition("_")[0] not in _TESTS
-    if keeps_dtype and _is_new(target, scope, catalog):
-        return (renamed,)
-    rest = node.args if target is node.func.value else node.args[1:]
-    text, call = positions.text(target), scope.module.tree.code_for_node(cst.Call(cst.Name(name), rest))
-    if keeps_dtype and _is_unshared(target, scope, catalog):
-        if any(isinstance(n, cst.Return) and n.value is node for n in scope.nodes):
-            return (renamed,)
-        if any(isinstance(n, cst.Expr) and n.value is node for n in scope.nodes) and not node.lpar:
-            return (positions.replace(node, f"{text} = {text}.{call}"),)
-    if not _is_repeatable(target) or any(_mentions(arg, target) for arg in rest):
-        return ()
-    # The clone is what autograd keeps, since `copy_` overwrites the input.
-    return (positions.replace(node, f"{text}.copy_({text}.clone().{call})"),)
-
-
-def _written(call: cst.Call, scope: Scope) -> cst.BaseExpression | None:
-    """The receiver of a method, or the first argument of a function such as `torch.clamp_`."""
-    if not isinstance(call.func, cst.Attribute):
-        return None
-    if Names().dotted(scope, call.func.value) != "torch":
-        return call.func.value
-    return call.args[0].value if call.args and not call.args[0].star and not call.args[0].keyword else None
-
-
-def _is_new(node: object, scope: Scope, catalog: Catalog) -> bool:
-    """Whether an expression evidently makes a tensor that shares no memory."""
-    if isinstance(node, cst.BinaryOperation):
-        return not _is_container(node)
-    if not isinstance(node, cst.Call) or not isinstance(node.func, cst.Attribute):
-        return isinstance(node, cst.Comparison)
-    if any(arg.keyword and arg.keyword.value in ("inplace", "out") for arg in node.args):
-        return False
-    name = node.func.attr.value
-    if name.endswith("_"):
-        return _is_new(_written(node, scope), scope, catalog)
-    known = catalog.spelling(Names().dotted(scope, node.func) or f"torch.Tensor.{name}")
-    return known is not None and not known.view and not _MAY_RETURN_THEIR_INPUT.fullmatch(name)
-
-
-def _is_container(node: cst.BaseExpression) -> bool:
-    """Such as `[y]` or `states + (y,)`, which holds its tensors and does not compute with them."""
-    if isinstance(node, cst.BinaryOperation):
-        return _is_container(node.left) or _is_container(node.right)
-    return isinstance(node, _DISPLAYS)
-
-
-def _is_unshared(target: cst.BaseExpression, scope: Scope, catalog: Catalog) -> bool:
-    """Whether it is a local variable whose tensor no other name can see, so that it may be rebound."""
-    if not isinstance(target, cst.Name) or target.value not in scope.bindings:
-        return False
-    values = scope.bindings[target.value]
-    if not all(isinstance(value, cst.AugAssign) or _is_new(value, scope, catalog) for value in values):
-        return False
-    if any(_mentions(inner, target) for inner in scope.children):
-        return False
-    kept = (value for value in map(_kept, scope.nodes) if value and not _is_new(value, scope, catalog))
-    return not any(_mentions(value, target) for value in kept)
-
-
-def _kept(node: cst.CSTNode) -> cst.CSTNode | None:
-    """The value that a node may hold on to under another name."""
-    match node:
-        case cst.Assign([_, _, *_]):
-            return node
-        case (
-            cst.Assign(value=value)
-            | cst.AnnAssign(value=value)
-            | cst.NamedExpr(value=value)
-            | cst.For(iter=value)
-        ):
-            return value
-        case cst.AugAssign(value=value) if _is_container(value):
-            return value
-        case cst.Expr(cst.Call(cst.Attribute(attr=cst.Name(name))) as call) if not name.endswith("_"):
-            return call
-    return None
-
-
-def _is_repeatable(node: cst.BaseExpression) -> bool:
-    """Whether evaluating it again gives the same tensor, or a view of the same memory."""
-    return not any(isinstance(inner, cst.Call | cst.NamedExpr) for inner in walk(node)) and isinstance(
-        node, cst.Name | cst.Attribute | cst.Subscript
+    number = Argument(batched=False, differentiated=False, kind="number")
+    described = [(arg.keyword, number if evidence.is_number(arg.value) else Argument()) for arg in others]
+    call = Call(
+        [Argument(batched=True, kind="tensor"), *(each for keyword, each in described if not keyword)],
+        {keyword.value: each for keyword, each in described if keyword},
+    )
+    facts = facts_of(call, plain.signature, plain.constructor)
+    cases = (case for stack in (Stack.VMAP, Stack.VMAP_GRAD) for case in plain.effects.get(stack, ()))
+    return all(
+        any(fact in facts and facts[fact] not in values for fact, values in (case.condition or {}).items())
+        for case in cases
     )
 
 
-def _mentions(node: cst.CSTNode, target: cst.BaseExpression) -> bool:
-    return any(type(inner) is type(target) and inner.deep_equals(target) for inner in walk(node))
+def _may_notice_strides(op: str, evidence: Evidence) -> bool:
+    """Only a pointwise op lays out its result as its input is."""
+    plain = evidence.catalog.spelling(f"torch.Tensor.{op}")
+    return not (plain and plain.pointwise) and not _SEE_STRIDES.isdisjoint(
+        map(called_name, evidence.scope.nodes)
+    )
+
+
+def _for_operator(node: cst.AugAssign, evidence: Evidence) -> tuple[Edit, ...]:
+    module, target = evidence.module, node.target
+    text, sign = operand(module, target), module.code(node.operator).strip().removesuffix("=")
+    rest = f"{sign} {operand(module, node.value)}"
+    is_own = evidence.is_pure(node.value) and may_rebind(evidence, target, node)
+    if is_own and evidence.is_number(node.value):
+        fixed = f"{text} = {text} {rest}"
+    elif not evidence.is_always_a_tensor(target):  # Numbers and arrays have these operators too.
+        return ()
+    elif is_own:
+        fixed = f"{text} = ({text} {rest}).to({text}.dtype)"
+    elif evidence.is_repeatable(target) and evidence.is_pure(node.value):
+        fixed = f"{text}.copy_({text}.clone() {rest})"
+        if isinstance(target, cst.Subscript) and not is_plain_index(target):  # `y[[0, 2]]` is a copy.
+            fixed = f"{text} = {fixed}"
+    else:
+        return ()
+    return (module.positions.replace(node, fixed),)
+
+
+def _for_call(node: cst.Call, op: str, others: list[cst.Arg], evidence: Evidence) -> tuple[Edit, ...]:
+    module, positions, target = evidence.module, evidence.module.positions, evidence.written(node)
+    if target is None or not isinstance(node.func, cst.Attribute):
+        return ()
+    renamed = positions.replace(node.func.attr, op)
+    given = [arg.value for arg in others if not arg.value.deep_equals(cst.Name("None"))]
+    keeps_dtype = op in KEEP_DTYPE or (op in PROMOTE and all(map(evidence.is_number, given)))
+    if keeps_dtype and evidence.is_new(target):
+        return (renamed,)
+    # A chain of in-place calls ends in the tensor that it started from.
+    source = target
+    while inner := evidence.written(source):
+        source = inner
+    if not evidence.is_repeatable(source) or not all(map(evidence.is_pure, given)):
+        return ()
+    text, statement = operand(module, source), evidence.parents[node]
+    # The booleans of a comparison would drop out of the graph, where the tensor stays in it.
+    if op not in COMPARE and not _may_notice_strides(op, evidence) and may_rebind(evidence, target, node):
+        edits = (renamed,) if keeps_dtype else (renamed, positions.insert_after(node, f".to({text}.dtype)"))
+        match statement:
+            case cst.Expr():
+                start = positions.start(statement)
+                return (Edit(*start, *start, f"{text} = "), *edits)
+            case cst.Assign([cst.AssignTarget(bound)]) if bound.deep_equals(target):
+                return edits
+            case cst.Return() if not any(isinstance(outer, cst.Try) for outer in evidence.around(node)):
+                return edits
+    if evidence.is_new(source):
+        # Only arithmetic is cheap enough to be repeated for its dtype.
+        model = source
+        if called_name(source) == "clone" and isinstance(source, cst.Call):
+            model = (
+                source.func.value if isinstance(source.func, cst.Attribute) and not source.args else source
+            )
+        if op in COMPARE or any(isinstance(inner, cst.Call | cst.MatrixMultiply) for inner in walk(model)):
+            return ()
+        cast = positions.insert_after(node, f".to({operand(module, model)}.dtype)")
+        return (renamed, cast) if evidence.is_new(target) else ()
+    # The clone is what autograd keeps, since `copy_` overwrites the input.
+    closing = positions.insert_after(node, ")")
+    if target is node.func.value:
+        return (positions.replace(node.func.attr, f"copy_({text}.clone().{op}"), closing)
+    if target is not source:
+        return ()
+    function = f"{text}.copy_({operand(module, node.func.value)}.{op}"
+    return (positions.replace(node.func, function), positions.replace(target, f"{text}.clone()"), closing)

@@ -21,8 +21,11 @@ class Fixer:
 FIXERS = {
     "VG101": Fixer(
         where.use_where,
-        "turns an `if`/`elif` chain of returns into `torch.where`. Then every branch is computed for every "
-        "sample, and a NaN in a branch that is not taken can reach the gradient.",
+        "turns an `if`/`elif` chain of returns into `torch.where`, which computes every branch for every "
+        "sample. So the branches must have one shape, and be made of ops that have a finite derivative "
+        "everywhere: a `sqrt`, a `log`, an `exp` or a division by a variable gets no fix. The result has the "
+        "dtype that stacking the results of a loop gives. An input that is infinite or NaN can still reach "
+        "the gradient through a branch that is not taken.",
     ),
     "VG104": Fixer(
         factories.use_batched_factory,
@@ -31,15 +34,20 @@ FIXERS = {
     ),
     "VG201": Fixer(
         inplace.use_plain_op,
-        "replaces an in-place op that falls back by its plain form, if that has a batching rule. The result "
-        "is copied back where other code may see the tensor. That takes more memory, and a variable that is "
-        "rebound can get a wider dtype.",
+        "replaces an in-place op by its plain form, if the catalog rules out a fallback for that call. A "
+        "variable is rebound only if its tensor is new and nothing else can see it. Otherwise the result is "
+        "copied back, which keeps aliases, the dtype and the gradient. Both take more memory.",
     ),
     "VG301": Fixer(
         tags.add_pointwise_tag,
         "adds the tag. The linter does not see kernels that are written in C++, so check those first.",
     ),
-    "VG401": Fixer(imports.use_torch_vmap, "imports or calls `torch.vmap` instead.", is_safe=True),
+    "VG401": Fixer(
+        imports.use_torch_vmap,
+        "imports or calls `torch.vmap` instead. The legacy vmap stays in a file that has code which only it "
+        "can run, such as an `autograd.Function` or `backward`.",
+        is_safe=True,
+    ),
 }
 
 

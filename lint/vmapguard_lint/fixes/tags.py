@@ -20,6 +20,8 @@ def _adding(tag: str, call: Application) -> Edit | None:
     module, given = call.scope.module, call.argument(None, "tags")
     assert isinstance(call.node, cst.Call)
     match given:
+        case None if any(arg.star == "**" for arg in call.args):  # These may hold tags already.
+            return None
         case None:
             return add_argument(module, call.node, f"tags=({tag},)")
         case cst.Name("None"):

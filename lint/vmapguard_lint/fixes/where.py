@@ -1,31 +1,21 @@
 """An `if`/`elif` chain of returns, to `torch.where`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import libcst as cst
 
 from vmapguard_lint.findings import Fix
+from vmapguard_lint.fixes.branches import Term, Terms, may_choose
 from vmapguard_lint.fixes.editing import Surroundings, indent_of, operand, torch_name
+from vmapguard_lint.fixes.evidence import Evidence
 from vmapguard_lint.flow.events import Event, TruthTest
 from vmapguard_lint.project import Module, lexing
-from vmapguard_lint.project.names import Names, Value
 from vmapguard_lint.project.scopes import Scope
 from vmapguard_lint.project.syntax import statements_of, walk
 
 _WIDTH = 88
-_NO_TENSOR = (
-    cst.Tuple,
-    cst.BaseList,
-    cst.BaseDict,
-    cst.BaseSet,
-    cst.BaseString,
-    cst.GeneratorExp,
-    cst.Lambda,
-)
-_SEVERAL_RESULTS = ("sort", "topk", "kthvalue", "split", "chunk", "unbind", "aminmax", "svd", "eigh", "qr")
-_SIDE_EFFECTS = (cst.NamedExpr, cst.Yield, cst.Await)
 _BOOLEAN_CALLS = ("any", "all", "isnan", "isinf", "isfinite", "bool")
 
 
@@ -44,23 +34,19 @@ def use_where(event: Event, around: Surroundings) -> Fix | None:
     if chain is None or chain.last.value is None or torch is None or indent is None:
         return None
     batched = set(map(_branch_of, around.events))
-    conditions = [
-        _condition(module, branch.test) if branch in batched else None for branch, _ in chain.branches
-    ]
     results = [*(result for _, result in chain.branches), chain.last.value]
-    if None in conditions or not all(_can_be_computed_always(result, scope) for result in results):
-        return None
-    if _may_guard_an_index(chain, results):
+    conditions = _conditions(chain, results, Evidence(scope, around.catalog))
+    if conditions is None or not all(branch in batched for branch, _ in chain.branches):
         return None
     texts = [module.positions.text(result) for result in results]
     opening, step = [], module.tree.default_indent
     if module.positions.text(first).startswith("elif"):
         opening, indent = ["else:"], indent + step
     edit = module.positions.replace(first, "", through=chain.last)
-    kept = [comment[0] for text in (*texts, *conditions) for comment in lexing.comments(text or "")]
+    kept = [comment[0] for text in (*texts, *conditions) for comment in lexing.comments(text)]
     replaced = module.source.between(edit.row, edit.column, edit.end_row, edit.end_column)
     comments = [comment[0] for comment in lexing.comments(replaced) if comment[0] not in kept]
-    call = _nested(f"{torch[0]}.where", list(filter(None, conditions)), texts, indent, step, len("return "))
+    call = _nested(f"{torch[0]}.where", conditions, texts, indent, step, len("return "))
     lines = [*opening, *comments, f"return {call}"]
     return Fix("Use `torch.where`", (*torch[1], replace(edit, text=f"\n{indent}".join(lines))))
 
@@ -104,59 +90,33 @@ def _statements_after(statement: cst.If, scope: Scope) -> list[cst.CSTNode]:
     return []
 
 
-def _can_be_computed_always(result: cst.BaseExpression, scope: Scope) -> bool:
-    """As a tensor or a number, without a side effect, and without recursion that the `if` ended."""
-    own_name = scope.node.name.value if isinstance(scope.node, cst.FunctionDef) else None
-    for node in walk(result):
-        match node:
-            case cst.Call(cst.Name(name) | cst.Attribute(attr=cst.Name(name))) if name.endswith("_"):
-                return False
-            case cst.Call(cst.Name(name) | cst.Attribute(cst.Name("self"), cst.Name(name))) if (
-                name == own_name
-            ):
-                return False
-            case _ if isinstance(node, _SIDE_EFFECTS):
-                return False
-    return not _is_no_tensor(result, scope)
-
-
-def _is_no_tensor(result: cst.CSTNode, scope: Scope, callers: tuple[Scope, ...] = ()) -> bool:
-    """As far as this file shows, through variables and the functions that it calls."""
-    value = Names().meaning(scope, result)
-    if not isinstance(value, Value):
-        return isinstance(result, cst.Name) and result.value == "None"
-    if not isinstance(value.node, cst.Call):
-        return isinstance(value.node, _NO_TENSOR)
-    if callee := Names().function(value.scope, value.node.func):
-        inner = callee.inner
-        returned = (node.value for node in inner.nodes if isinstance(node, cst.Return) and node.value)
-        return inner not in callers and any(
-            _is_no_tensor(each, inner, (*callers, inner)) for each in returned
-        )
-    match value.node:
-        case cst.Call(cst.Attribute(attr=cst.Name("max" | "min" | "median")), [*_, last]):
-            dim = last.value.expression if isinstance(last.value, cst.UnaryOperation) else last.value
-            return last.keyword is not None or isinstance(dim, cst.Integer)
-        case cst.Call(cst.Attribute(attr=cst.Name(name))):
-            return name in _SEVERAL_RESULTS
-    return False
-
-
-def _may_guard_an_index(chain: _Chain, results: Sequence[cst.BaseExpression]) -> bool:
-    """`table[i]` under `if i < len(table)` would be out of range for the other samples."""
-    indices = (node for result in results for node in walk(result) if isinstance(node, cst.SubscriptElement))
-    tests = (branch.test for branch, _ in chain.branches)
-    return not _variables(indices).isdisjoint(_variables(tests))
-
-
-def _variables(roots: Iterable[cst.CSTNode]) -> set[str]:
-    return {node.value for root in roots for node in walk(root) if isinstance(node, cst.Name)}
+def _conditions(chain: _Chain, results: Sequence[cst.BaseExpression], evidence: Evidence) -> list[str] | None:
+    """As `torch.where` takes them, or None unless it is sure to choose what the chain returns."""
+    terms, tests = Terms(evidence), [branch.test for branch, _ in chain.branches]
+    tested = list(map(terms.of, tests))
+    # The first test runs anyway, unless it stops halfway.
+    is_whole = not any(
+        isinstance(node, cst.BooleanOperation) or len(getattr(node, "comparisons", ())) > 1
+        for node in walk(tests[0])
+    )
+    if tested[0] is None and is_whole and evidence.is_pure(tests[0]):
+        tested[0] = Term(frozenset({"the first test"}))
+    known, chosen = list(filter(None, tested)), list(filter(None, map(terms.of, results)))
+    texts = [_condition(evidence.module, test) for test in tests if evidence.is_always_a_tensor(test)]
+    if not len(tests) == len(known) == len(texts) == len(chosen) - 1 or None in texts:
+        return None
+    if not may_choose(evidence, known, chosen):
+        return None
+    # A test of shape (1, 1) must add no dimension to the result.
+    shape = frozenset[str]().union(*(result.shape for result in chosen))
+    return [
+        f"{text}" if test.shape <= shape else f"({text}).squeeze()"
+        for text, test in zip(texts, known, strict=True)
+    ]
 
 
 def _condition(module: Module, test: cst.BaseExpression) -> str | None:
     """The test as a boolean tensor."""
-    if any(isinstance(node, _SIDE_EFFECTS) for node in walk(test)):
-        return None
     match test:
         case cst.UnaryOperation(cst.Not(), inner):
             negated = _condition(module, inner)

@@ -70,6 +70,8 @@ class UnbatchedWrite(Event):
     """The call, such as `torch.zeros(...)`, that made the target inside the mapped function."""
     batched_name: str | None = None
     """A variable that, at `factory`, holds a tensor with every batch dimension of the value."""
+    candidates: tuple[tuple[str, bool], ...] = ()
+    """Every such variable, and whether it may as well hold a dict or a tuple of such tensors."""
 
 
 @dataclass(frozen=True, kw_only=True)

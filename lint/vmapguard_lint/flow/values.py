@@ -119,7 +119,8 @@ class Factory:
     """The call that made a tensor from sizes alone, and the batched variables then in scope."""
 
     spot: Spot
-    batched: tuple[tuple[str, Levels], ...]
+    batched: tuple[tuple[str, Levels, bool], ...]
+    """Each with its levels, and whether it is opaque."""
 
 
 @dataclass(eq=False)

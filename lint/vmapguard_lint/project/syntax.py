@@ -35,6 +35,13 @@ def walk(root: cst.CSTNode, skip: tuple[type, ...] = ()) -> Iterator[cst.CSTNode
                     pending.append(child)
 
 
+def parents(root: cst.CSTNode) -> dict[cst.CSTNode, cst.CSTNode]:
+    """Of each node under the root."""
+    return {
+        child: node for node in walk(root) for child in walk(node, skip=(cst.CSTNode,)) if child is not node
+    }
+
+
 def statements_of(block: Sequence[cst.CSTNode]) -> list[cst.CSTNode]:
     """The statements of a block, with those that share a line set apart."""
     return [s for line in block for s in (line.body if isinstance(line, cst.SimpleStatementLine) else [line])]

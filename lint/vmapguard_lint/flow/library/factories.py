@@ -122,7 +122,9 @@ def as_leaf(tensor: Tensor | Unknown) -> Tensor:
 
 def _factory(m: Machine, call: Invocation) -> Factory | None:
     variables = m.frame.scope.names.items()
-    batched = [(n, v.levels) for n, v in variables if isinstance(v, Tensor) and v.levels and not v.boolean]
+    batched = [
+        (n, v.levels, v.opaque) for n, v in variables if isinstance(v, Tensor) and v.levels and not v.boolean
+    ]
     return Factory(call.spot, tuple(batched)) if batched else None
 
 

@@ -60,8 +60,9 @@ def check_write(m: Machine, target: Tensor, written: Sequence[Value], spot: Spot
         return False
     event = UnbatchedWrite(spot=spot, operation=operation)
     if target.factory is not None:
-        name = next((name for name, has in target.factory.batched if levels <= has), None)
-        event = replace(event, factory=target.factory.spot, batched_name=name)
+        fitting = tuple((name, opaque) for name, has, opaque in target.factory.batched if levels <= has)
+        name = fitting[0][0] if fitting else None
+        event = replace(event, factory=target.factory.spot, batched_name=name, candidates=fitting)
     m.emit(event, *written)
     return True
 

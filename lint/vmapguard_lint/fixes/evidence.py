@@ -1,0 +1,318 @@
+"""What the source shows of an expression. Every question is answered with False where it shows nothing.
+
+A finding tells of one call under vmap, but a fix changes the function for all its callers. So this reads the
+code, and does not rely on the values that the interpreter saw.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+import libcst as cst
+
+from pytest_vmapguard.catalog import Catalog, Cause, Result, Spelling, Stack
+from vmapguard_lint.flow.library.registry import listed
+from vmapguard_lint.flow.python.operators import BINARY
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.names import Names, Value
+from vmapguard_lint.project.scopes import Application, Scope, passed
+from vmapguard_lint.project.syntax import parents, walk
+
+# A composite op may hand back its input, as `contiguous` does, and no schema says so. These never do.
+_NEW_COMPOSITES = listed(
+    "tensor matmul linear outer kron softmax log_softmax square clip norm normalize layer_norm conv1d conv2d "
+    "conv3d concat hstack vstack tile diag diff subtract multiply divide negative fix"
+)
+_MAY_ALIAS = listed("dequantize lift resize resize_as unsafe_split unsafe_split_with_sizes")
+_METADATA = listed("shape dtype device ndim size dim numel")
+_TENSORS_ALONE = listed("clone detach abs sin cos exp tanh relu sigmoid norm to float unsqueeze")
+_NUMBERS = listed("math.pi math.e math.inf math.nan math.tau torch.pi torch.e torch.inf torch.nan")
+_LIMITS = ("torch.finfo", "torch.iinfo")
+_NUMBER_TYPES = ("builtins.int", "builtins.float")
+_TRANSFORM = re.compile("vmap|grad|jac|hessian|vjp|jvp")
+_MAX_DEPTH = 6
+_MAX_VARIABLES = 60
+
+
+def is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def called_name(node: cst.CSTNode) -> str:
+    match node:
+        case cst.Call(cst.Name(name) | cst.Attribute(attr=cst.Name(name))):
+            return name
+    return ""
+
+
+def is_plain_index(node: cst.Subscript) -> bool:
+    """Whether it holds only slices and literals, so that it copies nothing and depends on no tensor."""
+    indices = (part.slice.value for part in node.slice if isinstance(part.slice, cst.Index))
+    for index in indices:
+        match index.expression if isinstance(index, cst.UnaryOperation) else index:
+            case cst.Integer() | cst.SimpleString() | cst.Ellipsis() | cst.Name("None"):
+                pass
+            case _:
+                return False
+    return True
+
+
+class Evidence:
+    """About the code of one scope."""
+
+    def __init__(self, scope: Scope, catalog: Catalog) -> None:
+        self.scope, self.catalog = scope, catalog
+        self.module: Module = scope.module
+
+    def about(self, scope: Scope) -> "Evidence":
+        return self if scope is self.scope else Evidence(scope, self.catalog)
+
+    @cached_property
+    def parents(self) -> dict[cst.CSTNode, cst.CSTNode]:
+        return parents(self.scope.node)
+
+    def around(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        """From the node's parent out to the function."""
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def mentions(self, name: str) -> list[cst.Name]:
+        """Of a variable, in inner functions too."""
+        found = (node for node in self.parents if isinstance(node, cst.Name) and node.value == name)
+        return [
+            node
+            for node in found
+            if not any(getattr(self.parents[node], field, None) is node for field in ("attr", "keyword"))
+        ]
+
+    @cached_property
+    def callers(self) -> list[Application]:
+        """The calls in this file that name the function."""
+        calls = self.module.scope.applications()
+        return [call for call in calls if called_name(call.node) == self.scope.name]
+
+    def spelling(self, node: cst.CSTNode | None) -> Spelling | None:
+        """The torch function or the tensor's method that a call runs."""
+        if not isinstance(node, cst.Call) or any(arg.star == "**" for arg in node.args):
+            return None
+        if dotted := Names().dotted(self.scope, node.func):
+            return self.catalog.spelling(dotted)
+        if not isinstance(node.func, cst.Attribute) or self._is_redefined(name := node.func.attr.value):
+            return None
+        # `block.relu(x)` is a layer, which may hand back its input.
+        is_layer = name == "norm" or self.catalog.spelling(f"torch.nn.functional.{name}")
+        owner = node.func.value
+        if isinstance(owner, cst.Name) and owner.value in ("self", "cls"):
+            return None
+        if is_layer and not all(self.is_number(arg.value) for arg in node.args):
+            return None
+        return self.catalog.spelling(f"torch.Tensor.{name}")
+
+    def written(self, node: cst.CSTNode | None) -> cst.BaseExpression | None:
+        """The tensor that an in-place call changes and returns."""
+        if not (isinstance(node, cst.Call) and is_in_place(called_name(node)) and self.spelling(node)):
+            return None
+        if isinstance(node.func, cst.Attribute) and not Names().dotted(self.scope, node.func):
+            return node.func.value
+        first = node.args[0] if node.args else None
+        return first.value if first and not first.star and not first.keyword else None
+
+    def is_new(self, node: cst.CSTNode | None) -> bool:
+        """Whether it makes a tensor with memory of its own, and keeps hold of no operand."""
+        match node:
+            case cst.BinaryOperation(operator=operator):
+                name = BINARY[type(operator)]
+                return not self._is_redefined(f"__{name}__") and not self._is_redefined(f"__r{name}__")
+            case cst.Comparison() | cst.UnaryOperation(cst.Minus() | cst.BitInvert()):
+                return True
+            case cst.Call() if target := self.written(node):
+                return called_name(node) not in ("set_", "requires_grad_") and self.is_new(target)
+            case cst.Call() if (known := self.spelling(node)) and not self._may_write(node, known):
+                # `seen.add(y)` and `pool.take()` are spelt like methods of a tensor.
+                if known.name.startswith("torch.Tensor.") and not self.is_always_a_tensor(node):
+                    return False
+                name = known.name.rpartition(".")[2]
+                tags = [op.tags for op in self.catalog.overloads(f"aten::{name}")]
+                has_kernel = any("composite" not in each for each in tags)
+                is_view = known.view or name in _MAY_ALIAS or any("view" in each for each in tags)
+                is_leaf = any(arg.keyword and arg.keyword.value == "requires_grad" for arg in node.args)
+                return (has_kernel or name in _NEW_COMPOSITES) and not is_view and not is_leaf
+        return False
+
+    def is_metadata(self, node: cst.CSTNode) -> bool:
+        return isinstance(node, cst.Attribute) and node.attr.value in _METADATA
+
+    def is_pure(self, root: cst.CSTNode) -> bool:
+        """Whether it may be evaluated earlier or later: it changes nothing, and draws no number."""
+        for node in walk(root):
+            match node:
+                case cst.NamedExpr() | cst.Yield() | cst.Await() | cst.StarredElement() | cst.Arg(star="*"):
+                    return False
+                case cst.Attribute(attr=cst.Name(name)) if name in self._properties:
+                    return False
+                case cst.Subscript() if self._is_redefined("__getitem__"):
+                    return False
+                case cst.Call(function) if known := self.spelling(node):
+                    cases = known.effects.get(Stack.VMAP, ())
+                    if self._may_write(node, known) or any(c.effect.cause is Cause.RANDOMNESS for c in cases):
+                        return False
+                case cst.Call(function) if not self.is_metadata(function) and not self.is_number(node):
+                    if Names().dotted(self.scope, function) not in _LIMITS:
+                        return False
+        return True
+
+    def is_repeatable(self, root: cst.CSTNode) -> bool:
+        """Whether evaluating it again gives the same memory, or else an equal copy."""
+        calls = ((node, self.spelling(node)) for node in walk(root))
+        return self.is_pure(root) and all(
+            known.view or self.is_always_a_tensor(node) for node, known in calls if known
+        )
+
+    def is_number(self, node: cst.CSTNode | None, depth: int = 0) -> bool:
+        """Whether it is a Python number, which cannot widen a tensor that takes it in place."""
+        if depth > _MAX_DEPTH:
+            return False
+        match node:
+            case cst.Integer() | cst.Float() | cst.Name("True" | "False"):
+                return True
+            case cst.UnaryOperation(expression=inner):
+                return self.is_number(inner, depth)
+            case cst.BinaryOperation(left, _, right):
+                return self.is_number(left, depth + 1) and self.is_number(right, depth + 1)
+            case cst.Attribute(cst.Call(function)):
+                return Names().dotted(self.scope, function) in _LIMITS
+            case cst.Call(function):
+                return Names().dotted(self.scope, function) in (*_NUMBER_TYPES, "builtins.len", "math.sqrt")
+            case cst.Name(name) if (home := self.scope.home_of(name)) and not self._is_declared(name):
+                there = self.about(home)
+                return all(
+                    there.is_number(value, depth + 1)
+                    if isinstance(value, cst.CSTNode)
+                    else there.annotation(name) in _NUMBER_TYPES
+                    for value in home.bindings[name]
+                )
+        return Names().dotted(self.scope, node) in _NUMBERS
+
+    def is_always_a_tensor(self, node: cst.CSTNode, seen: set[object] | None = None) -> bool:
+        """For a value that is a tensor under vmap: whether no other call makes it a number or an array."""
+        seen = set() if seen is None else seen
+        match node:
+            case cst.BinaryOperation(left, _, right) | cst.BooleanOperation(left, _, right):
+                parts = [left, right]
+            case cst.Comparison(left, targets):
+                parts = [left, *(target.comparator for target in targets)]
+            case cst.UnaryOperation(expression=inner) | cst.Subscript(inner) | cst.AugAssign(inner):
+                parts = [inner]
+            case cst.Call() if self._comes_from_torch(node):
+                return True
+            case cst.Call(cst.Attribute(inner)) if self.spelling(node):
+                parts = [inner]
+            case cst.Call(function, [cst.Arg(inner)]) if (
+                Names().dotted(self.scope, function) == "builtins.abs"
+            ):
+                parts = [inner]
+            case cst.Name(name) if (home := self.scope.home_of(name)) and len(seen) < _MAX_VARIABLES:
+                is_open = (home, name) in seen
+                seen.add((home, name))
+                return is_open or self.about(home)._holds_tensors(name, seen)
+            case _:
+                return False
+        parts = [part for part in parts if not self.is_number(part)]
+        return any(map(self._comes_from_torch, parts)) or (
+            bool(parts) and all(self.is_always_a_tensor(part, seen) for part in parts)
+        )
+
+    def _holds_tensors(self, name: str, seen: set[object]) -> bool:
+        bindings = self.scope.bindings[name]
+        sources = [(self, value) for value in bindings if isinstance(value, cst.CSTNode)]
+        for loop in self.scope.nodes:
+            if isinstance(loop, cst.For | cst.CompFor) and loop.target.deep_equals(cst.Name(name)):
+                sources.append((self, loop.iter))
+        parameter = next((each for each in self.scope.parameters if each.name.value == name), None)
+        if len(sources) + (parameter is not None) != len(bindings) or self._is_declared(name):
+            return False
+        if parameter and not self._is_given_to_torch(name):
+            if self._is_handed_on(name):
+                return False
+            names = [each.name.value for each in self.scope.parameters]
+            for call in self.callers:
+                is_bound = names[0] in ("self", "cls") and isinstance(call.callee, cst.Attribute)
+                given = (passed(names[is_bound:], call.args) or {}).get(name)
+                if given is None:
+                    return False
+                sources.append((self.about(call.scope), given))
+        return all(there.is_always_a_tensor(value, seen) for there, value in sources)
+
+    def _is_handed_on(self, parameter: str) -> bool:
+        """Whether this file gives the function to something, other than a transform, that may call it."""
+        understood: set[cst.CSTNode | None] = {getattr(self.scope.node, "name", None)}
+        for call in self.module.scope.applications():
+            name = called_name(call.node)
+            sets_others = name == "partial" and call.argument(1, parameter) is None
+            understood |= {call.callee, call.argument(0) if sets_others or _TRANSFORM.search(name) else None}
+        is_method = self.scope.parent is not None and isinstance(self.scope.parent.node, cst.ClassDef)
+        uses = [] if is_method else self.about(self.module.scope).mentions(self.scope.name)
+        return not understood.issuperset(uses)
+
+    def _is_given_to_torch(self, name: str) -> bool:
+        """Whether the function could take nothing but a tensor for this parameter as it is."""
+        if self.annotation(name) == "torch.Tensor":
+            return True
+        return any(
+            isinstance(member := self.parents[mention], cst.Attribute)
+            and member.attr.value in _TENSORS_ALONE
+            and not any(isinstance(outer, cst.If | cst.IfExp | cst.Try) for outer in self.around(mention))
+            for mention in self.mentions(name)
+        )
+
+    def _comes_from_torch(self, node: cst.CSTNode) -> bool:
+        known = self.spelling(node)
+        if known is None or known.result not in (Result.TENSOR, Result.BOOL_TENSOR):
+            return False
+        return not known.name.startswith("torch.Tensor.") or called_name(node) in _TENSORS_ALONE
+
+    def _may_write(self, call: cst.Call, known: Spelling) -> bool:
+        given = {arg.keyword.value for arg in call.args if arg.keyword}
+        count = None if any(arg.star for arg in call.args) else len(call.args) - len(given)
+        # The catalog has a signature only where an effect depends on it, so a flag by position counts too.
+        has_flag = known.name.startswith("torch.nn.functional.") and (
+            count is None or any(self._may_be_true(arg.value) for arg in call.args[1:count])
+        )
+        return is_in_place(called_name(call)) or has_flag or not given.isdisjoint(("inplace", "out"))
+
+    def _may_be_true(self, node: cst.BaseExpression) -> bool:
+        value = Names().meaning(self.scope, node)
+        return not (isinstance(value, Value) and isinstance(value.node, cst.Float | cst.Tuple))
+
+    def annotation(self, name: str) -> str:
+        given = (p.annotation for p in self.scope.parameters if p.name.value == name and not p.star)
+        annotation = next(given, None)
+        return Names().dotted(self.scope, annotation.annotation) if annotation else ""
+
+    def _is_declared(self, name: str) -> bool:
+        """Whether `global` or `nonlocal` lets another function rebind a variable of this name."""
+        return any(isinstance(node, cst.NameItem) and node.name.value == name for node in self._everything)
+
+    def _is_redefined(self, name: str) -> bool:
+        return name in self._members
+
+    @cached_property
+    def _everything(self) -> list[cst.CSTNode]:
+        return [node for scope in self.module.scope.with_inner() for node in scope.nodes]
+
+    @cached_property
+    def _classes(self) -> list[Scope]:
+        return [scope for scope in self.module.scope.with_inner() if isinstance(scope.node, cst.ClassDef)]
+
+    @cached_property
+    def _members(self) -> set[str]:
+        """The methods and attributes of this file's own objects."""
+        targets = (node.target for node in self._everything if isinstance(node, cst.AssignTarget))
+        assigned = {target.attr.value for target in targets if isinstance(target, cst.Attribute)}
+        return assigned.union(*(scope.bindings for scope in self._classes))
+
+    @cached_property
+    def _properties(self) -> set[str]:
+        methods = (node for scope in self._classes for node in scope.children)
+        return {node.name.value for node in methods if isinstance(node, cst.FunctionDef) and node.decorators}

@@ -1,0 +1,107 @@
+"""Whether a variable is the only way to its tensor, so that rebinding it equals writing into it."""
+
+from collections.abc import Sequence
+
+import libcst as cst
+
+from vmapguard_lint.fixes.evidence import Evidence, called_name
+from vmapguard_lint.project.names import Names
+from vmapguard_lint.project.syntax import statements_of, walk
+
+
+def may_rebind(evidence: Evidence, variable: cst.BaseExpression, write: cst.CSTNode) -> bool:
+    """The tensor is new, was made in the grad mode of the write, and has since been only computed with."""
+    scope = evidence.scope
+    if not isinstance(variable, cst.Name) or not isinstance(scope.node, cst.FunctionDef):
+        return False
+    since = _since_made(evidence, variable.value, write)
+    if since is None or not all(_is_understood(evidence, node) for node in since):
+        return False
+    own = {*scope.nodes, *(parameter.name for parameter in scope.parameters)}
+    return all(
+        mention is variable
+        or (
+            mention in own
+            and not isinstance(evidence.parents[mention], cst.NameItem)
+            and not any(isinstance(outer, cst.GeneratorExp) for outer in evidence.around(mention))
+            and (mention not in since or _is_let_go(evidence, mention, variable.value))
+        )
+        for mention in evidence.mentions(variable.value)
+    )
+
+
+def _is_understood(evidence: Evidence, node: cst.CSTNode) -> bool:
+    """A `with`, a `yield` or a call of unknown code may change the grad mode."""
+    if not isinstance(node, cst.Call):
+        return not isinstance(node, cst.With | cst.Yield | cst.Await | cst.Decorator)
+    is_range = Names().dotted(evidence.scope, node.func) == "builtins.range"
+    return is_range or evidence.written(node) is not None or evidence.is_pure(node)
+
+
+def _since_made(evidence: Evidence, name: str, write: cst.CSTNode) -> set[cst.CSTNode] | None:
+    """All that may run up to the write, from the last `name = <new tensor>` that is sure to have run."""
+    since: set[cst.CSTNode] = set()
+    path = [write, *evidence.around(write)]
+    for outer in path:
+        if not isinstance(outer, cst.IndentedBlock | cst.SimpleStatementSuite):
+            continue
+        statements = statements_of(outer.body)
+        last = next(index for index, statement in enumerate(statements) if statement in path)
+        # A compound statement counts whole, since a loop or a handler runs its parts in any order.
+        for statement in reversed(statements[: last + 1]):
+            if statement not in path and _makes(evidence, statement, name):
+                return since
+            since.update(walk(statement))
+    return None
+
+
+def _makes(evidence: Evidence, statement: cst.CSTNode, name: str) -> bool:
+    match statement:
+        case cst.Assign([cst.AssignTarget(cst.Name(bound))], value) | cst.AnnAssign(
+            cst.Name(bound), _, value
+        ):
+            return bound == name and evidence.is_new(value)
+    return False
+
+
+def _is_let_go(evidence: Evidence, node: cst.CSTNode, name: str) -> bool:
+    """Whether nothing holds on to this tensor, or to a view of it, once its statement is over."""
+    parent = evidence.parents[node]
+    outer = evidence.parents.get(parent, parent)
+    match parent:
+        case cst.Expr():
+            return True
+        case cst.Return():
+            return not any(isinstance(each, cst.Try) for each in evidence.around(node))
+        case cst.AugAssign(target):
+            return target is node
+        case cst.AssignTarget():
+            return isinstance(node, cst.Subscript) or _keeps_own(evidence, outer, name)
+        case cst.Assign():
+            return isinstance(node, cst.Call) and _keeps_own(evidence, parent, name)
+        case cst.BinaryOperation() | cst.Comparison() | cst.UnaryOperation():
+            return evidence.is_new(parent)
+        case cst.ComparisonTarget():
+            return True
+        case cst.Subscript(owner) if owner is node:
+            return _is_let_go(evidence, parent, name)
+        case cst.Attribute() if evidence.is_metadata(parent):
+            return True
+        case cst.Attribute() | cst.Arg() if isinstance(outer, cst.Call):
+            if evidence.written(outer) is node:
+                is_plain = called_name(outer) not in ("set_", "requires_grad_", "detach_")
+                return is_plain and _is_let_go(evidence, outer, name)
+            return evidence.written(outer) is None and evidence.is_new(outer)
+    return False
+
+
+def _keeps_own(evidence: Evidence, statement: cst.CSTNode, name: str) -> bool:
+    """`y = <new tensor>`, or `y = y.op_()`."""
+    if not isinstance(statement, cst.Assign) or not _is_only(statement.targets, name):
+        return False
+    written = evidence.written(statement.value)
+    return evidence.is_new(statement.value) or (written is not None and written.deep_equals(cst.Name(name)))
+
+
+def _is_only(targets: Sequence[cst.AssignTarget], name: str) -> bool:
+    return len(targets) == 1 and targets[0].target.deep_equals(cst.Name(name))
