@@ -181,6 +181,24 @@ def test_kernel_that_always_computes_in_tf32(define, device, factor, faults):
     assert ([finding.check for finding in report], "device" in undecided(report)) == (faults, False)
 
 
+@pytest.mark.parametrize("size", range(14, 18))
+@pytest.mark.parametrize(("factor", "faults"), [(1, []), (2, ["gradient"])])
+def test_gradient_of_a_kernel_that_always_computes_in_tf32(define, size, factor, faults):
+    def kernel(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        assert x.dtype == y.dtype == torch.float32
+        return in_tf32(x) @ in_tf32(y)
+
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return op(grad, y.T), op(x.T, grad) * factor
+
+    op = define.custom(kernel)
+    op.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    sample = random(size, 32).requires_grad_(), random(32, 8).requires_grad_()
+    report = audit(op, *sample, forward_mode=False, skip=["batching-rule", "vmap-values", "device"])
+    assert [finding.check for finding in report] == faults
+
+
 @pytest.fixture
 def tf32():
     precision = torch.get_float32_matmul_precision()

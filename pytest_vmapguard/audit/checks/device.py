@@ -4,21 +4,20 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pytest_vmapguard.audit.call import CPU, Results, Tensors, outline
-from pytest_vmapguard.audit.compare import identical
 from pytest_vmapguard.audit.derivatives import replaced
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
 from pytest_vmapguard.audit.subject import Subject
+from pytest_vmapguard.audit.tf32 import computes_in_tf32
 
 _NO_KERNEL = ("Could not run", "does not have a kernel", "no fake impl", "Cannot copy out of meta")
 # These name a device too: a crash, and a tensor that the kernel itself made in the wrong place.
 _FAULT = re.compile(r"CUDA error|Triton Error|on the same device|not on the expected device")
-# TF32 lacks the last 13 bits of float32, and the first of those decides how it rounds.
-_BITS_THAT_TF32_IGNORES = 0xFFF
 _REMEDY = "Make the kernels agree. Broadcast and check the inputs once, in a composite op that calls them."
 
 
@@ -85,28 +84,9 @@ def _difference(subject: Subject, inputs: Tensors, device: torch.device, has_val
         return comparison.difference(actual, expected, lambda nudged: _run_on(subject, nudged, CPU), inputs)
 
     difference = compare(tf32=False)
-    if difference and has_values and _computes_in_tf32(subject, device):
+    if difference and has_values and computes_in_tf32(partial(_run_on, subject, device=device), inputs):
         difference = compare(tf32=True)
     return difference and f"{device.type} differs from cpu: {difference}"
-
-
-def _computes_in_tf32(subject: Subject, device: torch.device) -> bool:
-    """Triton's `dot` does, whatever torch's switches say. It shows as bits that only the CPU reads."""
-
-    def reads_last_bits(index: int, place: torch.device) -> bool:
-        high = subject.sample[index].cpu().view(torch.int32) | _BITS_THAT_TF32_IGNORES
-        first, second = (
-            _outcome(subject, replaced(subject.sample, [index], [bits.view(torch.float32)]), place)
-            for bits in (high, high - _BITS_THAT_TF32_IGNORES + 1)
-        )
-        if isinstance(first, Exception) or isinstance(second, Exception):
-            return True
-        return not all(map(identical, first.values(), second.values()))
-
-    return any(
-        tensor.dtype == torch.float32 and reads_last_bits(index, CPU) and not reads_last_bits(index, device)
-        for index, tensor in enumerate(subject.sample)
-    )
 
 
 def _broadcasting(sample: Tensors) -> Iterator[Tensors]:

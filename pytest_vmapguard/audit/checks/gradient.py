@@ -1,5 +1,6 @@
 """`gradient`: backward, double backward and forward mode, against finite differences."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -13,11 +14,14 @@ from pytest_vmapguard.audit.call import Results, Run, Tensors, copies, is_inexac
 from pytest_vmapguard.audit.differences import Direction, Slopes, directions, inner
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
 from pytest_vmapguard.audit.subject import Subject
+from pytest_vmapguard.audit.tf32 import computes_in_tf32
 
 Claim = Callable[[Direction], float]
 """The slope in a direction, as autograd has it."""
 
 _FACTOR = "a factor of backward's incoming gradient"
+# In TF32 a function is a staircase, and finite differences can miss its slope by this share.
+_TF32_SLACK = 0.4
 _NOT_OFFERED = (
     "no autograd formula",
     "not implemented",
@@ -63,22 +67,23 @@ def check_gradient(subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
     else:
         run = subject.run_for_outputs
         points = [_in_high_precision(subject, point) for point in _points(subject)]
-        first = _decide(_FIRST, _backward, run, names, points)
+        slack = _TF32_SLACK if computes_in_tf32(run, subject.sample) else 0.0
+        first = _decide(_FIRST, _backward, run, names, points, slack)
         if first:
             yield first
             return
-        later = [_decide_second(run, names, points)]
+        later = [_decide_second(run, names, points, slack)]
         if forward_mode:
-            later.append(_decide(_FORWARD, _forward, run, names, points))
+            later.append(_decide(_FORWARD, _forward, run, names, points, slack))
         yield from filter(None, later)
 
 
-def _decide_second(run: Run, names: derivatives.Names, points: list[Tensors]) -> Verdict | None:
+def _decide_second(run: Run, names: derivatives.Names, points: list[Tensors], slack: float) -> Verdict | None:
     """Under a nonlinear loss the incoming gradient depends on the inputs too, so it is one more of them."""
     scale = torch.ones((), dtype=torch.float64, device="cpu")
     with_scale = {**names, len(points[0]): _FACTOR}
     gradient = derivatives.scaled_gradient_of(run, names)
-    return _decide(_SECOND, _backward, gradient, with_scale, [(*point, scale) for point in points])
+    return _decide(_SECOND, _backward, gradient, with_scale, [(*point, scale) for point in points], slack)
 
 
 def _points(subject: Subject) -> Iterator[Tensors]:
@@ -98,6 +103,7 @@ def _decide(
     run: Run,
     names: derivatives.Names,
     points: list[Tensors],
+    slack: float,
 ) -> Verdict | None:
     """None if the mode is right wherever finite differences can tell, and they can for each input."""
     # The factor moves all elements at once, so one NaN among them would leave it untold.
@@ -110,14 +116,14 @@ def _decide(
             for direction in chain(*(directions(index, name, point[index]) for index, name in names.items())):
                 claimed = claim(direction)
                 truth = slopes.judge(direction, claimed)
-                if isinstance(truth, float):
-                    return _finding(mode, direction, claimed, truth)
-                if truth:
+                if truth is True:
                     confirmed.add(direction.index)
+                elif truth is not False and not math.isclose(claimed, truth, rel_tol=slack):
+                    return _finding(mode, direction, claimed, truth)
     except Exception as error:
         return _raised(mode, error)
     if unknown := [name for index, name in names.items() if index not in confirmed]:
-        is_coarse = any(is_inexact(t) and t.dtype.to_real().itemsize < 4 for t in points[0])
+        is_coarse = slack or any(is_inexact(t) and t.dtype.to_real().itemsize < 4 for t in points[0])
         why = "the kernel does not work in float32" if is_coarse else "try a sample where the op is smooth"
         return Undecided(
             "gradient", f"finite differences cannot tell {mode.name} for {', '.join(unknown)}: {why}"
