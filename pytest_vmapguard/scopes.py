@@ -1,13 +1,16 @@
 """The open guards and allowances, and which of them a fallback belongs to."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from pytest_vmapguard.allowances import Allowance
 from pytest_vmapguard.records import Fallback, Trace
 from pytest_vmapguard.tally import DescribeArguments, Tally
+
+acting_thread: Callable[[], threading.Thread] = threading.current_thread
+"""The thread on whose behalf the calling one runs. `dispatch` replaces it with one that knows autograd's."""
 
 
 class Scope:
@@ -66,7 +69,7 @@ _lock = threading.Lock()
 @contextmanager
 def opened(scope: Scope) -> Iterator[None]:
     global _open
-    scope.thread = threading.current_thread()
+    scope.thread = acting_thread()
     with _lock:
         _open = (scope, *_open)
     try:
@@ -90,9 +93,9 @@ def any_open() -> bool:
 def visible() -> list[Scope]:
     """The scopes that the calling thread is in, innermost first.
 
-    A thread without a recorder of its own, such as one of autograd's, works for whoever has one.
+    A thread without a recorder of its own works for whoever has one.
     """
-    scopes, thread, main = _open, threading.current_thread(), threading.main_thread()
+    scopes, thread, main = _open, acting_thread(), threading.main_thread()
     found = [scope for scope in scopes if scope.thread is thread]
     if thread is not main:
         independent = any(isinstance(scope, Recorder) for scope in found)

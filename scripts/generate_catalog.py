@@ -9,14 +9,20 @@ import difflib
 import re
 import sys
 import warnings
+from collections.abc import Iterable
 
 import torch
-from catalog_generator import overloads
+from catalog_generator import kernel_counts, op_calls, overloads
+from catalog_generator.listener import probing
+from catalog_generator.selection import Selection
 from catalog_generator.sources import sources_by_spelling
 from catalog_generator.survey import survey
 from packaging.version import Version
 
 from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog.loops import Loop
+from pytest_vmapguard.catalog.ops import Op
+from pytest_vmapguard.catalog.outcomes import Outcome
 from pytest_vmapguard.formats.files import write_text
 
 VERSION = ".".join(torch.__version__.split(".")[:2])
@@ -34,18 +40,25 @@ def main() -> int:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
 
-    ops = {op.name: op.encode() for op in overloads.classify_all()}
     sources = {name: source for name, source in sources_by_spelling().items() if options.match.search(name)}
     if not sources:
         parser.error(f"no spelling matches {options.match.pattern!r}")
+    ops = overloads.classify_all()
+    selections = {name: Selection(name, source) for name, source in sources.items()}
+    loops = measure_loops(ops, selections.values())
     spellings = {}
-    for name, source in sources.items():
-        if spelling := survey(name, source):
-            spellings |= spelling.encode()
+    with probing(loops):
+        for name, selection in selections.items():
+            if spelling := survey(name, selection):
+                spellings |= spelling.encode()
     kept = {
         key: row for key, row in stored(table.SPELLINGS).items() if not options.match.search(key.split()[0])
     }
-    generated = {table.OPS: ops, table.SPELLINGS: kept | spellings}
+    generated = {
+        table.OPS: {op.name: op.encode() for op in ops},
+        table.LOOPS: {name: loop.encode() for name, loop in loops.items()},
+        table.SPELLINGS: kept | spellings,
+    }
 
     print(f"torch {VERSION}: {len(ops)} overloads, {sum(' ' not in key for key in spellings)} spellings")
     if options.check:
@@ -55,6 +68,16 @@ def main() -> int:
     for name, rows in generated.items():
         store(name, rows)
     return 0
+
+
+def measure_loops(ops: list[Op], selections: Iterable[Selection]) -> dict[str, Loop]:
+    """The rules that loop inside. One that these samples do not reach stays as it is stored."""
+    rules = {op.name for op in ops if op.vmap.outcome is Outcome.RULE}
+    subjects = [subject for selection in selections for subject in selection.subjects]
+    measured = kernel_counts.looping_rules(op_calls.calls_of(rules, subjects))
+    print(f"torch {VERSION}: counted the kernels of {len(measured)} of {len(rules)} rules")
+    known = {name: Loop.decode(row) for name, row in stored(table.LOOPS).items()}
+    return {name: loop for name, loop in (known | measured).items() if loop}
 
 
 def stored(name: str) -> dict[str, str]:

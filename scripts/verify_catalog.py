@@ -12,6 +12,7 @@ from collections import Counter
 
 import torch
 from catalog_generator import eager, torch_samples, trials
+from catalog_generator.listener import probing
 from catalog_generator.samples import Sample, Source
 from catalog_generator.selection import Selection, Subject, usable_samples
 from catalog_generator.sources import sources_by_spelling
@@ -19,6 +20,7 @@ from catalog_generator.survey import trials_of
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.catalog import Spelling, Stack
+from pytest_vmapguard.catalog.loops import loops_of
 
 CALLS_PER_SPELLING = 4
 
@@ -33,11 +35,12 @@ def main() -> int:
     data = catalog.load(torch.__version__)
     references = dict(torch_samples.reference_sources())
     counts: Counter[tuple[Stack, bool, bool]] = Counter()
-    for name, sources in sources_by_spelling().items():
-        if spelling := data.spelling(name):
-            unseen = unseen_samples(name, sources, references.get(name))
-            for sample in rng.sample(unseen, min(len(unseen), CALLS_PER_SPELLING)):
-                counts.update(judge(spelling, sample, rng))
+    with probing(loops_of(data.version)):
+        for name, sources in sources_by_spelling().items():
+            if spelling := data.spelling(name):
+                unseen = unseen_samples(name, sources, references.get(name))
+                for sample in rng.sample(unseen, min(len(unseen), CALLS_PER_SPELLING)):
+                    counts.update(judge(spelling, sample, rng))
 
     print(f"{'stack':<16}{'calls':>7}{'with an effect':>16}{'predicted':>11}{'false alarms':>14}")
     for stack in Stack:

@@ -2,6 +2,7 @@
 
 from pytest_vmapguard.catalog.calls import Argument, Call
 from pytest_vmapguard.catalog.lookup import Catalog, load, op_names
+from pytest_vmapguard.catalog.loops import loop_in_rule
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Result, Stack
 from pytest_vmapguard.catalog.remedies import remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
@@ -19,6 +20,7 @@ __all__ = [
     "Stack",
     "choose_version",
     "load",
+    "loop_in_rule",
     "op_names",
     "remedy",
 ]

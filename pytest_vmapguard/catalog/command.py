@@ -90,7 +90,7 @@ def _lines(entry: Op | Spelling, catalog: Catalog) -> Iterator[str]:
 
 
 def _op_remedies(op: Op) -> Iterator[str]:
-    if op.vmap.outcome in (Outcome.FALLS_BACK, Outcome.RAISES):
+    if op.loop or op.vmap.outcome in (Outcome.FALLS_BACK, Outcome.RAISES):
         yield remedy(op.name)
     elif op.legacy.outcome in (Outcome.FALLS_BACK, Outcome.RAISES):
         yield remedy(op.name, legacy=True)

@@ -3,6 +3,7 @@
 from functools import cache
 
 from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog.loops import loops_of
 from pytest_vmapguard.catalog.ops import Op
 from pytest_vmapguard.catalog.spellings import Spelling
 from pytest_vmapguard.catalog.versions import nearest
@@ -17,12 +18,12 @@ class Catalog:
         """The overload of this name, such as `aten::histc` or `aten::lerp_.Scalar`."""
         name = name.removesuffix(".default")
         row = table.read(table.OPS).get(name, self.version)
-        return None if row is None else Op.decode(name, row)
+        return None if row is None else Op.decode(name, row, loops_of(self.version).get(name))
 
     def overloads(self, name: str) -> list[Op]:
         """Every overload of an op such as `aten::lerp_`."""
         rows = table.read(table.OPS).rows(self.version, prefix=name)
-        return [Op.decode(key, row) for key, row in rows.items() if key.partition(".")[0] == name]
+        return [op for key in rows if key.partition(".")[0] == name and (op := self.op(key))]
 
     def spelling(self, name: str) -> Spelling | None:
         """The spelling of this name, such as `torch.histc`, `torch.Tensor.clamp_` or `torch.nn.GRU`."""

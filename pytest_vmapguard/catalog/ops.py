@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pytest_vmapguard.catalog.loops import Loop
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome
 
 
@@ -35,11 +36,13 @@ class Op:
     vmap: Handling
     legacy: Handling
     tags: frozenset[str]
+    loop: Loop | None = None
+    """When its rule for `torch.vmap` loops inside. That is measured, and stored in a table of its own."""
 
     def encode(self) -> str:
         return " ".join([self.vmap.encode(), self.legacy.encode(), *sorted(self.tags)])
 
     @classmethod
-    def decode(cls, name: str, row: str) -> "Op":
+    def decode(cls, name: str, row: str, loop: Loop | None = None) -> "Op":
         vmap, legacy, *tags = row.split()
-        return cls(name, Handling.decode(vmap), Handling.decode(legacy), frozenset(tags))
+        return cls(name, Handling.decode(vmap), Handling.decode(legacy), frozenset(tags), loop)

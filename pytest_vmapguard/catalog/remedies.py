@@ -6,6 +6,7 @@ from functools import cache
 
 from pytest_vmapguard.catalog import table
 from pytest_vmapguard.catalog.lookup import load, op_names
+from pytest_vmapguard.catalog.loops import loop_in_rule
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
 from pytest_vmapguard.catalog.replacements import replacement_for
 from pytest_vmapguard.catalog.versions import catalogued
@@ -38,12 +39,13 @@ _BY_PATTERN = {
         "Write the step with F.linear and loop over time, or give the module the whole batch outside vmap."
     ),
     r"::(argwhere|nonzero_numpy)\b": BY_CAUSE[Cause.DYNAMIC_SHAPE],
+    r"::randperm": "Use `torch.rand(n).argsort()`, which shuffles as well but draws other numbers.",
     r"::embedding_renorm_": "Leave out `max_norm=`, and renormalise the weight outside vmap.",
 }
 
 
 def remedy(op: str, *, legacy: bool = False) -> str:
-    """One or two sentences on what to write instead of `op`.
+    """A few sentences on what to write instead of `op`.
 
     That is a name as torch gives it, such as `aten::lerp_.Scalar` or `mylib::squash`, or a public spelling.
     """
@@ -57,6 +59,11 @@ def remedy(op: str, *, legacy: bool = False) -> str:
             f'if it is pointwise, with `pytest_vmapguard.batching.register_pointwise("{op}")`.'
         )
     op = op.removesuffix(".default")
+    loop = loop_in_rule(op)
+    return (f"The rule in torch is itself a loop {loop.in_words()}. " if loop else "") + _for_aten_op(op)
+
+
+def _for_aten_op(op: str) -> str:
     rewrite = _rewrite(op)
     if not _has_repair(op):
         return rewrite or _OTHERWISE
@@ -78,7 +85,8 @@ def _rewrite(op: str) -> str | None:
     packet, dot, overload = op.partition(".")
     short = packet.removeprefix("aten::")
     plain = packet.removesuffix("_") + dot + overload
-    if packet.endswith("_") and _is_batched(plain):
+    # torch's rule for the plain `index_fill` writes into the wrong sample where a batched index is negative.
+    if packet.endswith("_") and _is_batched(plain) and not loop_in_rule(op):
         return f"Use `{short[:-1]}`, which vmap can batch, in place of the in-place `{short}`."
     if packet.endswith("_copy") and _is_batched(packet.removesuffix("_copy") + dot + overload):
         return f"Use the view `{short.removesuffix('_copy')}` and then `clone()`."
@@ -98,7 +106,8 @@ def _is_batched(op: str) -> bool:
     names = [op] if op in op_names() else [overload.name for overload in catalogs[-1].overloads(op)]
     known = [catalog.op(name) for catalog in catalogs for name in names]
     outcomes = {each.vmap.outcome for each in known if each and each.vmap.cause is not Cause.OUT_ARGUMENT}
-    return bool(outcomes) and outcomes <= {Outcome.RULE, Outcome.DECOMPOSES}
+    never_loops = not any(map(loop_in_rule, names))
+    return bool(outcomes) and outcomes <= {Outcome.RULE, Outcome.DECOMPOSES} and never_loops
 
 
 def _has_repair(op: str) -> bool:

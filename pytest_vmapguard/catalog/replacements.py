@@ -62,6 +62,24 @@ REPLACEMENTS = (
         "matrix.masked_fill(torch.eye(*matrix.shape, dtype=torch.bool, device=matrix.device), 0.5)",
     ),
     Replacement(
+        "index_add",
+        "x.index_add(0, index, y)",
+        "x.index_put((index,), y, accumulate=True)",
+        "and `x.index_select(0, index)`, whose derivative it is, with `x[index]`",
+    ),
+    Replacement(
+        "index_fill",
+        "x.index_fill(0, index, value)",
+        "x.index_put((index,), value)",
+        "with value a tensor of the dtype of x",
+    ),
+    Replacement(
+        "block_diag",
+        "torch.block_diag(a, b)",
+        "torch.cat([F.pad(a, (0, b.shape[1])), F.pad(b, (a.shape[1], 0))])",
+        "for matrices",
+    ),
+    Replacement(
         "index_reduce",
         'x.index_reduce(0, index, y, "amax")',
         'x.scatter_reduce(0, index, y, "amax")',

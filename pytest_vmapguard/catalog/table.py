@@ -11,6 +11,7 @@ from pathlib import Path
 
 DATA = Path(__file__).with_name("data")
 OPS = "ops.tsv"
+LOOPS = "loops.tsv"
 SPELLINGS = "spellings.tsv"
 _GONE = "-"
 

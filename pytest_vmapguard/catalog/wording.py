@@ -43,7 +43,8 @@ _LABEL_WIDTH = max(map(len, _STACKS.values())) + 2
 
 
 def op_lines(op: Op) -> Iterator[str]:
-    yield labelled(_STACKS[Stack.VMAP], _handling(op.vmap))
+    looping = op.loop and f"{_OUTCOMES[Outcome.FALLS_BACK]} {op.loop.in_words()}, without a warning"
+    yield labelled(_STACKS[Stack.VMAP], looping or _handling(op.vmap))
     yield labelled(_STACKS[Stack.LEGACY], _handling(op.legacy))
     if op.tags:
         yield labelled("tags", ", ".join(sorted(op.tags)))

@@ -41,7 +41,7 @@ def loop_length(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tuple(map(_concrete, tensor.shape))
+    return () if tensor.is_nested else tuple(map(concrete, tensor.shape))
 
 
 def device_of(tensors: Sequence[torch.Tensor]) -> str | None:
@@ -93,13 +93,13 @@ def _specialized(number: Any) -> Any:
     return number.node.pytype(number) if isinstance(number, _SYMBOLIC) else number
 
 
-def _concrete(number: Any) -> Any:
+def concrete(number: Any) -> Any:
     """`int()` on a symbolic size would make the compiler specialize on it."""
     return (number.node.hint or 0) if isinstance(number, _SYMBOLIC) else number
 
 
 def _plain(value: Any) -> Any:
-    value = _concrete(value)
+    value = concrete(value)
     if isinstance(value, torch.Tensor):
         return {
             "shape": list(shape_of(value)),

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, dropwhile
+from itertools import chain, dropwhile, takewhile
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType
@@ -14,6 +14,8 @@ import torch
 import torch._guards
 import torch.fx.traceback
 
+from pytest_vmapguard.dispatch import backward_passes
+from pytest_vmapguard.dispatch.backward_passes import ENGINE, BackwardPass
 from pytest_vmapguard.ownership import users_file
 from pytest_vmapguard.records import Location
 
@@ -32,7 +34,6 @@ _PLUMBING = (
     f"{_TORCH}utils{os.sep}",
     f"{_TORCH}fx{os.sep}",
 )
-_ENGINE = "_engine_run_backward"
 _PRINTED_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
 
@@ -51,11 +52,9 @@ class Stack:
     """The frames that led to this point, innermost first, from the first one outside this package."""
 
     def __init__(self) -> None:
-        self._frames = list(dropwhile(_is_ours, _outward(sys._getframe(1))))
+        frames = _across_threads(sys._getframe(1), backward_passes.current())
+        self._frames = list(dropwhile(lambda frame: _is_ours(frame) and not _is_engine(frame), frames))
         self._node: Any = torch._C._current_autograd_node()
-        if self._node is not None and not any(map(_is_engine, self._frames)):
-            # On a GPU, autograd runs the backward pass on its own threads, while the user's waits for it.
-            self._frames += _outward(next(filter(_is_engine, sys._current_frames().values()), None))
 
     def locate(self) -> Site:
         site = _read_stack(chain(_compiler_stack(), map(_location, self._frames)))
@@ -109,7 +108,7 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _is_engine(frame: FrameType) -> bool:
-    return frame.f_code.co_name == _ENGINE
+    return frame.f_code.co_name == ENGINE
 
 
 def _is_vmap(file: str, function: str) -> bool:
@@ -129,7 +128,7 @@ def _read_stack(innermost_first: Iterable[Location]) -> Site:
         elif _is_vmap(location.file, location.function):
             under_vmap = True
         elif user is None:
-            under_engine = under_engine or location.function == _ENGINE
+            under_engine = under_engine or location.function == ENGINE
             if inside is None and not (under_vmap or under_engine or location.file.startswith(_PLUMBING)):
                 inside = location
     # Tests that are installed, and run with --pyargs, have no frame in the project.
@@ -145,6 +144,16 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _across_threads(frame: FrameType | None, running: BackwardPass | None) -> Iterator[FrameType]:
+    """Like `_outward`, but from autograd's work on to whoever started it, on whichever thread."""
+    while running is not None and (waiting := running.frame) is not None:
+        # A thread of autograd's that waits for a pass of its own takes on the work of others meanwhile.
+        yield from takewhile(lambda each: not _is_engine(each), _outward(frame))
+        yield waiting
+        frame, running = waiting.f_back, running.outer
+    yield from _outward(frame)
 
 
 def _location(frame: FrameType) -> Location:

@@ -1,5 +1,7 @@
 """The dispatcher's ops, by the names that torch gives them: `aten::histc`, `aten::lerp_.Scalar`."""
 
+from collections import defaultdict
+
 import torch
 from torch._C import FunctionSchema
 from torch._library.custom_ops import CustomOpDef
@@ -24,7 +26,7 @@ RULE_KEY = "FuncTorchBatched"
 DECOMPOSITION_KEY = "FuncTorchBatchedDecomposition"
 LEGACY_KEY = "Batched"
 
-probed: dict[str, set[str]] = {DECOMPOSITION_KEY: set(), LEGACY_KEY: set()}
+probed: dict[str, set[str]] = defaultdict(set)
 """For each dispatch key, the ops whose kernel there is only a probe of the guard."""
 
 

@@ -1,6 +1,6 @@
 """Keeping a probe on every op that would fall back, as ops and rules come and go."""
 
-import re
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -8,40 +8,77 @@ import torch
 from pytest_vmapguard.dispatch import ops
 from pytest_vmapguard.dispatch.probes import Probe, forget_python_dispatch
 
-_ALIASED = re.compile(r"Tensor\([^)]*\)")
-_TENSOR_LIST = re.compile(r"Tensor(\([^)]*\))?\??\[")
-_TENSOR_RESULTS = re.compile(r"\(?Tensor( \w+)?(, Tensor( \w+)?)*\)?")
-_WRITTEN = r"Tensor\([^)]*![^)]*\)( \w+)?"
-_IN_PLACE = re.compile(rf"{_WRITTEN}(,.*)?\) -> {_WRITTEN}")
+_TENSOR = torch.TensorType.get()
+_TENSORS = torch.ListType.ofTensors()
+_OPTIONAL_TENSORS = torch.ListType(torch.OptionalType.ofTensor())
 
 
 def can_loop(schema: ops.FunctionSchema, legacy: bool = False) -> bool:
     """Whether the fallback takes an op of this schema, and does not raise.
 
-    From the schema's text, which is ten times as fast to read as its objects.
+    These are the checks of torch's BatchedFallback.cpp and LegacyBatchedFallback.cpp. They refuse a list of
+    tensors, and let pass any type that merely holds one, such as `Tensor[]?`.
     """
-    signature = str(schema).partition("(")[2]
-    if legacy:  # It takes a list of optional tensors, which is how ops get their indices.
-        signature = signature.replace("Tensor?[]", "list")
-    parameters, _, results = signature.rpartition(") -> ")
-    if "Tensor" not in parameters or _TENSOR_LIST.search(signature):
+    results = schema.returns
+    if not results or any(result.type != _TENSOR for result in results):
         return False
-    if aliased := len(_ALIASED.findall(signature)):
-        return aliased == 2 and _IN_PLACE.fullmatch(signature) is not None
-    return _TENSOR_RESULTS.fullmatch(results) is not None
+    parameters = schema.arguments
+    types = [parameter.type for parameter in parameters]
+    if not any("Tensor" in str(each) for each in types):
+        return False
+    first, *others, last = (value.alias_info for value in (*parameters, *results))
+    in_place = len(results) == 1 and all(end and end.is_write for end in (first, last)) and not any(others)
+    if not in_place and (first or last or any(others)):
+        return False
+    if legacy:
+        return in_place or _TENSORS not in types
+    return _TENSORS not in types and _OPTIONAL_TENSORS not in types
 
 
-class ProbeTable:
-    """The probes of `torch.vmap`, or those of the legacy vmap.
+class Probes(ABC):
+    """The probes at one dispatch key."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self._libraries: dict[str, Any] = {}
+
+    @abstractmethod
+    def cover_all(self) -> None:
+        """Probe each op that needs it and has no kernel of someone else's at the key."""
+
+    def remove(self, name: str) -> None:
+        if (library := self._libraries.pop(name, None)) is None:
+            return
+        ops.probed[self.key].discard(name)
+        library.reset()
+        self._publish(name)
+
+    def clear(self) -> None:
+        for name in list(self._libraries):
+            self.remove(name)
+
+    def _put(self, name: str, probe: object) -> None:
+        self._libraries[name] = _register(name, self.key, probe)
+        ops.probed[self.key].add(name)
+        self._publish(name)
+
+    def _publish(self, name: str) -> None:
+        forget_python_dispatch(name)
+        # Up to torch 2.9, a change at the alias key shows only after one at the key that it stands for.
+        if self.key == ops.DECOMPOSITION_KEY and ops.schema(name) and not ops.has_kernel(name, ops.RULE_KEY):
+            _register(name, ops.RULE_KEY, torch.library.fallthrough_kernel).reset()
+
+
+class ProbeTable(Probes):
+    """The probes on the fallback of `torch.vmap`, or on that of the legacy vmap.
 
     The former sit at an alias key, so that a rule registered later wins by itself.
     """
 
     def __init__(self, legacy: bool) -> None:
+        super().__init__(ops.LEGACY_KEY if legacy else ops.DECOMPOSITION_KEY)
         self._legacy = legacy
-        self.key = ops.LEGACY_KEY if legacy else ops.DECOMPOSITION_KEY
         self._rule_keys = [ops.LEGACY_KEY] if legacy else [ops.RULE_KEY, ops.DECOMPOSITION_KEY]
-        self._libraries: dict[str, Any] = {}
         self._never_loop: set[str] = set()
 
     def cover_all(self) -> None:
@@ -61,17 +98,6 @@ class ProbeTable:
         if not any(ops.has_kernel(name, key) for key in self._rule_keys):
             self._add(name)
 
-    def remove(self, name: str) -> None:
-        if (library := self._libraries.pop(name, None)) is None:
-            return
-        ops.probed[self.key].discard(name)
-        library.reset()
-        self._publish(name)
-
-    def clear(self) -> None:
-        for name in list(self._libraries):
-            self.remove(name)
-
     def _add(self, name: str) -> None:
         schema = ops.schema(name)
         if schema is None:
@@ -79,15 +105,7 @@ class ProbeTable:
         if not can_loop(schema, self._legacy):
             self._never_loop.add(name)
             return
-        self._libraries[name] = _register(name, self.key, Probe(name, schema, self._legacy))
-        ops.probed[self.key].add(name)
-        self._publish(name)
-
-    def _publish(self, name: str) -> None:
-        forget_python_dispatch(name)
-        # Up to torch 2.9, a change at the alias key shows only after one at the key that it stands for.
-        if not self._legacy and ops.schema(name) is not None and not ops.has_kernel(name, ops.RULE_KEY):
-            _register(name, ops.RULE_KEY, torch.library.fallthrough_kernel).reset()
+        self._put(name, Probe(name, schema, self._legacy))
 
 
 def _register(name: str, key: str, kernel: object) -> Any:

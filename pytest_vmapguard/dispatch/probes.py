@@ -35,7 +35,7 @@ class Probe:
         self._name = name
         self._schema = schema
         self._legacy = legacy
-        self._fallback = _fallback_kernel(name, ops.LEGACY_KEY if legacy else ops.RULE_KEY)
+        self._fallback = current_kernel(name, ops.LEGACY_KEY if legacy else ops.RULE_KEY)
         self._tensor_positions: list[int] | None = None
         self._stderr_lines = 0
 
@@ -95,11 +95,11 @@ def forget_python_dispatch(name: str) -> None:
         found = vars(found).get(attribute)
         if found is None:
             return
-    for key in (ops.RULE_KEY, ops.LEGACY_KEY):
-        found._dispatch_cache.pop(torch._C._dispatch_key_parse(key), None)
+    found._dispatch_cache.clear()
 
 
-def _fallback_kernel(name: str, key: str) -> Callable[..., Any]:
+def current_kernel(name: str, key: str) -> Callable[..., Any]:
+    """What the dispatcher now runs at the key. Before torch 2.9, only if a probe goes to an alias of it."""
     parsed = torch._C._dispatch_key_parse(key)
     if HAS_GET_KERNEL:
         kernel: Callable[..., Any] = torch.library.get_kernel(name, parsed).call_boxed

@@ -21,8 +21,13 @@ def report_loop(
     kwargs: dict[str, Any],
     started: float,
     legacy: bool,
+    turns: int | None = None,
+    result: object = None,
 ) -> None:
-    """Tell the open guards and traces of a loop that began at `started` and has just ended."""
+    """Tell the open guards and traces of a loop that began at `started` and has just ended.
+
+    Without `turns`, it spans every vmap over an argument. An op without tensors has the device of `result`.
+    """
     seconds = perf_counter() - started
     stack = callsite.Stack()
     if legacy and stack.is_gradchecks_vmap():
@@ -30,8 +35,9 @@ def report_loop(
     tensors = arguments.tensors_in(args, kwargs)
     calls = 0 if callsite.is_retracing() else 1
     with torch._C.DisableTorchFunction():
-        turns = math.prod(stack.legacy_batch_sizes()) if legacy else arguments.loop_length(tensors)
-        device = arguments.device_of(tensors)
+        if turns is None:
+            turns = math.prod(stack.legacy_batch_sizes()) if legacy else arguments.loop_length(tensors)
+        device = arguments.device_of(tensors or arguments.tensors_in([result], {}))
         found = _located(
             name, stack, legacy=legacy, device=device, batch_size=turns, calls=calls, seconds=seconds
         )

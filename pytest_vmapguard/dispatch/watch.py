@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_vmapguard import scopes
-from pytest_vmapguard.dispatch import callsite, muting, ops, selfcheck
+from pytest_vmapguard.dispatch import backward_passes, callsite, looping_rules, muting, ops, selfcheck
 from pytest_vmapguard.dispatch.patching import (
     around_each_vmap,
     hidden_from_compile,
@@ -31,6 +31,7 @@ class _Watch:
         self.undo = ExitStack()
         self.entries = 0
         self.tables = [ProbeTable(legacy=False)]
+        self._on_rules = looping_rules.probe_tables(looping_rules.catalogued())
         self._scanned_at: int | None = None
         self._python_kernels = torch.library._impls
 
@@ -39,6 +40,7 @@ class _Watch:
         # First, since the proof counts on the hooks as any other op does.
         self._hook_vmap()
         self._hook_registrations()
+        backward_passes.follow(self.undo)
         ops.load_python_rules()
         self.refresh()
         selfcheck.prove(self.undo)
@@ -51,12 +53,13 @@ class _Watch:
         with _lock:
             if self._scanned_at != (now := len(sys.modules) - len(self._python_kernels)):
                 self._scanned_at = now
-                for table in self.tables:
+                for table in (*self.tables, *self._on_rules):
                     table.cover_all()
 
     def _remove_probes(self) -> None:
-        while self.tables:
-            self.tables.pop().clear()
+        for tables in (self.tables, self._on_rules):
+            while tables:
+                tables.pop().clear()
 
     def _hook_vmap(self) -> None:
         owner, name = nesting_function("increment")
@@ -137,7 +140,7 @@ class _Watch:
         """torch warns when a kernel overrides another at the same key, so the probe goes first."""
         with _lock:
             self._scanned_at = None
-            for table in self.tables:
+            for table in (*self.tables, *self._on_rules):
                 if table.key == key:
                     table.remove(name)
 
@@ -183,7 +186,8 @@ def blind_spots() -> str | None:
         return None
     return (
         "before torch 2.9 the legacy vmap is seen only through its warnings: the guard cannot see "
-        "the device, batch size, time or forward line of its fallbacks, nor those whose warning a test hides"
+        "the device, batch size, time or forward line of its fallbacks, nor those whose warning a test hides;"
+        " it also misses the loop in randperm"
     )
 
 

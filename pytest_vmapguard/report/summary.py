@@ -84,7 +84,8 @@ def lines(hotspots: Sequence[Hotspot], *, measure: bool = False) -> Iterator[str
 
 def annotation(hotspot: Hotspot, level: Literal["error", "warning"]) -> str:
     fallback = hotspot.costliest
-    message = f"{fallback.op} has no batching rule, so vmap runs a loop ({hotspot.facts()}).\n"
+    cause = "has a batching rule that loops" if text.is_in_a_rule(fallback) else "has no batching rule"
+    message = f"{fallback.op} {cause}, so vmap runs a loop ({hotspot.facts()}).\n"
     message += text.remedy(fallback)
     if tests := hotspot.tests:
         message += f"\nSeen in {tests[0]}" + (f" and {len(tests) - 1} more" if len(tests) > 1 else "")

@@ -32,6 +32,11 @@ def remedy(fallback: Fallback) -> str:
     return catalog.remedy(fallback.op, legacy=fallback.legacy)
 
 
+def is_in_a_rule(fallback: Fallback) -> bool:
+    """Whether the op has a rule in torch, which loops."""
+    return not fallback.legacy and catalog.loop_in_rule(fallback.op) is not None
+
+
 def headline(fallback: Fallback) -> str:
     facts = listed(
         direction(fallback),
@@ -67,7 +72,9 @@ def failure(
     ops = _op_names(fallbacks)
     named = listed(*ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")
     parts = [
-        f"vmap has no batching rule for {named}, and ran a loop over the batch instead.",
+        f"vmap ran a loop over the batch for {named}."
+        if any(map(is_in_a_rule, fallbacks))
+        else f"vmap has no batching rule for {named}, and ran a loop over the batch instead.",
         describe(fallbacks),
     ]
     for allowance in allowances:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +23,17 @@ class Baseline:
     differentiable: tuple[Slot, ...]
 
 
-def is_usable(sample: Sample) -> bool:
+def is_ordinary(tensor: torch.Tensor) -> bool:
     """Empty tensors take shortcuts that ordinary ones do not, and would hide what always happens."""
+    return tensor.layout == torch.strided and tensor.numel() > 0
+
+
+def is_usable(sample: Sample) -> bool:
     tensors = [tensor for operand in sample.operands.values() for tensor in tensors_in(operand)]
-    if any(tensor.layout != torch.strided or tensor.numel() == 0 for tensor in tensors):
+    if not all(map(is_ordinary, tensors)):
         return False
     try:
-        result, _ = _run(sample)
+        result, _ = run(sample)
     except Exception:
         return False
     sizes = [tensor.numel() for tensor in tensors_in(result)]
@@ -38,7 +42,7 @@ def is_usable(sample: Sample) -> bool:
 
 def baseline_of(sample: Sample) -> Baseline:
     tracer = _Tracer()
-    result, args = _run(sample, tracer=tracer)
+    result, args = run(sample, tracer=tracer)
     pointwise = bool(tracer.ops) and all(torch.Tag.pointwise in op.tags for op in tracer.ops)
     outputs, first = tensors_in(result), tensors_in(args[:1])
     view = bool(outputs and first) and all(torch._C._is_alias_of(output, first[0]) for output in outputs)
@@ -57,10 +61,13 @@ class _Tracer(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _run(sample: Sample, tracked: Slot | None = None, tracer: _Tracer | None = None) -> tuple[Any, list[Any]]:
+def run(
+    sample: Sample, tracked: Container[Slot] = (), tracer: TorchDispatchMode | None = None
+) -> tuple[Any, list[Any]]:
+    """The result and the positional arguments. The `tracked` operands require a gradient."""
     operands = dict(sample.operands)
     for slot in sample.tensor_slots():
-        operands[slot] = map_tensors(_tracked_copy if slot == tracked else torch.clone, operands[slot])
+        operands[slot] = map_tensors(_tracked_copy if slot in tracked else torch.clone, operands[slot])
     args, kwargs = unpack(operands, CALL)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -75,7 +82,7 @@ def _tracked_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def _has_gradient(sample: Sample, slot: Slot) -> bool:
     try:
-        result, _ = _run(sample, tracked=slot)
+        result, _ = run(sample, tracked=[slot])
     except (RuntimeError, TypeError, ValueError):
         return False
     return any(tensor.requires_grad for tensor in tensors_in(result))

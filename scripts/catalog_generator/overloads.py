@@ -8,6 +8,7 @@ import torchgen
 
 from pytest_vmapguard.catalog.ops import Handling, Op
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome
+from pytest_vmapguard.dispatch.probe_table import can_loop
 
 TAGS = {
     torch.Tag.pointwise: "pointwise",
@@ -60,7 +61,7 @@ def _under_vmap(schema: torch.FunctionSchema, kernels: dict[str, str]) -> Handli
 def _under_legacy_vmap(schema: torch.FunctionSchema, kernels: dict[str, str]) -> Handling:
     if "VmapMode" in kernels:
         return Handling(Outcome.RAISES, Cause.RANDOMNESS)
-    return Handling(Outcome.RULE) if "Batched" in kernels else _without_rule(schema)
+    return Handling(Outcome.RULE) if "Batched" in kernels else _without_rule(schema, legacy=True)
 
 
 def _dynamic_cause(schema: torch.FunctionSchema) -> Cause:
@@ -70,29 +71,16 @@ def _dynamic_cause(schema: torch.FunctionSchema) -> Cause:
     return {"bool": Cause.CONTROL_FLOW, "number": Cause.ITEM}.get(returned, Cause.DYNAMIC_SHAPE)
 
 
-def _without_rule(schema: torch.FunctionSchema) -> Handling:
-    """The checks of the fallback kernel, which both vmaps make."""
-    types = [str(argument.type) for argument in schema.arguments]
-    if not any("Tensor" in name for name in types):
+def _without_rule(schema: torch.FunctionSchema, legacy: bool = False) -> Handling:
+    if not any("Tensor" in str(argument.type) for argument in schema.arguments):
         return Handling(Outcome.NEVER_BATCHED)
-    if _has_out(schema):
-        return Handling(Outcome.RAISES, Cause.OUT_ARGUMENT)
-    returns_tensors = {str(result.type) for result in schema.returns} == {"Tensor"}
-    takes_list = any(name in ("List[Tensor]", "List[Optional[Tensor]]") for name in types)
-    aliases = any(value.alias_info for value in (*schema.arguments, *schema.returns))
-    if _is_in_place(schema) or (returns_tensors and not takes_list and not aliases):
+    if can_loop(schema, legacy):
         return Handling(Outcome.FALLS_BACK)
-    return Handling(Outcome.RAISES, Cause.NO_RULE)
+    return Handling(Outcome.RAISES, Cause.OUT_ARGUMENT if _has_out(schema) else Cause.NO_RULE)
 
 
 def _has_out(schema: torch.FunctionSchema) -> bool:
     return any(argument.is_out for argument in schema.arguments)
-
-
-def _is_in_place(schema: torch.FunctionSchema) -> bool:
-    first, *others = schema.arguments
-    written = [value.alias_info and value.alias_info.is_write for value in (first, *schema.returns)]
-    return len(schema.returns) == 1 and all(written) and not any(other.alias_info for other in others)
 
 
 def _cuda_only() -> set[str]:

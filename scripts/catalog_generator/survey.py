@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -10,20 +10,17 @@ import torch
 from catalog_generator import trials
 from catalog_generator.explaining import Observation
 from catalog_generator.learning import learn
-from catalog_generator.samples import Slot, Source
 from catalog_generator.selection import Selection, Subject
-from catalog_generator.trials import Trial
+from catalog_generator.trials import Trial, subsets
 from pytest_vmapguard.catalog.facts import CONSTRUCTOR, Signature
 from pytest_vmapguard.catalog.outcomes import Cause, Result, Stack
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
 
 MOST_FURTHER_TRIALS = 120
-MOST_COMBINED = 5
 
 
-def survey(name: str, sources: Iterable[Source]) -> Spelling | None:
+def survey(name: str, selection: Selection) -> Spelling | None:
     """None if no sample is a valid call of the spelling."""
-    selection = Selection(name, sources)
     baselines = [subject.baseline for subject in selection.subjects]
     if not baselines:
         return None
@@ -74,23 +71,16 @@ def _run(selection: Selection, planned: Iterable[Trial]) -> Iterator[Observation
 def trials_of(subject: Subject, stack: Stack) -> list[Trial]:
     """The trials of a sample, starting with the one in which every operand takes part."""
     sample, differentiable = subject.sample, subject.baseline.differentiable
-    batched = _subsets(sample.tensor_slots())
+    batched = subsets(sample.tensor_slots())
     if stack in (Stack.VMAP, Stack.LEGACY):
         return [Trial(sample, stack, some) for some in batched]
     if stack is not Stack.VMAP_GRAD:
-        return [Trial(sample, stack, (), some) for some in _subsets(differentiable)]
+        return [Trial(sample, stack, (), some) for some in subsets(differentiable)]
     pairs = [
         *itertools.product(batched, (differentiable, ())),
-        *((batched[0], s) for s in _subsets(differentiable)),
+        *((batched[0], s) for s in subsets(differentiable)),
     ]
     return [Trial(sample, stack, *pair) for pair in dict.fromkeys(pairs)]
-
-
-def _subsets(slots: Sequence[Slot]) -> list[tuple[Slot, ...]]:
-    """The largest first. Of many slots, only all of them, all but one, and each alone."""
-    count = len(slots)
-    sizes = range(count, 0, -1) if count <= MOST_COMBINED else (count, count - 1, 1)
-    return [subset for size in sizes for subset in itertools.combinations(slots, size)] or [()]
 
 
 def _other_randomness(planned: list[Trial]) -> Iterator[Trial]:

@@ -1,8 +1,9 @@
 """Runs one sample under one stack of transforms, and records what falls back or raises."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._vmap_internals import _vmap as legacy_vmap
@@ -17,6 +18,9 @@ from pytest_vmapguard.catalog.outcomes import Cause, Stack
 from pytest_vmapguard.catalog.spellings import Effect
 
 BATCH = 2
+MOST_COMBINED = 5
+
+Operand = TypeVar("Operand")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,13 @@ def run(trial: Trial) -> Record | None:
     """None if the call failed for a reason that says nothing about batching."""
     with listening() as listener:
         return _Run(trial, listener).record()
+
+
+def subsets(operands: Sequence[Operand]) -> list[tuple[Operand, ...]]:
+    """The largest first. Of many operands, only all of them, all but one, and each alone."""
+    count = len(operands)
+    sizes = range(count, 0, -1) if count <= MOST_COMBINED else (count, count - 1, 1)
+    return [subset for size in sizes for subset in itertools.combinations(operands, size)] or [()]
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:

@@ -11,6 +11,7 @@ GENERATOR = Path(__file__).parents[2] / "scripts" / "generate_catalog.py"
 # A spelling of each kind of sample, outcome and condition. All of them would take minutes.
 SPELLINGS = (
     r"^torch\.(histc|where|isclose|topk|randn|masked_select|linalg\.det|special\.log_ndtr"
+    r"|block_diag|index_fill|index_select|randperm"
     r"|Tensor\.(lerp_|unfold|__iadd__|__getitem__|normal_|shape)"
     r"|nn\.(functional\.(one_hot|mish|dropout)|BatchNorm1d|GRUCell|Linear|init\.uniform_)"
     r"|distributions\.(Normal\.rsample|MultivariateNormal))$"
@@ -25,4 +26,4 @@ def test_the_data_are_what_the_installed_torch_generates():
     command = [sys.executable, GENERATOR, "--check", "--match", SPELLINGS]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "overloads, 23 spellings" in done.stdout
+    assert "overloads, 27 spellings" in done.stdout

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pytest_vmapguard import catalog
+from pytest_vmapguard import catalog, guard
 from pytest_vmapguard.catalog import Outcome, remedy, table
 from pytest_vmapguard.catalog.replacements import REPLACEMENTS
 
@@ -41,6 +41,8 @@ def one_sample(generator):
         "edges": real(5).sort().values,
         "value": real(),
         "matrix": real(3, 3),
+        "a": real(2, 3),
+        "b": real(4, 1),
         "lu": lu,
         "pivots": pivots,
         "weight": real(2, 5, 5),
@@ -94,7 +96,7 @@ def test_a_replacement_is_batched_and_equals_the_original(replacement, samples):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             expected = stack([function_of(replacement.slow, derivative)(sample) for sample in samples])
-        with fallback_disabled():
+        with fallback_disabled(), guard():  # Only the guard sees a rule that loops.
             actual = torch.vmap(function_of(replacement.fast, derivative))(stack(samples))
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
@@ -109,7 +111,7 @@ def test_a_replacement_is_for_ops_that_some_torch_cannot_batch(replacement):
             for op in (data.op(f"aten::{name}"), *data.overloads(f"aten::{name}"))
             if op
         ]
-        assert {op.vmap.outcome for op in ops} & {Outcome.FALLS_BACK, Outcome.RAISES}, name
+        assert any(op.loop or op.vmap.outcome in (Outcome.FALLS_BACK, Outcome.RAISES) for op in ops), name
         assert replacement.fast in remedy(f"aten::{name}")
 
 
@@ -137,6 +139,10 @@ def test_the_remedies_for_attention_work(fused_layer):
         ("aten::lerp_", ["Use `lerp`", 'batching.repair("aten::lerp_")']),
         ("aten::scatter_", ["Use `scatter`"]),
         ("aten::masked_fill_.Tensor", ["torch.where(mask, value, x)"]),
+        ("aten::index_add_", ["a loop if `index` is batched", "accumulate=True"]),
+        ("aten::index_fill_.int_Scalar", ["index_put"]),
+        ("aten::index_fill_.int_Tensor", ["if `index` or `value` is batched", "index_put"]),
+        ("aten::randperm.generator", ["if randomness is 'different'", "argsort"]),
         ("aten::t_copy", ["the view `t`"]),
         ("aten::histc.default", ["scatter_add", 'repair("aten::histc")']),
         ("aten::_scaled_dot_product_efficient_attention_backward", ["sdpa_kernel(SDPBackend.MATH)"]),

@@ -41,6 +41,12 @@ PROGRAMS = {
     "undefined gradients": lambda: vmap(grad(lambda row: F.bilinear(row, X[0], torch.ones(1, 6, 6)).sum()))(
         X
     ),
+    "rule that loops": lambda: vmap(grad(lambda row, at: row.index_select(0, at).square().sum()))(
+        X, X.argsort(descending=True)[:, :2]
+    ),
+    "random rule that loops": lambda: vmap(
+        lambda row: histogram(row[torch.randperm(6)][:3]), randomness="different"
+    )(X),
     "legacy": lambda: torch.autograd.functional.hessian(
         lambda x: (F.gelu(x) % 0.7).pow(2).sum(), X[0], vectorize=True
     ),
@@ -65,8 +71,9 @@ def test_results_and_the_random_stream_are_bit_for_bit_the_same(name):
 def torch_state():
     gc.collect()  # Or a library of an earlier test might go between two readings.
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Batched")
+    keys += ("FuncTorchVmapMode", "FuncTorchDynamicLayerFrontMode")
     owners = (torch._C, torch._C._functorch, torch._functorch.vmap, torch.library.Library, type(torch.ops))
-    owners += (getattr(torch._functorch, "predispatch", torch._C),)
+    owners += (getattr(torch._functorch, "predispatch", torch._C), torch.autograd, torch.autograd.graph)
     return (
         [sorted(torch._C._dispatch_get_registrations_for_dispatch_key(key)) for key in keys],
         [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners],

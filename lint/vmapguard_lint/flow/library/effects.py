@@ -126,8 +126,14 @@ def _forward_effects(context: Context, op: TorchCall) -> Iterator[tuple[Level, E
             wanted = frozenset(context.levels[context.levels.index(level) :])
             randomness = "error" if stack is Stack.LEGACY else level.randomness
             for effect in op.predict(stack, level, wanted, randomness):
-                if not effect.backward and (level in batched or effect.cause is Cause.RANDOMNESS):
+                if not effect.backward and (level in batched or _comes_of_drawing(effect)):
                     yield level, effect
+
+
+def _comes_of_drawing(effect: Effect) -> bool:
+    """Whether `randomness=` decides the effect, which then needs no batched argument."""
+    loop = catalog.loop_in_rule(effect.op) if effect.op else None
+    return effect.cause is Cause.RANDOMNESS or bool(loop and loop.randomness)
 
 
 def _jacobian_effects(op: TorchCall, level: Level) -> Iterator[Effect]:
