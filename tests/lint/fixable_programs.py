@@ -76,7 +76,7 @@ CALLS = [
     "clamp_(-1, 1)", "clamp_(max={})", "clip_(min={})", "pow_(2)", "remainder_({})", "fmod_({})", "square_()",
     "cumsum_(0)", "cumprod_(-1)", "tril_()", "triu_(1)", "gt_({})", "eq_({})", "subtract_({})", "negative_()",
     "lerp_(w, 0.25)", "addcmul_(w, w)", "addcdiv_(w, w.abs() + 1, value=2)", "hypot_(w.abs() + 1)",
-    "xlogy_({})", "addmm_(x, x)", "masked_fill_(w > 0, w.mean())", "clamp_(max=y.add_(1).amax())",
+    "xlogy_({})", "addmm_(-x, -x)", "masked_fill_(w > 0, w.mean())", "clamp_(max=y.add_(1).amax())",
     "scatter_(0, torch.tensor([[1, 0, 2]]), 5)", "index_copy_(0, torch.tensor([1]), x[:1] * 2)",
 ]  # fmt: skip
 BLOCKS = [
@@ -109,7 +109,7 @@ def _write(random):
     target, operand = random.choice(random.choice([["y"], TARGETS])), random.choice(OPERANDS)
     kind = random.random()
     if kind < 0.3 and not target.endswith(")"):
-        return f"{target} {random.choice(['%=', '//='])} {operand}" if kind < 0.25 else f"{target} **= 2"
+        return f"{target} {random.choice(['%=', '//='])} {operand}" if kind < 0.25 else f"{target} **= n + 1"
     call = f"{target}.{random.choice(CALLS).format(operand)}"
     if kind > 0.9:
         call = f"torch.clamp_({target}, max={operand})"
