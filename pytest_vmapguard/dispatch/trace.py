@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from pytest_vmapguard import scopes
 from pytest_vmapguard.dispatch import arguments, ops, probes
 from pytest_vmapguard.dispatch.patching import around_each_vmap, hidden_from_compile
+from pytest_vmapguard.interception import filtering
 from pytest_vmapguard.records import Kernel
 
 
@@ -82,16 +82,11 @@ def forward_stacks() -> Iterator[None]:
         yield
         return
     # It also warns of every error in a backward pass, which `-W error` would turn into another error.
-    warnings.filterwarnings(
-        "ignore", r"Error detected in \w+|\s*Previous calculation was induced by", UserWarning
-    )
-    own_filter = warnings.filters[0]
-    try:
-        with torch.autograd.set_detect_anomaly(True, check_nan=False):
-            yield
-    finally:
-        if own_filter in warnings.filters:
-            warnings.filters.remove(own_filter)  # type: ignore[attr-defined]
+    with (
+        filtering("ignore", r"Error detected in \w+|\s*Previous calculation was induced by"),
+        torch.autograd.set_detect_anomaly(True, check_nan=False),
+    ):
+        yield
 
 
 def _log_kernels(level: ExitStack) -> None:
