@@ -1,5 +1,6 @@
 """Who started the backward pass that a thread is working on. On a GPU that is another thread, which waits."""
 
+import ctypes
 import sys
 import threading
 from contextlib import ExitStack
@@ -88,11 +89,16 @@ def _end(started: BackwardPass) -> None:
 
 
 def _mark() -> BackwardPass | None:
-    return _C._get_obj_in_tls(_KEY) if _C._is_key_in_tls(_KEY) else None
+    return _C._get_obj_in_tls(_KEY)[0] if _C._is_key_in_tls(_KEY) else None
 
 
 def _set_mark(mark: BackwardPass | None) -> None:
     if mark is None and hasattr(_C, "_remove_obj_from_tls"):
         _C._remove_obj_from_tls(_KEY)
-    else:
-        _C._stash_obj_in_tls(_KEY, mark)
+        return
+    box = [mark]
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(_KEY, box)
+    # Older versions later drop a reference that they never took, which would free the box twice.
+    if sys.getrefcount(box) == references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))

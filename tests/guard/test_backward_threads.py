@@ -99,7 +99,7 @@ def test_two_deep_passes_on_the_cpu():
     meeting, workers = threading.Barrier(2, timeout=PATIENCE), set()
 
     def meet(*_):
-        workers.add(threading.current_thread())
+        workers.add(threading.current_thread().name.partition("-")[0])
         meeting.wait()
 
     def pull_back(gradient):
@@ -110,7 +110,7 @@ def test_two_deep_passes_on_the_cpu():
     windows.grad_fn.register_prehook(meet)
     windows.grad_fn.register_hook(meet)
     assert_each_sees_its_own(pull_back, torch.ones, inside_backward_passes)
-    assert [worker.name.startswith("Dummy") for worker in workers] == [True, True]
+    assert workers == {"Dummy"}  # Python's name for a thread that it did not start.
 
 
 def test_a_pass_that_has_ended_or_raised_keeps_no_tensor_alive():
