@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.repairs_chart import draw
 from pytest_vmapguard.batching import repaired
+from pytest_vmapguard.batching.repairs import needs_repair
 from pytest_vmapguard.dispatch import ops
 from tests.batching.cases import CASES
 
@@ -105,7 +106,7 @@ def main():
         if options.all
         else [f"aten::{op}" for op in options.ops or COMMON.split()]
     )
-    names = [name for name in names if ops.find(name) and not ops.has_batching_rule(name)]
+    names = [name for name in names if ops.find(name) and needs_repair(name)]
 
     print(f"torch {torch.__version__}\n")
     print(f"| rows, batch | {' | '.join(SETTINGS)} |\n| --- |{' ---: |' * len(SETTINGS)}")

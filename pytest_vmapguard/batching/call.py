@@ -1,6 +1,5 @@
-"""One call of an op under vmap, as a rule sees it, and the kernel that hands it to the rule."""
+"""One call of an op under vmap, as a rule sees it."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.batch_rules import Signature
 from pytest_vmapguard.dispatch.ops import OpOverload
-from pytest_vmapguard.dispatch.patching import hidden_from_compile
-from pytest_vmapguard.dispatch.probes import record_loop
 
 
 class Unsupported(Exception):
     """The rule cannot promise the loop's result for these arguments, so the loop has to run."""
+
+    written = 0
+    """How many samples an in-place rule has finished before it gave up."""
 
 
 def require(condition: object) -> None:
@@ -79,19 +78,24 @@ class Call:
 
     def flat(self, name: str) -> Tensor:
         """The stacked argument, with each sample flattened."""
-        return self.stacked(name).reshape(self.size, self.shape(name).numel())
+        tensor: Tensor = self[name]
+        if name in self.batched:
+            return tensor.reshape(self.size, self.shape(name).numel())
+        return tensor.flatten().expand(self.size, -1)
 
-    def folded(self, name: str) -> Tensor:
-        """The stacked argument, with the batch merged into a sample's first dim."""
-        stacked = self.stacked(name)
-        if is_channels_last(stacked):
+    def folded(self, name: str, dim: int = 0) -> Tensor:
+        """The stacked argument, with the batch merged into a sample's `dim`."""
+        stacked, dim = self.stacked(name), self.dim(name, dim) - 1
+        if dim == 0 and is_channels_last(stacked):
             # Kernels hand this layout on to their outputs, so a copy must keep it.
             return stacked.movedim(2, -1).flatten(0, 1).movedim(-1, 1)
-        return stacked.flatten(0, 1)
+        return (stacked.movedim(0, dim) if dim else stacked).flatten(dim, dim + 1)
 
-    def unfold(self, output: Tensor) -> Tensor:
-        """Take the batch out of dim 0 again."""
-        return torch.unflatten(output, 0, (self.size, output.shape[0] // self.size))
+    def unfold(self, output: Tensor, dim: int = 0) -> Tensor:
+        """Take the batch out of `dim` again."""
+        dim %= output.dim()
+        split = torch.unflatten(output, dim, (self.size, output.shape[dim] // self.size))
+        return split.movedim(dim, 0) if dim else split
 
     def replaced(self, /, **changes: Any) -> "Call":
         """The same call with some arguments replaced, each as batched or not as it was."""
@@ -137,82 +141,8 @@ def map_outputs(function: Callable[..., Any], *results: Any) -> Any:
     return first
 
 
-def kernel_for(op: OpOverload, rule: Rule) -> Callable[..., Any]:
-    """The function to register with the dispatcher, so that `rule` batches `op`."""
-    signature = Signature.of(op)
-
-    @hidden_from_compile
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        call = _unwrap(op, signature, args, kwargs)
-        if not call.batched:
-            return batch_rules.call_below_vmap(op, args, kwargs)
-        if not signature.mutated <= call.batched:
-            _refuse_shared_target(call)
-        try:
-            result = rule(call)
-        except Unsupported:
-            result = NotImplemented
-        # Outside the handler, so that an error of the loop does not come with the rule's attached.
-        if result is NotImplemented:
-            started = time.perf_counter()
-            result = _loop(call)
-            record_loop(op, args, kwargs, started)
-        if signature.in_place:
-            return args[0]
-        return map_outputs(lambda output: batch_rules.wrap(_as_if_stacked(output), 0, call.level), result)
-
-    return kernel
-
-
-def _unwrap(op: OpOverload, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    level = batch_rules.current_level()
-    arguments = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
-    for name in signature.tensor_lists:
-        arguments |= {f"{name}[{i}]": item for i, item in enumerate(arguments[name] or ())}
-    batched, size = [], 0
-    for name, value in arguments.items():
-        if isinstance(value, Tensor):
-            tensor, dim = batch_rules.unwrap(value, level)
-            arguments[name] = tensor = batch_rules.without_overrides(tensor)
-            if dim is not None:
-                arguments[name] = tensor.movedim(dim, 0) if dim else tensor
-                size = tensor.shape[dim]
-                batched.append(name)
-    return Call(op, signature, level, size, arguments, frozenset(batched))
-
-
-def _as_if_stacked(output: Tensor) -> Tensor:
-    """The loop stacks its results, and code after it may rely on that layout, as `view` does."""
-    output = output.resolve_conj()
-    return (
-        output.movedim(2, -1).contiguous().movedim(-1, 2) if is_channels_last(output) else output.contiguous()
-    )
-
-
 def is_channels_last(stacked: Tensor) -> bool:
     """Whether each sample is a batch of images or volumes in that memory format, and in no other."""
     if stacked.dim() not in (5, 6) or stacked.is_contiguous() or stacked.shape[0] == 0:
         return False
     return stacked[0].movedim(1, -1).is_contiguous() and not stacked[0].is_contiguous()
-
-
-def _refuse_shared_target(call: Call) -> None:
-    for name in call.tensors():
-        if call.writes(name) and name not in call.batched:
-            raise RuntimeError(
-                f"vmap: {call.op.name()}({name}, *extra_args) is not possible because it writes to `{name}`, "
-                "which is not being vmapped over, while another argument is. Use an out-of-place operator."
-            )
-
-
-def _loop(call: Call) -> Any:
-    """Do what torch's fallback does, which cannot be reached once an op has a rule."""
-    name = call.op.name()
-    if not batch_rules.is_fallback_enabled():
-        raise RuntimeError(f"{name} hit the vmap fallback which is currently disabled")
-    if call.size == 0:
-        raise RuntimeError(f"{name}: The fallback path does not support vmap over dims of size 0.")
-    # The views that `unbind` makes are cheaper, but autograd forbids writing to them.
-    samples = {each: call[each] if call.signature.mutated else call[each].unbind() for each in call.batched}
-    results = [call.run(**{each: rows[i] for each, rows in samples.items()}) for i in range(call.size)]
-    return None if call.signature.in_place else map_outputs(lambda *rows: torch.stack(rows), *results)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from pytest_vmapguard.batching.made_up import CannotReplay, is_tensor, one_sample
-from pytest_vmapguard.batching.repairs import repaired
+from pytest_vmapguard.batching.repairs import needs_repair, repaired
 from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import batch_rules, ops
 from pytest_vmapguard.records import Fallback
@@ -53,7 +53,7 @@ def _check_replayable(fallback: Fallback) -> None:
         raise CannotReplay("its arguments were not recorded")
     if fallback.device not in (None, "cpu", "cuda"):
         raise CannotReplay(f"it ran on the device {fallback.device}")
-    if ops.has_batching_rule(fallback.op):
+    if not needs_repair(fallback.op):
         raise CannotReplay("it has a rule now, so its fallback cannot be timed")
     if _work_of_one_sample(fallback) > _MAX_ELEMENTS:
         raise CannotReplay("its tensors are too large to replay quickly")

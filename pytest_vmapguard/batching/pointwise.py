@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from pytest_vmapguard.batching.call import Call, kernel_for, map_outputs, require
+from pytest_vmapguard.batching.call import Call, map_outputs, require
+from pytest_vmapguard.batching.kernel import kernel_for
 from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.ops import has_batching_rule
 from pytest_vmapguard.errors import InputError
@@ -43,10 +44,14 @@ def register_pointwise(op: Op, *, lib: Library | None = None) -> Op:
 def pointwise(call: Call, leave: str | None = None) -> Any:
     """The rule for a built-in op, whose kernel broadcasts. `leave` names a tensor that acts as a number."""
     tensors = aligned(call)
-    tensors |= _demoted_scalars(call, tensors)
+    for name, cast in _demoted_scalars(call, tensors).items():
+        if not (cast.is_floating_point() or cast.is_complex()):
+            # An op that computes in floats does not wrap a sample's integer around first.
+            _require_to_fit(tensors[name], cast)
+        tensors[name] = cast
     if leave:
         del tensors[leave]
-    return _with_dtypes_checked(call, call.run(**tensors))
+    return call.run(**tensors)
 
 
 def _custom_pointwise(call: Call) -> Any:
@@ -70,7 +75,9 @@ def _custom_pointwise(call: Call) -> Any:
         )
     if len(shapes) > 1 and any(call.shape(name) != shape for name in tensors) and call.size:
         result = map_outputs(partial(_shape_like_samples, call.size), result, call.run_first_sample())
-    return result if sample is None else _with_dtypes_of(sample, result)
+    if sample is not None:
+        map_outputs(lambda output, wanted: require(output.dtype == wanted.dtype), result, sample)
+    return result
 
 
 def _is_cast_due(scalars: Tensor, cast: Tensor, sample: Any) -> bool:
@@ -81,10 +88,14 @@ def _is_cast_due(scalars: Tensor, cast: Tensor, sample: Any) -> bool:
     map_outputs(lambda output: sizes.append(output.itemsize), sample)
     if sizes and min(sizes) > cast.itemsize:
         return False
+    _require_to_fit(scalars, cast)
+    return True
+
+
+def _require_to_fit(scalars: Tensor, cast: Tensor) -> None:
     rounding = torch.finfo(cast.dtype).eps if cast.is_floating_point() else 0
     lost = (cast.to(scalars.dtype) - scalars).abs() > rounding * scalars.abs()
     require(batch_rules.all_true(~lost))
-    return True
 
 
 def _shape_like_samples(size: int, output: Tensor, sample: Tensor) -> Tensor:
@@ -134,15 +145,3 @@ def _demoted_scalars(call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor
         for name in call.batched & scalars.keys()
         if torch.promote_types(of_others, scalars[name]) != of_others and scalars[name] != common
     }
-
-
-def _with_dtypes_checked(call: Call, result: Any) -> Any:
-    """Where 0-dim tensors mix dtypes, an op may promote in a way of its own, so ask it."""
-    if call.size and not call.signature.in_place and _promotion_may_differ(call):
-        return _with_dtypes_of(call.run_first_sample(), result)
-    return result
-
-
-def _with_dtypes_of(sample: Any, result: Any) -> Any:
-    map_outputs(lambda output, wanted: require(output.dtype == wanted.dtype), result, sample)
-    return result

@@ -4,14 +4,13 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch.library import Library
 
-from pytest_vmapguard.batching.call import Call, Rule, Unsupported, kernel_for, require
-from pytest_vmapguard.batching.table import REPAIRS, Repair
-from pytest_vmapguard.dispatch import batch_rules
-from pytest_vmapguard.dispatch.ops import find, has_batching_rule
+from pytest_vmapguard.batching.kernel import kernel_for, only_where_it_loops
+from pytest_vmapguard.batching.table import REPAIRS
+from pytest_vmapguard.dispatch import batch_rules, looping_rules
+from pytest_vmapguard.dispatch.ops import OpOverload, find, has_batching_rule
 from pytest_vmapguard.errors import InputError, did_you_mean
 
 _lock = threading.Lock()
@@ -24,8 +23,8 @@ def repair(*ops: object) -> None:
     """Give built-in ops that fall back a batching rule, for the rest of the process.
 
     Without arguments, that is every op with a known repair. Otherwise name the ops: "aten::lerp_.Scalar",
-    "aten::lerp_" for all its overloads, or their objects in `torch.ops.aten`. A rule that torch or you
-    have registered is never replaced.
+    "aten::lerp_" for all its overloads, or their objects in `torch.ops.aten`. A rule of yours is never
+    replaced, and one of torch's only for the calls in which it loops.
     """
     _hold(_select(ops))
 
@@ -58,7 +57,7 @@ def _repairs_of(op: object) -> list[str]:
         raise InputError(f"{error}{did_you_mean(name, REPAIRS)}") from None
     known = [name for name in names if name in REPAIRS]
     # An op that a newer torch has learnt to batch must not break the call that asks for its repair.
-    if not known and not any(map(has_batching_rule, names)):
+    if not known and all(map(needs_repair, names)):
         raise InputError(
             f"There is no repair for {names[0]}. Give a pointwise op a rule with register_pointwise, "
             "and any other with torch.library.register_vmap."
@@ -71,9 +70,24 @@ def _hold(names: set[str]) -> None:
         _holders.update(names)
         for name in names - _libraries.keys():
             op = find(name)
-            if op is not None and not has_batching_rule(name):
-                _libraries[name] = Library("aten", "IMPL")
-                batch_rules.register_rule(_libraries[name], op, kernel_for(op, _or_loop(REPAIRS[name])))
+            if op is not None and needs_repair(name):
+                _libraries[name] = _register(op)
+
+
+def needs_repair(name: str) -> bool:
+    """Whether vmap would now loop over the op: in its fallback, or inside a rule of torch's."""
+    return not has_batching_rule(name) or looping_rules.has_looping_rule(name)
+
+
+def _register(op: OpOverload) -> Library:
+    library, kernel = Library("aten", "IMPL"), kernel_for(op, REPAIRS[op.name()].run)
+    if has_batching_rule(op.name()):
+        kernel = only_where_it_loops(op, kernel)
+        # torch warns when a kernel is put over one of its own.
+        batch_rules.without_warnings(lambda: batch_rules.register_rule(library, op, kernel))
+    else:
+        batch_rules.register_rule(library, op, kernel)
+    return library
 
 
 def _release(names: set[str]) -> None:
@@ -82,16 +96,3 @@ def _release(names: set[str]) -> None:
         for name in names & _libraries.keys():
             if not _holders[name]:
                 batch_rules.unregister_rule(_libraries.pop(name), name)
-
-
-def _or_loop(known: Repair) -> Rule:
-    """Leave to the loop whatever makes the rule fail. It copes, or raises in terms of the user's shapes."""
-
-    def careful_rule(call: Call) -> Any:
-        require(call.size > 0 or known.takes_empty_batch)
-        try:
-            return known.rule(call)
-        except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            raise Unsupported from error
-
-    return careful_rule

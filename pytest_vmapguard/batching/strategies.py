@@ -4,15 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, Rule, is_channels_last, map_outputs, require
+from pytest_vmapguard.batching.call import Call, Rule, map_outputs, require
+from pytest_vmapguard.batching.pieces import chunked
 from pytest_vmapguard.batching.pointwise import pointwise
 from pytest_vmapguard.dispatch import batch_rules, ops
 
-# Temporaries of this many elements stay in a core's cache, and are not fetched anew from the system.
-_CHUNK_ELEMENTS_PER_THREAD = 1 << 16
 _SHORT_ROW = 4096
 
 
@@ -86,52 +84,6 @@ def as_plain(rule: Rule) -> Rule:
         call["self"].copy_(result)
 
     return in_place
-
-
-def checked(rule: Rule) -> Rule:
-    """For a rule that does not call the op: run the op on one sample too, to keep its argument checks."""
-
-    def checked_rule(call: Call) -> Any:
-        require(not batch_rules.is_autocast(call.op, call.device))
-        expected = call.run_first_sample()
-        result = rule(call)
-        if not call.signature.in_place:
-            map_outputs(_require_alike, result, expected)
-        return result
-
-    return checked_rule
-
-
-def _require_alike(output: Tensor, sample: Tensor) -> None:
-    require(output.dtype == sample.dtype and output.shape[1:] == sample.shape)
-
-
-def chunked(rule: Rule, by: str | None = None) -> Rule:
-    """For a rule that makes temporaries: on the CPU, take a large batch in pieces that fit the cache.
-
-    `by` names the argument that the temporaries grow with, if that need not be the largest.
-
-    If a later piece fails, the loop starts over. So an in-place rule must bear being applied twice, or
-    fail on values only where the loop will too.
-    """
-
-    def chunked_rule(call: Call) -> Any:
-        row = max(call.shape(name).numel() for name in ([by] if by else call.tensors()))
-        budget = _CHUNK_ELEMENTS_PER_THREAD * torch.get_num_threads()
-        # While compiling, sizes may be symbols, and the compiler has its own ways with temporaries.
-        if not isinstance(row * call.size, int) or row * call.size <= 2 * budget or call.device.type != "cpu":
-            return rule(call)
-        # With fewer samples a piece, the rule's own overhead would be as large as the loop's.
-        step = max(8, budget // row)
-        if call.signature.in_place and batch_rules.is_differentiated(call.tensors()):
-            return rule(call)
-        if any(is_channels_last(call[name]) for name in call.batched):  # `cat` would lose the layout.
-            return rule(call)
-        pieces = zip(*(call[name].split(step) for name in call.batched), strict=True)
-        results = [rule(call.with_batched(**dict(zip(call.batched, each, strict=True)))) for each in pieces]
-        return None if call.signature.in_place else map_outputs(lambda *parts: torch.cat(parts), *results)
-
-    return chunked_rule
 
 
 def elementwise(call: Call) -> Any:

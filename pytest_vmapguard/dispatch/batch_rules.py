@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from pytest_vmapguard.errors import InputError
 
 Result = TypeVar("Result")
 
-_BATCHED = torch._C.DispatchKeySet(DispatchKey.FuncTorchBatched)
+BATCHED_KEYS = torch._C.DispatchKeySet(DispatchKey.FuncTorchBatched)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
 
 current_level: Callable[[], int] = _functorch.current_level
@@ -101,7 +101,7 @@ def without_overrides(tensor: Tensor) -> Tensor:
 
 def call_below_vmap(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Pass on a call in which nothing is batched at the current level."""
-    with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+    with torch._C._ExcludeDispatchKeyGuard(BATCHED_KEYS):
         return op(*args, **kwargs)
 
 
@@ -110,14 +110,19 @@ def call_composite(op: OpOverload, /, **arguments: Any) -> Any:
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, **arguments)
 
 
+def is_autocast_on(device: torch.device) -> bool:
+    return device.type in _AUTOCAST_KEYS and torch.is_autocast_enabled(device.type)
+
+
 def is_autocast(op: OpOverload, device: torch.device) -> bool:
     """Whether autocast would now change the dtypes that `op` is given on this device."""
-    key = _AUTOCAST_KEYS.get(device.type)
-    return (
-        key is not None
-        and torch.is_autocast_enabled(device.type)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return is_autocast_on(device) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), _AUTOCAST_KEYS[device.type]
     )
+
+
+def is_forward_mode_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_fallback_enabled() -> bool:
@@ -149,20 +154,41 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def innermost(tensor: Tensor) -> Tensor:
+    """The tensor under the wrappers of all transforms, which holds the samples of the enclosing vmaps."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+outside_transforms: Callable[[], AbstractContextManager[None]] = torch._C._DisableFuncTorch
+
+
 def all_true(condition: Tensor) -> bool:
     """Whether every element is true, also in every sample of the enclosing vmaps."""
-    while _functorch.is_functorch_wrapped_tensor(condition):
-        condition = _functorch.get_unwrapped(condition)
-    with torch._C._DisableFuncTorch():
+    condition = innermost(condition)
+    with outside_transforms():
         # Fake tensors have no values, and asking for one would leave a symbol in the traced graph.
         return is_plain(condition) and bool(condition.all())
 
 
+def grad_levels(tensor: Tensor) -> list[int]:
+    """The transforms that record what is done to it, with -1 for plain autograd. Each hides those below."""
+    levels = [_functorch.maybe_get_level(tensor)] if tensor.requires_grad else []
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        levels += grad_levels(_functorch.get_unwrapped(tensor))
+    return levels
+
+
+def lacks_derivative(output: Tensor) -> bool:
+    """Whether a backward pass through the op that made this tensor, which autograd records, will raise."""
+    while not output.requires_grad:
+        output = _functorch.get_unwrapped(output)
+    is_inexact = output.is_floating_point() or output.is_complex()
+    return not is_inexact or type(output.grad_fn).__name__ == "NotImplemented"
+
+
 def is_differentiated(tensors: dict[str, Tensor]) -> bool:
-    """Whether autograd records what is done to any of these. A batched tensor hides its `requires_grad`."""
-    for tensor in tensors.values():
-        while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
-            tensor = _functorch.get_unwrapped(tensor)
-        if tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
+    """Whether autograd records what is done to any of these."""
+    return torch.is_grad_enabled() and any(map(grad_levels, tensors.values()))

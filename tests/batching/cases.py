@@ -6,7 +6,7 @@
 import torch
 from torch import rand, randn
 
-from pytest_vmapguard.batching.table import REPAIRS
+from pytest_vmapguard.batching.table import REPAIRS, full_names
 from pytest_vmapguard.dispatch import ops
 
 aten = torch.ops.aten
@@ -15,14 +15,11 @@ CASES = {}
 
 def case(names, make):
     """`make(n)` gives the positional arguments, and may end them with a dict of keyword arguments."""
-    for word in names.split():
-        op, _, overloads = word.partition(".")
-        for overload in overloads.split(","):
-            name = f"aten::{op}.{overload}".rstrip(".")
-            CASES[name] = lambda n, name=name: _by_name(name, list(make(n)))
+    for name in full_names(names):
+        CASES[name] = lambda n, name=name: by_name(name, list(make(n)))
 
 
-def _by_name(name, values):
+def by_name(name, values):
     keywords = values.pop() if isinstance(values[-1], dict) else {}
     return dict(zip((each.name for each in ops.schema(name).arguments), values, strict=False)) | keywords
 
@@ -110,6 +107,7 @@ case("squeeze_copy.dim unsqueeze_copy", lambda n: [randn(n, 1, n), 1])
 case("squeeze_copy.dims", lambda n: [randn(1, n, n), [0, 1]])
 case("transpose_copy.int", lambda n: [row(n), 0, -1])
 case("fill.Tensor", lambda n: [row(n), randn(())])
+case("block_diag", lambda n: [[row(n), randn(n)]])
 case("diagflat", lambda n: [randn(n), 1])
 
 
@@ -120,6 +118,9 @@ def distinct(n):
 
 case("fill_diagonal_", lambda n: [row(n), 2.0])
 case("index_copy_", lambda n: [row(n), 0, torch.randperm(n)[: n // 2], randn(n // 2, n)])
+case("index_add index_add_", lambda n: [row(n), 0, torch.randint(n, (n,)), row(n), {"alpha": 2}])
+case("index_fill_.int_Scalar", lambda n: [row(n), 0, torch.randint(n, (2,)), 2.0])
+case("index_fill.int_Tensor index_fill_.int_Tensor", lambda n: [row(n), 1, torch.randint(n, (2,)), randn(())])
 case("index_reduce index_reduce_", lambda n: [row(n), 0, torch.randint(n, (n,)), row(n), "mean"])
 case("isin.Tensor_Scalar", lambda n: [whole(n), 2])
 case("isin.Tensor_Tensor", lambda n: [whole(n), torch.randint(2 * n, (n,)).float()])

@@ -20,7 +20,8 @@ def loop(function, in_dims=0):
             function(*(each if dim is None else each.select(dim, i) for each, dim in pairs))
             for i in range(size)
         ]
-        return tree_map(lambda *rows: torch.stack(rows), *results)
+        with torch.autocast("cpu", enabled=False):  # It would refuse to stack float16.
+            return tree_map(lambda *rows: torch.stack(rows), *results)
 
     return looped
 

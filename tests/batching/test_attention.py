@@ -2,12 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
-from torch.func import functional_call, grad
+from torch.func import functional_call, grad, jacrev, vjp
 from torch.library import Library
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.dispatch import ops
+from pytest_vmapguard.dispatch.batch_rules import fallback_disabled
 from tests.batching.harness import assert_like_loop, loss_of, over_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -90,13 +92,86 @@ def test_the_rules_for_cuda_kernels_hand_on_whole_sequences(kernel, request):
     assert_like_loop(lambda first: function(first, *tensors[1:]), randn(3, *tensors[0].shape))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
-def test_cuda_kernels(backend):
-    inputs = [randn(3, 2, 2, 64, 64, device="cuda", dtype=torch.float16) for _ in range(3)]
+def backward_calls(attend, x):
+    """The arguments that CUDA's backward kernels would get. Tensors on `meta` have the same strides."""
+    calls = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "attention_backward" in op.name():
+                calls.append(dict(zip((each.name for each in op._schema.arguments), args, strict=False)))
+            return op(*args, **(kwargs or {}))
+
+    with fallback_disabled(), Spy():
+        jacrev(lambda x: attend(x)[0].sum((0, 1, 2))[:3])(x)
+    return [call for call in calls if len(call["query"]) > len(x)]
+
+
+def on_meta(*shape):
+    return torch.empty(shape, device="meta", dtype=torch.float16)
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+@pytest.mark.parametrize("kernel", ["efficient", "flash"])
+def test_the_cuda_kernels_get_the_layouts_that_they_assume(kernel, sequences):
+    op = ops.find(f"aten::_scaled_dot_product_{kernel}_attention")
+    options = (None, True) if kernel == "efficient" else ()
+    (call,) = backward_calls(lambda x: op(x, x, x, *options), on_meta(sequences, 4, 16, 32))
+    assert call["logsumexp"].is_contiguous()
+    assert call["out"].transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 13), (2, 1, 13), (2, 4, 13), (2, 1, 1)])
+def test_the_rows_of_a_bias_stay_aligned_and_its_repeats_stay_views(shape):
+    bias = on_meta(*shape, 16)[..., :13].expand(2, 4, 13, 13)
+    op = ops.find("aten::_scaled_dot_product_efficient_attention")
+    (call,) = backward_calls(lambda x: op(x, x, x, bias, True), on_meta(2, 4, 13, 32))
+    strides = call["attn_bias"].stride()
+    assert call["attn_bias"].shape == (6, 4, 13, 13)
+    assert [stride % 8 for stride in strides] == [0, 0, 0, 1]
+    assert [stride == 0 for stride in strides[:3]] == [length == 1 for length in shape]
+
+
+KERNELS = [
+    ("cpu", "FLASH_ATTENTION"),
+    *(
+        pytest.param(("cuda", f"{kernel}_ATTENTION"), marks=pytest.mark.cuda)
+        for kernel in ("CUDNN", "EFFICIENT", "FLASH")
+    ),
+]
+
+
+@pytest.fixture(params=KERNELS, ids="-".join)
+def halves(request):
+    """Makes inputs for one fused kernel, which is the only one allowed."""
+    device, backend = request.param
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        try:
-            F.scaled_dot_product_attention(*(each[0] for each in inputs))
-        except RuntimeError:
-            pytest.skip("this GPU lacks the kernel")
-        assert_like_loop(with_gradients(F.scaled_dot_product_attention), *inputs)
+        yield lambda *shape: randn(shape, device=device, dtype=torch.float16)
+
+
+def skip_unless_the_kernel_takes(*inputs):
+    try:
+        F.scaled_dot_product_attention(*inputs)
+    except RuntimeError:
+        pytest.skip("the kernel does not take these arguments on this device")
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0, 0), (0, None, None), (None, 0, 0)])
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_per_sample_gradients_on_each_kernel(halves, sequences, in_dims):
+    inputs = [halves(*[3] * (dim == 0), sequences, 2, 64, 64) for dim in in_dims]
+    skip_unless_the_kernel_takes(*[halves(sequences, 2, 64, 64)] * 3)
+    assert_like_loop(with_gradients(F.scaled_dot_product_attention), *inputs, in_dims=in_dims)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "mask_shape"),
+    [(1, None), (2, None), (1, (13, 13)), (2, (2, 1, 1, 13)), (2, (2, 1, 13, 13))],
+)
+def test_batched_cotangents_of_one_call_on_each_kernel(halves, sequences, mask_shape):
+    """As in `jacrev`, where only the gradient of the output is batched."""
+    inputs = [halves(sequences, 4, 13, 64) for _ in range(3)]
+    mask = mask_shape and halves(*mask_shape)
+    skip_unless_the_kernel_takes(*inputs, mask)
+    output, pull = vjp(lambda *given: F.scaled_dot_product_attention(*given, mask), *inputs)
+    assert_like_loop(pull, halves(3, *output.shape))

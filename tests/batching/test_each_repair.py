@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from pytest_vmapguard.batching import repaired, strategies
+from pytest_vmapguard.batching import pieces, repaired
+from pytest_vmapguard.batching.repairs import needs_repair
 from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import ops
 from pytest_vmapguard.dispatch.batch_rules import fallback_disabled
@@ -62,7 +63,7 @@ class Case:
 
 @pytest.fixture(params=sorted(CASES), ids=lambda name: name.removeprefix("aten::"))
 def name(request):
-    if ops.find(request.param) is None or ops.has_batching_rule(request.param):
+    if ops.find(request.param) is None or not needs_repair(request.param):
         pytest.skip("this torch lacks the op, or batches it")
     with repaired(request.param):
         yield request.param
@@ -80,7 +81,7 @@ def test_the_catalog_lists_every_repair():
 @pytest.mark.parametrize("op", sorted(CASES))
 def test_case_needs_its_repair(op):
     if ops.find(op) is None or ops.has_batching_rule(op):
-        pytest.skip("this torch lacks the op, or batches it")
+        pytest.skip("this torch lacks the op, or has a rule for it")
     case = Case(op)
     with (
         fallback_disabled(),
@@ -99,7 +100,7 @@ def test_repair_matches_the_loop(name, monkeypatch):
     check_dtypes(case)
     check_gradients(case)
     assert_like_loop(case.function, *Case(name, size=1).arguments())
-    monkeypatch.setattr(strategies, "_CHUNK_ELEMENTS_PER_THREAD", 0)
+    monkeypatch.setattr(pieces, "CACHE_ELEMENTS", 0)
     assert_like_loop(case.function, *Case(name, size=9).arguments())
 
 

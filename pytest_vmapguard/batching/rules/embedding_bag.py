@@ -21,7 +21,8 @@ def _joined_offsets(call: Call, bags: int) -> Tensor:
     offsets, count = call["offsets"], call.shape("indices")[0]
     # The op ignores the indices after a closing offset that comes early; joined, they would be in a bag.
     valid = (offsets[..., 0] == 0) & (offsets[..., -1] <= count) & (offsets[..., bags:] == count).all(-1)
-    require(all_true(valid))
+    # One that is out of order could lie past the sample's end, among the indices of the next.
+    require(all_true(valid & (offsets[..., 1:] >= offsets[..., :-1]).all(-1)))
     return torch.flatten(offsets[..., :bags] + _starts(call, count, offsets))
 
 

@@ -4,43 +4,44 @@ Indices go through `gather` and `scatter` along a sample's own dim, so one that 
 as it does in the loop, and cannot reach the next sample.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching.call import Call, require
-from pytest_vmapguard.batching.strategies import leading
+from pytest_vmapguard.batching.rules.masking import masked_fill
+from pytest_vmapguard.batching.strategies import fold, leading
+from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated
 
 # Up to this many test elements, comparing with each is faster than a binary search.
 _FEW_TEST_ELEMENTS = 40
 
 
-def _flat_index(call: Call) -> Tensor:
-    index = call["index"]
+def _from_the_start(index: Tensor, length: int) -> Tensor:
     # The shift gives -1 for an index that counts from the end, and is faster than a comparison.
-    index = index.sub(index >> 63, alpha=call.shape("self").numel())
-    return call.replaced(index=index).flat("index")
+    return index.sub(index >> 63, alpha=length)
+
+
+def _flat_index(call: Call) -> Tensor:
+    return call.replaced(index=_from_the_start(call["index"], call.shape("self").numel())).flat("index")
 
 
 def take(call: Call) -> Any:
     if "self" not in call.batched:
         return call.run()
-    require(call["index"].dtype == torch.int64)
     return call.flat("self").gather(1, _flat_index(call)).view(call.size, *call.shape("index"))
 
 
 def put(call: Call) -> Tensor:
-    require(
-        call["index"].dtype == torch.int64 and call.shape("index").numel() == call.shape("source").numel()
-    )
     scatter = torch.scatter_add if call["accumulate"] else torch.scatter
     result = scatter(call.flat("self"), 1, _flat_index(call), call.flat("source"))
     return result.view(call.size, *call.shape("self"))
 
 
 def along_index(call: Call) -> Any:
-    """The rule for `index_copy_`, `index_reduce` and `index_reduce_`."""
+    """The rule for `index_add`, `index_copy` and `index_reduce`, in place or not."""
     if call.rank("self") == call.rank("source") == 0:
         call_1d = call.with_batched(
             self=call.stacked("self")[:, None], source=call.stacked("source")[:, None]
@@ -50,17 +51,46 @@ def along_index(call: Call) -> Any:
     if "index" not in call.batched:
         return leading("self", "source", dim="dim")(call)
     target, source, dim = call.stacked("self"), call.stacked("source"), call.dim("self", call["dim"])
-    index = call.flat("index")
-    expected = (*target.shape[:dim], index.shape[1], *target.shape[dim + 1 :])
-    require(call.rank("index") <= 1 and index.dtype == torch.int64 and source.shape == expected)
-    index = index.view([length if at in (0, dim) else 1 for at, length in enumerate(expected)]).expand(
-        expected
-    )
-    if "reduce" not in call.arguments:
+    index = _spread(call.flat("index"), target, dim)
+    require(source.shape == index.shape)
+    if "reduce" in call.arguments:
+        require(call["index"].dtype == torch.int64)
+        scatter = target.scatter_reduce_ if call.signature.in_place else target.scatter_reduce
+        return scatter(dim, index, source, call["reduce"], include_self=call["include_self"])
+    if "alpha" not in call.arguments:
         return target.scatter_(dim, index, source)
-    require(call["reduce"] != "sum")
-    scatter = target.scatter_reduce_ if call.signature.in_place else target.scatter_reduce
-    return scatter(dim, index, source, call["reduce"], include_self=call["include_self"])
+    if call["alpha"] != 1:
+        # The op scales in other dtypes, which decides what a narrow one overflows or truncates to.
+        require(source.itemsize >= 4 and (source.is_floating_point() or isinstance(call["alpha"], int)))
+        source = source * call["alpha"]
+    return (target.scatter_add_ if call.signature.in_place else target.scatter_add)(dim, index, source)
+
+
+def _spread(index: Tensor, target: Tensor, dim: int) -> Tensor:
+    """Each sample's list of places along `dim`, repeated over the other dims of the target."""
+    shape = (*target.shape[:dim], index.shape[1], *target.shape[dim + 1 :])
+    return (
+        index.long().view([length if at in (0, dim) else 1 for at, length in enumerate(shape)]).expand(shape)
+    )
+
+
+def index_fill(call: Call) -> Any:
+    if call.rank("self") == 0:
+        return index_fill(call.with_batched(self=call.stacked("self")[:, None]))[:, 0]
+    target, dim = call.stacked("self"), call.dim("self", call["dim"])
+    index = _from_the_start(call.flat("index"), target.shape[dim])
+    if not isinstance(call["value"], Tensor):
+        scatter = target.scatter_ if call.signature.in_place else target.scatter
+        return scatter(dim, _spread(index, target, dim), call["value"])
+    if is_differentiated({"value": call["value"]}):  # torch's derivative refuses some other indices.
+        require(index.numel() and all_true(call["index"] >= 0))
+    # Through a mask, so that a place that is named twice counts once in the gradient of the value.
+    chosen = index.new_zeros(call.size, target.shape[dim], dtype=torch.bool).scatter(1, index, True)
+    mask = chosen.view([length if at in (0, dim) else 1 for at, length in enumerate(target.shape)])
+    fill = torch.ops.aten.masked_fill_ if call.signature.in_place else torch.ops.aten.masked_fill
+    arguments = {"self": call["self"], "mask": mask, "value": call["value"]}
+    batched = (call.batched - {"index"}) | {"mask"}
+    return masked_fill(replace(call, op=fill.Tensor, arguments=arguments, batched=batched))
 
 
 def scatter_(call: Call) -> Any:
@@ -103,6 +133,19 @@ def _found_by_search(elements: Tensor, tests: Tensor) -> Tensor:
     keys = tests.nan_to_num(torch.inf, torch.inf, -torch.inf).contiguous()
     places = torch.searchsorted(keys.squeeze(0), elements).clamp_max(tests.shape[1] - 1)
     return tests.expand(elements.shape[0], -1).gather(1, places) == elements
+
+
+def max_unpool(call: Call) -> Any:
+    # Its derivative takes a view of the indices.
+    return fold("self", "indices")(call.with_batched(indices=call.stacked("indices").contiguous()))
+
+
+def segments(call: Call) -> Any:
+    """The rule for `segment_reduce` in both directions."""
+    bounds = "lengths" if call["lengths"] is not None else "offsets"
+    # The kernels do not check that the leading dims agree, and would take another sample's segments.
+    require(call.shape(bounds)[:-1] == call.shape("data")[: call.rank(bounds) - 1])
+    return leading("data", *(name for name in call.tensors() if name != "data"), dim="axis")(call)
 
 
 def unfold_backward(call: Call) -> Any:

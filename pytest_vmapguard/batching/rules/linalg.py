@@ -2,45 +2,68 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.call import Call, Rule, require
+from pytest_vmapguard.batching.pieces import ALL_ARGUMENTS, Cost, chunked, copies_all_but
+from pytest_vmapguard.batching.strategies import leading
 
 
-def _accumulate(call: Call, target: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def _accumulate(call: Call, target: Tensor, left: Tensor, right: Tensor) -> None:
+    """`baddbmm_` for each sample. The target has 4 dims, and so has a factor unless it is shared."""
+    # BLAS skips a product that is scaled by zero, with its NaNs, but not all kernels of `baddbmm_` do.
+    require(0 < abs(call["alpha"]) < torch.inf)
+    if right.dim() == 4 and left.dim() == 3:
+        target, left, right = target.mT, right.mT, left.mT
+    if right.dim() == 3:  # The rows of all the samples make one matrix, so the shared one is not copied.
+        target, left = target.transpose(0, 1), left.expand(call.size, -1, -1, -1).transpose(0, 1)
+        merged = (1, 2)
+    else:
+        right, merged = right.flatten(0, 1), (0, 1)
+    is_view = target.is_contiguous()
+    result = (target if is_view else target.contiguous()).flatten(*merged)
     # Unlike a product and a sum, this ignores the NaNs of `target` when beta is 0, as the ops do.
-    return target.baddbmm_(left, right, beta=call["beta"], alpha=call["alpha"])
+    result.baddbmm_(left.flatten(*merged), right, beta=call["beta"], alpha=call["alpha"])
+    if not is_view:
+        target.copy_(result.view(target.shape))
 
 
-def addmm_(call: Call) -> Tensor:
-    return _accumulate(call, call["self"], call.stacked("mat1"), call.stacked("mat2"))
+def product_cost(left: str, right: str) -> Cost:
+    """One shared factor stays as it is."""
+    return lambda call: copies_all_but(left if right in call.batched else right)(call)
 
 
-def addmv_(call: Call) -> Tensor:
+def addmm_(call: Call) -> None:
+    _accumulate(call, *(call[name].unsqueeze(-3) for name in ("self", "mat1", "mat2")))
+
+
+def addmv_(call: Call) -> None:
     # A row times a matrix is faster than a matrix times a column.
-    require(call.rank("self") == call.rank("vec") == 1 and call.rank("mat") == 2)
-    return _accumulate(call, call["self"][:, None], call.stacked("vec")[:, None], call.stacked("mat").mT)
+    target, row = (call[name][..., None, None, :] for name in ("self", "vec"))
+    _accumulate(call, target, row, call["mat"].mT.unsqueeze(-3))
 
 
-def addr_(call: Call) -> Tensor:
-    return _accumulate(call, call["self"], call.stacked("vec1")[..., None], call.stacked("vec2")[:, None])
+def addr_(call: Call) -> None:
+    target = call["self"]
+    require({each.dtype for each in call.tensors().values()} == {target.dtype} and target.dtype != torch.bool)
+    if call["beta"] == 0:  # The op then ignores the NaNs of its target.
+        target.zero_()
+    elif call["beta"] != 1:
+        target.mul_(call["beta"])
+    target.addcmul_(call["vec1"][..., :, None], call["vec2"][..., None, :], value=call["alpha"])
 
 
-def addbmm_(call: Call) -> Tensor:
+def addbmm_(call: Call) -> None:
+    # The op rounds after each product, and in float16 may overflow there.
+    require(call["self"].dtype != torch.float16)
     # A sum of products is one product of the matrices side by side and the matrices on top of each other.
-    require(
-        call.rank("batch1") == call.rank("batch2") == 3 and call.shape("batch1")[0] == call.shape("batch2")[0]
-    )
-    left = call.stacked("batch1").transpose(1, 2).flatten(2, 3)
-    return _accumulate(call, call["self"], left, call.stacked("batch2").flatten(1, 2))
+    left, right = call["batch1"].transpose(-3, -2).flatten(-2), call["batch2"].flatten(-3, -2)
+    _accumulate(call, *(each.unsqueeze(-3) for each in (call["self"], left, right)))
 
 
-def baddbmm_(call: Call) -> Tensor:
-    target, batch1, batch2 = call["self"], call.folded("batch1"), call.folded("batch2")
-    if target.is_contiguous():
-        return _accumulate(call, target.flatten(0, 1), batch1, batch2)
-    result = _accumulate(call, target.flatten(0, 1).clone(), batch1, batch2)
-    return call.stacked("self").copy_(call.unfold(result))
+def baddbmm_(call: Call) -> None:
+    _accumulate(call, call["self"], call["batch1"], call["batch2"])
 
 
 def trilinear(call: Call) -> Any:
@@ -56,18 +79,53 @@ def trilinear(call: Call) -> Any:
     return call.run(**changes)
 
 
-def ldl_solve(call: Call) -> Any:
-    require(call.rank("LD") == call.rank("pivots") + 1 and min(call.rank("LD"), call.rank("B")) >= 2)
-    rank = max(call.rank("LD"), call.rank("B"))
-    return call.run(
-        LD=call.at_rank("LD", rank), pivots=call.at_rank("pivots", rank - 1), B=call.at_rank("B", rank)
-    )
+def solve(factors: str, pivots: str, right: str) -> Rule:
+    """For an op that solves a factored system, whose leading dims broadcast with the right-hand side's."""
+
+    def rule(call: Call) -> Any:
+        if call.batched == {right}:  # More columns for the same system.
+            result = call.run(**{factors: _by_columns(call[factors]), right: call.folded(right, -1)})
+            return call.unfold(result, -1)
+        rank = max(call.rank(factors), call.rank(right))
+        matrices, columns = call.at_rank(factors, rank), call.at_rank(right, rank)
+        # `ldl_solve` broadcasts its factors, but not its pivots.
+        systems = torch.broadcast_shapes(matrices.shape[:-2], columns.shape[:-2])
+        swaps = (
+            call.at_rank(pivots, rank - 1).expand(*systems, -1).clone(memory_format=torch.contiguous_format)
+        )
+        return call.run(
+            **{factors: _by_columns(matrices.expand(*systems, -1, -1)), pivots: swaps, right: columns}
+        )
+
+    return rule
+
+
+def solve_cost(factors: str, pivots: str, right: str) -> Cost:
+    """A kernel copies the factors for each right-hand side, unless these become columns of one."""
+
+    def cost(call: Call) -> int:
+        if call.batched == {right}:
+            return copies_all_but(factors, pivots)(call)
+        systems = torch.broadcast_shapes(call.shape(factors)[:-2], call.shape(right)[:-2]).numel()
+        return ALL_ARGUMENTS(call) + int(systems * call.shape(factors)[-2:].numel() * call[factors].itemsize)
+
+    return cost
+
+
+def _by_columns(matrices: Tensor) -> Tensor:
+    """As LAPACK takes them. A kernel would not copy what counts as such, though its strides may be odd."""
+    return matrices.mT.clone(memory_format=torch.contiguous_format).mT
+
+
+def ormqr(call: Call) -> Any:
+    if call.batched == {"input3"}:
+        dim = -1 if call["left"] else -2
+        return call.unfold(call.run(input3=call.folded("input3", dim)), dim)
+    return chunked(leading("self", "input2", "input3", rank=2))(call)
 
 
 def renorm(call: Call) -> Tensor:
     """Each slice along `dim` is scaled by itself, so those of all the samples can stand in one row."""
-    require(call.rank("self") >= 2)
     dim = call.dim("self", call["dim"])
-    if dim == 1:
-        return call.unfold(call.run(self=call.folded("self"), dim=0))
-    return call.unfold(call.run(self=call["self"].movedim(dim, 1).flatten(0, 1), dim=0)).movedim(1, dim)
+    slices = call.replaced(self=call["self"].movedim(dim, 1))
+    return call.unfold(call.run(self=slices.folded("self"), dim=0)).movedim(1, dim)

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching.call import Call, map_outputs, require
+from pytest_vmapguard.batching.pieces import ALL_ARGUMENTS
 from pytest_vmapguard.dispatch.batch_rules import all_true
 
-_NONE, _MEAN = 0, 1
+_NONE, _MEAN, _SUM = 0, 1, 2
 
 
 def _reduce(call: Call, losses: Tensor) -> Tensor:
+    require(call["reduction"] in (_NONE, _MEAN, _SUM))
     if call["reduction"] == _NONE:
         return losses
     rows = losses.reshape(call.size, -1)
@@ -57,8 +59,9 @@ def _class_rows(call: Call, target_rank: int) -> dict[str, Any]:
 def _class_weights(call: Call, scores: Tensor) -> Tensor:
     """A batched `weight` scales each row by the weight of its target."""
     require(call.shape("weight") == scores.shape[1:] and call["weight"].dtype == scores.dtype)
-    # The op passes no gradient to its weights.
-    return call.stacked("weight").detach().gather(1, call.flat("target")).flatten()
+    # The op weighs only the margins that are violated, so no zero of its own meets an infinite weight.
+    require(all_true(call["weight"].isfinite()))
+    return call.stacked("weight").gather(1, call.flat("target")).flatten()
 
 
 def multi_margin(call: Call) -> Tensor:
@@ -98,7 +101,7 @@ def _ctc_inputs(call: Call) -> dict[str, Any]:
     inputs: dict[str, Any] = {
         # The kernels go through one sequence at a time, so keep each together in memory.
         "log_probs": call.stacked("log_probs").transpose(1, 2).flatten(0, 1).transpose(0, 1),
-        "targets": call.folded("targets"),
+        "targets": call.folded("targets").contiguous(),  # Joined ones are read as if they were.
     }
     for name in ("input_lengths", "target_lengths"):
         inputs[name] = call.flat(name).flatten() if isinstance(call[name], Tensor) else call[name] * call.size
@@ -106,6 +109,14 @@ def _ctc_inputs(call: Call) -> dict[str, Any]:
         # Targets that are joined end to end must fill each sample, or the next would start too early.
         require(all_true(torch.as_tensor(call["target_lengths"]).sum(-1) == call.shape("targets")[0]))
     return inputs
+
+
+def ctc_cost(call: Call) -> int:
+    """Its arguments, and the table of alignments: two places for each label at each step."""
+    lengths = call["target_lengths"]
+    labels = call.shape("targets")[-1] if isinstance(lengths, Tensor) else max(lengths)
+    steps = call.shape("log_probs")[:-1].numel()
+    return ALL_ARGUMENTS(call) + steps * (2 * labels + 1) * int(call["log_probs"].itemsize)
 
 
 def ctc(call: Call) -> Any:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.pieces import chunked
 from pytest_vmapguard.batching.pointwise import aligned, pointwise
-from pytest_vmapguard.batching.strategies import checked, chunked, decomposed
+from pytest_vmapguard.batching.strategies import decomposed
 from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated, is_plain
 
 # On longer rows, the op's one pass over a regular mask beats the several passes of a gather.
@@ -18,10 +19,6 @@ def masked_fill(call: Call) -> Any:
     require(call.rank("value") == 0)
     if "value" not in call.batched:
         return pointwise(call, leave="value")
-    return checked(_fill_with_each_value)(call)
-
-
-def _fill_with_each_value(call: Call) -> Tensor:
     target, value = call["self"], call["value"]
     converted = value.to(target, copy=True)  # It may be a view of the target.
     if value.dtype != target.dtype and torch.bool not in (value.dtype, target.dtype):
@@ -40,7 +37,7 @@ def masked_scatter(call: Call) -> Any:
     is_long = call.shape("self").numel() > _LONGEST_GATHERED_ROW
     if call.device.type == "cpu" and is_plain(call["mask"]) and is_long:
         return _scatter_packed_source(call)
-    return checked(chunked(decomposed(_gather_scattered), by="self"))(call)
+    return chunked(decomposed(_gather_scattered), by="self")(call)
 
 
 def _scatter_packed_source(call: Call) -> Any:
@@ -50,6 +47,8 @@ def _scatter_packed_source(call: Call) -> Any:
     rows = mask.flatten(1)
     # The sum first copies the mask to its dtype.
     counts = rows.sum(1, dtype=torch.int16 if rows.shape[1] < 2**15 else torch.int64).tolist()
+    if "source" not in call.batched:  # Cut before it is repeated, or its gradient would be repeated whole.
+        call = call.replaced(source=call["source"].flatten()[: max(counts)])
     source = call.flat("source")
     if not source.is_contiguous():
         source = source[:, : max(counts)]

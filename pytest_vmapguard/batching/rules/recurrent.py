@@ -1,10 +1,26 @@
 """The RNN cells, for one sample. torch's own add in place, which fails if only the input is batched."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from pytest_vmapguard.batching.call import Call, Rule, require
+from pytest_vmapguard.batching.strategies import decomposed
+from pytest_vmapguard.dispatch.batch_rules import is_autocast_on
+
 Bias = Tensor | None
+
+
+def cell(function: Callable[..., Any]) -> Rule:
+    def rule(call: Call) -> Any:
+        # Under autocast, torch's sums in place round to other dtypes than those below.
+        require(not is_autocast_on(call.device))
+        return decomposed(function)(call)
+
+    return rule
 
 
 def tanh_cell(input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias) -> Tensor:
@@ -25,7 +41,7 @@ def gru_cell(input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, 
 def lstm_cell(
     input: Tensor, hx: list[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias
 ) -> tuple[Tensor, Tensor]:
-    hidden, cell = hx
+    hidden, state = hx
     keep_new, keep_old, new, show = (linear(hidden, w_hh, b_hh) + linear(input, w_ih, b_ih)).chunk(4, 1)
-    cell = torch.sigmoid(keep_old) * cell + torch.sigmoid(keep_new) * torch.tanh(new)
-    return torch.sigmoid(show) * torch.tanh(cell), cell
+    state = torch.sigmoid(keep_old) * state + torch.sigmoid(keep_new) * torch.tanh(new)
+    return torch.sigmoid(show) * torch.tanh(state), state

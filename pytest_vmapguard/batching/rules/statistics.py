@@ -6,18 +6,25 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.overlap import may_overlap_itself
 from pytest_vmapguard.batching.strategies import composite
-from pytest_vmapguard.dispatch.batch_rules import all_true
+from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated
 
 
 def scan_(call: Call) -> Any:
     """The rule for `cumsum_` and `cumprod_`."""
+    if "prod" in call.op.name() and is_differentiated(call.tensors()):
+        # A zero in any sample picks another formula for the gradient, which treats infinities otherwise.
+        require(all_true(call["self"].isfinite()))
     if call.rank("self") == 0:
         call = call.with_batched(self=call["self"][:, None])
     return call.run(dim=call.dim("self", call["dim"]))
 
 
 def quantile(call: Call) -> Any:
+    if call.batched == {"q"}:  # One sort serves all the samples.
+        result = call.run(q=call["q"].flatten())
+        return result.unflatten(0, call["q"].shape)
     if "q" in call.batched:
         # torch's definition skips this check for batched tensors.
         require(all_true((call["q"] >= 0) & (call["q"] <= 1)))
@@ -37,6 +44,14 @@ def reduce_dims(call: Call) -> Any:
     if call.rank("self") == 0:
         call = call.replaced(self=call["self"][:, None], keepdim=False)
     return call.run(dim=[call.dim("self", dim) for dim in call["dim"] or range(call.rank("self"))])
+
+
+def stft(call: Call) -> Any:
+    # It cuts its frames with `as_strided`, whose gradient is averaged over elements that share memory.
+    if "self" in call.batched and is_differentiated(call.tensors()):
+        require(not may_overlap_itself(call["self"][0]))
+        call = call.replaced(self=call["self"].clone(memory_format=torch.contiguous_format))
+    return composite(call)
 
 
 def count_nonzero(self: Tensor, dim: int | None) -> Tensor:

@@ -1,0 +1,51 @@
+"""Whether tensors share memory. Then the order of the writes decides the result, and only the loop has it."""
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.dispatch.batch_rules import innermost, is_plain, outside_transforms, shares_storage
+
+
+def may_overlap_itself(tensor: Tensor) -> bool:
+    """False where each dim steps past all that the dims with smaller strides span."""
+    tensor = innermost(tensor)
+    if tensor.is_contiguous():
+        return False
+    span = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride < span:
+            return True
+        span += stride * (length - 1)
+    return False
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    first, second = innermost(first), innermost(second)
+    return shares_storage(first, second) and _place(first) == _place(second)
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj()
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Parts of one tensor, such as a matrix and the column beside it, are told apart by marking them."""
+    first, second = innermost(first), innermost(second)
+    if not shares_storage(first, second):
+        return False
+    if first.itemsize != second.itemsize or not is_plain(first):
+        return True
+    with outside_transforms():
+        start = min(first.storage_offset(), second.storage_offset())
+        marks = torch.zeros(max(map(_end, (first, second))) - start, dtype=torch.bool, device=first.device)
+        ours, theirs = (
+            marks.as_strided(each.shape, each.stride(), each.storage_offset() - start)
+            for each in (first, second)
+        )
+        ours.fill_(True)
+        return bool(theirs.any())
+
+
+def _end(tensor: Tensor) -> int:
+    steps = zip(tensor.stride(), tensor.shape, strict=True)
+    return int(tensor.storage_offset()) + sum(stride * max(0, length - 1) for stride, length in steps) + 1
