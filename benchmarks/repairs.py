@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.batching.repairs import needs_repair
 from pytest_vmapguard.dispatch import ops
 from tests.batching.cases import CASES
+from tests.batching.harness import over_tensors
 
 # One or two of each strategy, and the ops that users meet most.
 COMMON = """
@@ -61,10 +63,15 @@ def speed_up(function, make_arguments, names=(), seconds=0.1):
 
 def op_speed_up(name, side, batch):
     op, samples = ops.find(name), [CASES[name](side) for _ in range(DISTINCT)]
-    first = samples[0]
-    batched = [key for key, value in first.items() if isinstance(value, torch.Tensor) and key not in SHARED]
-    tensors = [torch.stack([sample[key] for sample in samples] * (batch // DISTINCT)) for key in batched]
-    mapped = torch.vmap(lambda *rows: op(**first | dict(zip(batched, rows, strict=True))))
+    shared = {key: value for key, value in samples[0].items() if key in SHARED}
+    bound = [
+        over_tensors(partial(op, **shared), {key: sample[key] for key in sample if key not in SHARED})
+        for sample in samples
+    ]
+    tensors = [
+        torch.stack(rows * (batch // DISTINCT)) for rows in zip(*(each for _, each in bound), strict=True)
+    ]
+    mapped = torch.vmap(bound[0][0])
     if ops.schema(name).is_mutable:
         return speed_up(mapped, lambda: (tensors[0].clone(), *tensors[1:]), [name])
     return speed_up(mapped, lambda: tensors, [name])

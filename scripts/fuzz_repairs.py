@@ -1,4 +1,4 @@
-"""Hold every repair against the loop, on random calls. Exits with 1 if any differs, crashes or takes too much.
+"""Hold every repair against the loop, on random calls. Exits with 1 if it finds a fault.
 
     python scripts/fuzz_repairs.py [--cases 100000] [--first 0] [--only lu_solve] [--device cuda] [--jobs 4]
 

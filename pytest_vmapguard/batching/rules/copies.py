@@ -1,5 +1,6 @@
 """Ops that only copy or fill."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -29,10 +30,12 @@ def fill(call: Call) -> Tensor:
 
 
 def block_diag(call: Call) -> Tensor:
-    """Pad each block to the full width, and join them."""
     blocks = [call.at_rank(name, 2) for name in call.tensors()]
-    width, left, rows = sum(block.shape[2] for block in blocks), 0, []
+    # The sum has the promoted dtype, and is batched by each enclosing vmap that batches a block.
+    zero = reduce(torch.add, (block.new_zeros(1) for block in blocks))
+    result = zero.new_zeros(call.size, *(sum(block.shape[dim] for block in blocks) for dim in (1, 2)))
+    top = left = 0
     for block in blocks:
-        rows.append(torch.nn.functional.pad(block, (left, width - left - block.shape[2])))
-        left += block.shape[2]
-    return torch.cat(rows, 1)
+        result.narrow(1, top, block.shape[1]).narrow(2, left, block.shape[2]).copy_(block)
+        top, left = top + block.shape[1], left + block.shape[2]
+    return result
