@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from pytest_vmapguard import arming, guard
+from pytest_vmapguard import guard
+from pytest_vmapguard.monitor import install
 
 ROUNDS = 25
 SECONDS_PER_ROUND = 0.1
@@ -59,12 +60,12 @@ def main():
     for work in cases.values():
         work()
     print(f"torch {torch.__version__}")
-    print(f"once: {cpu_seconds(arming.arm):.2f} s, with the self-check")
+    print(f"once: {cpu_seconds(install.install_probes):.2f} s, with the self-check")
     print(f"once more, at the first legacy vmap: {cpu_seconds(first_legacy_vmap):.2f} s")
     repeats = {name: int(SECONDS_PER_ROUND / cpu_seconds(work, 20)) for name, work in cases.items()}
     rounds = {name: [] for name in cases}
     for _ in range(ROUNDS):
-        arming.disarm()
+        install.remove_probes()
         plain = {name: fastest(work, repeats[name]) for name, work in cases.items()}
         with guard(allow="*"):
             for name, work in cases.items():

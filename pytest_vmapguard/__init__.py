@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_vmapguard import batching as batching
     from pytest_vmapguard.audit import check_inplacing, check_op, check_vmap
     from pytest_vmapguard.decorators import allow_fallback, no_fallback
     from pytest_vmapguard.guarding import FallbackError, Guard, guard
@@ -39,6 +40,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "batching":  # Remedies spell it `pytest_vmapguard.batching.repair(...)`.
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast, overload
 
-from pytest_vmapguard import allowances, config, scopes
-from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.common import config
 from pytest_vmapguard.errors import InputError
 from pytest_vmapguard.guarding import FallbackError, lenient_guard
+from pytest_vmapguard.monitor import allowances, scopes
+from pytest_vmapguard.monitor.allowances import Allowance
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 

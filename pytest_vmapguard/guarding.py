@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
 
-from pytest_vmapguard import allowances, arming, scopes
-from pytest_vmapguard.allowances import Allowance
-from pytest_vmapguard.interception import intercepting
+from pytest_vmapguard.monitor import allowances, install, scopes
+from pytest_vmapguard.monitor.allowances import Allowance
+from pytest_vmapguard.monitor.torch_warning import recording_warnings
 from pytest_vmapguard.records import Fallback, Trace
 
 
@@ -41,7 +41,7 @@ class Guard:
     @contextmanager
     def trace(self) -> Iterator[Trace]:
         """Trace the kernels that run under vmap inside a `with` block. A failure shows them too."""
-        from pytest_vmapguard.dispatch.trace import tracing
+        from pytest_vmapguard.monitor.trace import tracing
 
         trace = Trace()
         self._recorder.last_trace = trace
@@ -49,9 +49,9 @@ class Guard:
             yield trace
 
     def __enter__(self) -> "Guard":
-        arming.arm()
-        self._recorder.take_unanswered()
-        self._exit.enter_context(intercepting(share=not self._recorder.private))
+        install.install_probes()
+        self._recorder.take_failing()
+        self._exit.enter_context(recording_warnings(share=not self._recorder.private))
         self._exit.enter_context(scopes.opened(self._recorder))
         return self
 
@@ -60,19 +60,17 @@ class Guard:
     ) -> None:
         __tracebackhide__ = True
         self._exit.close()
-        unanswered = self._recorder.take_unanswered()
-        if not unanswered or self._recorder.private:
+        failing = self._recorder.take_failing()
+        if not failing or self._recorder.private:
             return
         from pytest_vmapguard.report import text
 
-        message = text.failure(unanswered, self._recorder.allowances, self._recorder.last_trace)
+        message = text.failure(failing, self._recorder.allowances, self._recorder.last_trace)
         if error is None:
-            paste = (
-                text.decorator_hint(unanswered) if self._recorder.inherits else text.guard_hint(unanswered)
-            )
-            raise FallbackError(f"{message}\n\n{paste}", unanswered)
+            paste = text.decorator_hint(failing) if self._recorder.inherits else text.guard_hint(failing)
+            raise FallbackError(f"{message}\n\n{paste}", failing)
         # The block's own error goes first.
-        scopes.hand_on(unanswered)
+        scopes.pass_outward(failing)
         if hasattr(error, "add_note"):
             error.add_note(f"\nBefore this error, {message}")
 

@@ -1,6 +1,6 @@
 """What the guard has seen, as immutable plain values that cross processes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -98,3 +98,17 @@ class Trace:
             self.kernels.append(kernel)
         else:
             self.dropped += 1
+
+
+class AuditedCall(NamedTuple):
+    """What `--vmapguard-audit` found on one call of a custom op. As a plain tuple, it leaves a worker."""
+
+    op: str
+    missed: str | None = None
+    """Why there was no call to audit."""
+    sample: str = ""
+    test: str | None = None
+    findings: Sequence[tuple[str, str, str, str]] = ()
+    """The check, severity, message and remedy of each."""
+    undecided: Mapping[str, str] = {}
+    passed: Sequence[str] = ()

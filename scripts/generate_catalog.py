@@ -19,11 +19,11 @@ from catalog_generator.sources import sources_by_spelling
 from catalog_generator.survey import survey
 from packaging.version import Version
 
-from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog import data_files
 from pytest_vmapguard.catalog.loops import Loop
-from pytest_vmapguard.catalog.ops import Op
 from pytest_vmapguard.catalog.outcomes import Outcome
-from pytest_vmapguard.formats.files import write_text
+from pytest_vmapguard.catalog.overloads import Op
+from pytest_vmapguard.common.files import write_text
 
 VERSION = ".".join(torch.__version__.split(".")[:2])
 
@@ -52,12 +52,14 @@ def main() -> int:
             if spelling := survey(name, selection):
                 spellings |= spelling.encode()
     kept = {
-        key: row for key, row in stored(table.SPELLINGS).items() if not options.match.search(key.split()[0])
+        key: row
+        for key, row in stored(data_files.SPELLINGS).items()
+        if not options.match.search(key.split()[0])
     }
     generated = {
-        table.OPS: {op.name: op.encode() for op in ops},
-        table.LOOPS: {name: loop.encode() for name, loop in loops.items()},
-        table.SPELLINGS: kept | spellings,
+        data_files.OPS: {op.name: op.encode() for op in ops},
+        data_files.LOOPS: {name: loop.encode() for name, loop in loops.items()},
+        data_files.SPELLINGS: kept | spellings,
     }
 
     print(f"torch {VERSION}: {len(ops)} overloads, {sum(' ' not in key for key in spellings)} spellings")
@@ -76,12 +78,12 @@ def measure_loops(ops: list[Op], selections: Iterable[Selection]) -> dict[str, L
     subjects = [subject for selection in selections for subject in selection.subjects]
     measured = kernel_counts.looping_rules(op_calls.calls_of(rules, subjects))
     print(f"torch {VERSION}: counted the kernels of {len(measured)} of {len(rules)} rules")
-    known = {name: Loop.decode(row) for name, row in stored(table.LOOPS).items()}
+    known = {name: Loop.decode(row) for name, row in stored(data_files.LOOPS).items()}
     return {name: loop for name, loop in (known | measured).items() if loop}
 
 
 def stored(name: str) -> dict[str, str]:
-    known = table.read(name)
+    known = data_files.read(name)
     return known.rows(VERSION) if VERSION in known.versions else {}
 
 
@@ -91,9 +93,11 @@ def diff(name: str, rows: dict[str, str]) -> list[str]:
 
 
 def store(name: str, rows: dict[str, str]) -> None:
-    known = table.read(name)
+    known = data_files.read(name)
     by_version = {version: known.rows(version) for version in known.versions} | {VERSION: rows}
-    write_text(table.DATA / name, table.render({v: by_version[v] for v in sorted(by_version, key=Version)}))
+    write_text(
+        data_files.DATA / name, data_files.render({v: by_version[v] for v in sorted(by_version, key=Version)})
+    )
 
 
 if __name__ == "__main__":

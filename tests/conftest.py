@@ -68,7 +68,7 @@ class Suite:
         return self.write("pyproject.toml", f"[tool.vmapguard]\n{textwrap.dedent(settings)}\n")
 
     def run(self, *args, plugins=(), keep_probes=True):
-        from pytest_vmapguard import scopes
+        from pytest_vmapguard.monitor import scopes
 
         self._capsys.readouterr()
         path = list(sys.path)

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_vmapguard.cli import main
 from pytest_vmapguard.records import Fallback
-from pytest_vmapguard.report.json_report import Report
+from pytest_vmapguard.report.json_report import RunReport
 
 RUN = ("-m", "pytest_vmapguard", "run")
 TRAIN = """\
@@ -83,8 +83,8 @@ def test_run_says_what_is_missing(suite, args, status, message):
 def reports(suite):
     cheap = Fallback("aten::take", "a|<b>.py", 3, device="cpu", seconds=0.001, test="t::one", calls=50)
     costly = {"op": "aten::histc", "file": "model.py", "line": 9, "seconds": 1.0, "test": "t::two"}
-    Report([cheap, Fallback(**costly, device="cpu")], "2.9.1", 4, 2).save(suite.root / "old.json")
-    Report([Fallback(**costly, device="cuda", allowed=True)], "2.14.1", 4, 3).save(suite.root / "new.json")
+    RunReport([cheap, Fallback(**costly, device="cpu")], "2.9.1", 4, 2).save(suite.root / "old.json")
+    RunReport([Fallback(**costly, device="cuda", allowed=True)], "2.14.1", 4, 3).save(suite.root / "new.json")
 
 
 @pytest.mark.usefixtures("reports")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vmapguard import config
+from pytest_vmapguard.common import config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

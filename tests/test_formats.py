@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_vmapguard import config
+from pytest_vmapguard.common import config
+from pytest_vmapguard.common.baseline import Baseline
+from pytest_vmapguard.common.files import read_text, write_text
+from pytest_vmapguard.common.locking import locked
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.formats.baseline import Baseline
-from pytest_vmapguard.formats.files import read_text, write_text
-from pytest_vmapguard.formats.locking import locked
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions and symlinks")

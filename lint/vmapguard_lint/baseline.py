@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from pytest_vmapguard.formats.baseline import Baseline, Entry
+from pytest_vmapguard.common.baseline import Baseline, Entry
 from vmapguard_lint.findings import UNREADABLE, Finding
 from vmapguard_lint.jobs import Job
 from vmapguard_lint.project import Project, lexing

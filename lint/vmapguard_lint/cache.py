@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vmapguard import catalog
+from pytest_vmapguard.common.files import write_text
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.formats.files import write_text
 from vmapguard_lint.findings import Edit, Finding, Fix, Note, Outcome, Site, Span
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.settings import Settings

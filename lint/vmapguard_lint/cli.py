@@ -4,8 +4,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 
+from pytest_vmapguard.common.files import write_atomically, write_text
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.formats.files import write_atomically, write_text
 from vmapguard_lint.arguments import parse_arguments
 from vmapguard_lint.findings import UNREADABLE
 from vmapguard_lint.jobs import plan

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from pytest_vmapguard import config
+from pytest_vmapguard.common import config
 from pytest_vmapguard.errors import InputError
 from vmapguard_lint.project import Project
 from vmapguard_lint.project.discovery import Discovery, has, repository_root

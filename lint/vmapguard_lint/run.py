@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_vmapguard.formats.baseline import Entry
+from pytest_vmapguard.common.baseline import Entry
 from vmapguard_lint.baseline import KnownFindings
 from vmapguard_lint.engine import lint
 from vmapguard_lint.findings import Finding, Site, in_order, unreadable

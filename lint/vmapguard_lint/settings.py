@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_vmapguard import catalog
-from pytest_vmapguard.config import Table
+from pytest_vmapguard.common.config import Table
 from pytest_vmapguard.errors import InputError
 from vmapguard_lint.findings import UNREADABLE
 from vmapguard_lint.project.discovery import Patterns, is_pattern

@@ -1,8 +1,8 @@
 """Audits that prove batching rules, pointwise tags and in-place updates by running them."""
 
+from pytest_vmapguard.audit.check_function import check_vmap
+from pytest_vmapguard.audit.check_operator import check_op
 from pytest_vmapguard.audit.findings import AuditError, Finding, Report, Undecided
-from pytest_vmapguard.audit.function import check_vmap
 from pytest_vmapguard.audit.inplacing import check_inplacing
-from pytest_vmapguard.audit.operator import check_op
 
 __all__ = ["AuditError", "Finding", "Report", "Undecided", "check_inplacing", "check_op", "check_vmap"]

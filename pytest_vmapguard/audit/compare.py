@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.audit.call import Results, Run, Tensors, is_inexact, outline
+from pytest_vmapguard.audit.sample_call import Results, Run, Tensors, is_inexact, outline
 from pytest_vmapguard.errors import InputError
 
 _RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3}

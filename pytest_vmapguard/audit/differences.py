@@ -8,9 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.audit.call import Run, Tensors
 from pytest_vmapguard.audit.compare import widened
 from pytest_vmapguard.audit.derivatives import replaced, weights
+from pytest_vmapguard.audit.sample_call import Run, Tensors
 from pytest_vmapguard.audit.variation import is_symmetric, is_triangular
 
 # The larger steps serve kernels that take float64 and compute in less.

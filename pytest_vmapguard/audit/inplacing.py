@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.audit.call import Call, Results, Tensors, is_dense, parameter_names
 from pytest_vmapguard.audit.compare import Comparison
 from pytest_vmapguard.audit.findings import AuditError, Finding, Report, Undecided, Verdict, brief
 from pytest_vmapguard.audit.isolation import isolated, modules
+from pytest_vmapguard.audit.sample_call import Results, SampleCall, Tensors, is_dense, parameter_names
 from pytest_vmapguard.errors import InputError
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def check_inplacing(
 
     if not isinstance(max_cloned_bytes, int | float) or not max_cloned_bytes >= 0:
         raise InputError(f"max_cloned_bytes must be a number of bytes, not {max_cloned_bytes!r}")
-    call = Call(fn, args, kwargs, parameter_names(fn))
+    call = SampleCall(fn, args, kwargs, parameter_names(fn))
     if not all(map(is_dense, call.given)):
         raise InputError("args holds a sparse, nested, quantized or meta tensor, which cannot be compared")
     verdicts = _compare(call, inductor.Compilation(), Comparison(rtol, atol), max_cloned_bytes)
@@ -62,7 +62,7 @@ def check_inplacing(
 
 
 def _compare(
-    call: Call, compilation: "Compilation", comparison: Comparison, budget: float
+    call: SampleCall, compilation: "Compilation", comparison: Comparison, budget: float
 ) -> Iterator[Verdict]:
     def eager(tensors: Tensors) -> Results:
         with torch.compiler.set_stance("force_eager"):
@@ -87,7 +87,7 @@ def _compare(
         yield Undecided("clones", "no mutating custom op reached a compiled graph")
 
 
-def _observe(call: Call, fn: Callable[..., Any], tensors: Tensors) -> Results:
+def _observe(call: SampleCall, fn: Callable[..., Any], tensors: Tensors) -> Results:
     """The outputs of a call on copies, and then its inputs, their bases and the buffers of its modules."""
     wants_grad = torch.is_grad_enabled() and any(slot.requires_grad for slot in call.slots)
     with isolated(call), torch.set_grad_enabled(wants_grad):

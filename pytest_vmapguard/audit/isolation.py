@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 import torch
 
-from pytest_vmapguard.audit.call import Call
+from pytest_vmapguard.audit.sample_call import SampleCall
 from pytest_vmapguard.dispatch.precision import full_float32
 from pytest_vmapguard.guarding import capture
 
@@ -17,7 +17,7 @@ _AUDITING = ContextVar("auditing", default=False)
 
 
 @contextmanager
-def isolated(call: Call) -> Iterator[None]:
+def isolated(call: SampleCall) -> Iterator[None]:
     """Hide warnings and fallbacks, switch TF32 off, and put back random states and modules' buffers."""
     with ExitStack() as stack:
         stack.callback(_AUDITING.reset, _AUDITING.set(True))
@@ -41,12 +41,12 @@ def is_auditing() -> bool:
     return _AUDITING.get()
 
 
-def random_state(call: Call) -> list[bytes]:
+def random_state(call: SampleCall) -> list[bytes]:
     """A value that changes whenever the call draws from one of torch's generators."""
     return [bytes(generator.get_state().tolist()) for generator in _generators(call)]
 
 
-def modules(call: Call) -> list[torch.nn.Module]:
+def modules(call: SampleCall) -> list[torch.nn.Module]:
     candidates = (call.fn, getattr(call.fn, "__self__", None), *call.leaves)
     return [candidate for candidate in candidates if isinstance(candidate, torch.nn.Module)]
 
@@ -69,7 +69,7 @@ def buffers_kept(module: torch.nn.Module) -> Iterator[None]:
             setattr(owner, name, buffer)
 
 
-def _generators(call: Call) -> list[torch.Generator]:
+def _generators(call: SampleCall) -> list[torch.Generator]:
     passed = [leaf for leaf in call.leaves if isinstance(leaf, torch.Generator)]
     on_cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [torch.default_generator, *on_cuda, *passed]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations, product
 
-from pytest_vmapguard.audit.call import Tensors
+from pytest_vmapguard.audit.sample_call import Tensors
 
 Dims = tuple[int | None, ...]
 
@@ -15,7 +15,7 @@ _LARGEST_BATCH = 32
 
 
 @dataclass(frozen=True)
-class Level:
+class VmapLevel:
     """One vmap: a dim or None for each tensor, and the batch size."""
 
     dims: Dims
@@ -24,7 +24,7 @@ class Level:
 
 @dataclass(frozen=True)
 class Mapping:
-    levels: tuple[Level, ...]
+    levels: tuple[VmapLevel, ...]
     """Outermost first."""
     out_dims_last: bool = False
 
@@ -49,10 +49,10 @@ def mappings(
     singles = [{index: 0} for index in mappable[:_SINGLED_OUT]]
     size = usual_size(sample)
     flat = sorted(map(dims, _choices(behind, middle=for_a_rule)), key=_simplicity)
-    found = [Mapping((Level(each, size),)) for each in flat]
-    found.append(Mapping((Level(dims(front), size),), out_dims_last=True))
+    found = [Mapping((VmapLevel(each, size),)) for each in flat]
+    found.append(Mapping((VmapLevel(dims(front), size),), out_dims_last=True))
     for odd_size in odd_sizes(sample):
-        found += [Mapping((Level(dims(each), odd_size),)) for each in (*singles, front, behind)]
+        found += [Mapping((VmapLevel(dims(each), odd_size),)) for each in (*singles, front, behind)]
     outermost_behind = {index: dim + 1 for index, dim in behind.items()}
     pairs = [(front, front), (behind, front), (outermost_behind, behind)]
     if for_a_rule:
@@ -66,7 +66,7 @@ def pinned(sample: Tensors, levels: Sequence[Dims]) -> list[Mapping]:
     """The mappings with exactly these `in_dims`."""
     if len(levels) > 1:
         return [nested(levels)]
-    usual, *odd = (Level(levels[0], size) for size in (usual_size(sample), *odd_sizes(sample)))
+    usual, *odd = (VmapLevel(levels[0], size) for size in (usual_size(sample), *odd_sizes(sample)))
     return [Mapping((usual,)), Mapping((usual,), out_dims_last=True), *(Mapping((level,)) for level in odd)]
 
 
@@ -80,7 +80,7 @@ def extremes(tried: Sequence[Mapping]) -> list[Mapping]:
 
 
 def nested(levels: Sequence[Dims]) -> Mapping:
-    return Mapping(tuple(Level(dims, size) for size, dims in enumerate(levels, start=2)))
+    return Mapping(tuple(VmapLevel(dims, size) for size, dims in enumerate(levels, start=2)))
 
 
 def usual_size(sample: Tensors) -> int:

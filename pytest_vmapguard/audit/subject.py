@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from pytest_vmapguard.audit.call import Call, Results, Tensors, copies, is_dense
 from pytest_vmapguard.audit.compare import Comparison, identical
 from pytest_vmapguard.audit.findings import brief
 from pytest_vmapguard.audit.isolation import random_state
+from pytest_vmapguard.audit.sample_call import Results, SampleCall, Tensors, copies, is_dense
 from pytest_vmapguard.audit.variation import varied_samples
 from pytest_vmapguard.errors import InputError
 
@@ -18,7 +18,7 @@ class SampleError(InputError):
 class Subject:
     def __init__(
         self,
-        call: Call,
+        call: SampleCall,
         samples: Iterable[Sequence[Any]] | None,
         comparison: Comparison,
         declared: Collection[int] = (),

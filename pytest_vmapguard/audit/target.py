@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pytest_vmapguard.audit.call import Call
+from pytest_vmapguard.audit.sample_call import SampleCall
 from pytest_vmapguard.dispatch import kernels, ops
 from pytest_vmapguard.errors import InputError, did_you_mean
 
@@ -69,6 +69,6 @@ class Target:
         """The arguments that the schema says are written to."""
         return [each.name for each in self.schema.arguments if each.alias_info and each.alias_info.is_write]
 
-    def declared_writes(self, call: Call) -> list[int]:
+    def declared_writes(self, call: SampleCall) -> list[int]:
         mutated = {*self.mutated, *map(self.parameters.index, self.mutated)}
         return [index for index, slot in enumerate(call.slots) if slot.argument in mutated]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.audit.call import Call, Results, Run, Tensors, copies, outline
 from pytest_vmapguard.audit.compare import Comparison, identical
 from pytest_vmapguard.audit.findings import Undecided, brief
-from pytest_vmapguard.audit.mappings import Level, Mapping
-from pytest_vmapguard.dispatch import callsite
+from pytest_vmapguard.audit.mappings import Mapping, VmapLevel
+from pytest_vmapguard.audit.sample_call import Results, Run, SampleCall, Tensors, copies, outline
 from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.monitor import callsite
 from pytest_vmapguard.records import Fallback
 from pytest_vmapguard.report.text import place, source_line
 
@@ -117,7 +117,7 @@ class Trial:
         difference = None if error else self.comparison.difference(actual, expected, loop, batch)
         return Attempt(mapping, tuple(captured.fallbacks), error, difference)
 
-    def _batch(self, levels: Sequence[Level]) -> Tensors:
+    def _batch(self, levels: Sequence[VmapLevel]) -> Tensors:
         """Each tensor with its batch dims in front."""
         batch = []
         for index, tensor in enumerate(self.samples[0]):
@@ -126,7 +126,7 @@ class Trial:
             batch.append(torch.stack(rows).view((*sizes, *tensor.shape)))
         return tuple(batch)
 
-    def _looped(self, levels: Sequence[Level], batch: Tensors) -> Results:
+    def _looped(self, levels: Sequence[VmapLevel], batch: Tensors) -> Results:
         if not levels:
             return _tensors_only(self.run(copies(batch)))
         level, *inner = levels
@@ -162,7 +162,7 @@ class Trial:
         return {label: tensor.movedim(last[label], 0) for label, tensor in call(last).items()}
 
 
-def describe(mapping: Mapping, call: Call) -> str:
+def describe(mapping: Mapping, call: SampleCall) -> str:
     """The mapping as the arguments of `torch.vmap`, and the tensors that it was given."""
     text = " over ".join(f"in_dims={call.in_dims(level.dims)}" for level in mapping.levels)
     if len(mapping.levels) > 1:
@@ -179,7 +179,7 @@ def describe(mapping: Mapping, call: Call) -> str:
     return f"{text} on {', '.join(shapes[:6])}{', ...' * (len(shapes) > 6)}"
 
 
-def in_dims_of(mapping: Mapping, call: Call) -> object:
+def in_dims_of(mapping: Mapping, call: SampleCall) -> object:
     """The `in_dims` with which `check_vmap` tries this mapping alone."""
     levels = [call.in_dims(level.dims) for level in mapping.levels]
     return levels if len(levels) > 1 else levels[0]
@@ -192,7 +192,7 @@ def _raised_at(error: Exception) -> str:
     return f"\nat {place(found.file, found.line)}: {source_line(found.file, found.line)}".removesuffix(": ")
 
 
-def _placed(batch: Tensors, levels: Sequence[Level]) -> list[Tensor]:
+def _placed(batch: Tensors, levels: Sequence[VmapLevel]) -> list[Tensor]:
     """Move the batch dims from the front to where `in_dims` says that they are."""
     placed = []
     for index, tensor in enumerate(batch):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Generator, Tensor
 
-from pytest_vmapguard.audit.call import Results, Run, Tensors, is_inexact, outline
 from pytest_vmapguard.audit.compare import widened
+from pytest_vmapguard.audit.sample_call import Results, Run, Tensors, is_inexact, outline
 
 COUNT = 7
 Variation = Callable[[Tensor, Generator], Tensor]

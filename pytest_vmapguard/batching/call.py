@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.dispatch.batch_rules import Signature
+from pytest_vmapguard.dispatch.batch_rules import OpSignature
 from pytest_vmapguard.dispatch.ops import OpOverload
 
 
@@ -24,14 +24,14 @@ def require(condition: object) -> None:
 
 
 @dataclass(slots=True)
-class Call:
+class BatchedCall:
     """The arguments by their names in the schema. Those named in `batched` have the batch as dim 0.
 
     The tensors of a list `hx` are named `hx[0]`, `hx[1]` and so on.
     """
 
     op: OpOverload
-    signature: Signature
+    signature: OpSignature
     level: int
     size: int
     arguments: dict[str, Any]
@@ -97,11 +97,11 @@ class Call:
         split = torch.unflatten(output, dim, (self.size, output.shape[dim] // self.size))
         return split.movedim(dim, 0) if dim else split
 
-    def replaced(self, /, **changes: Any) -> "Call":
+    def replaced(self, /, **changes: Any) -> "BatchedCall":
         """The same call with some arguments replaced, each as batched or not as it was."""
         return replace(self, arguments=self.arguments | changes)
 
-    def with_batched(self, /, **tensors: Tensor) -> "Call":
+    def with_batched(self, /, **tensors: Tensor) -> "BatchedCall":
         """The same call with some arguments replaced by batches, which may be of another size."""
         size = next(iter(tensors.values())).shape[0]
         return replace(
@@ -126,7 +126,7 @@ class Call:
         return self.run(**{name: row.clone() if self.writes(name) else row for name, row in sample.items()})
 
 
-Rule = Callable[[Call], Any]
+Rule = Callable[[BatchedCall], Any]
 """Returns the op's outputs with the batch as dim 0, or raises `Unsupported` before it changes anything."""
 
 

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, Rule, Unsupported, is_channels_last, map_outputs
-from pytest_vmapguard.dispatch import batch_rules, looping_rules
+from pytest_vmapguard.batching.call import BatchedCall, Rule, Unsupported, is_channels_last, map_outputs
+from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.arguments import tensors_in
-from pytest_vmapguard.dispatch.batch_rules import Signature
-from pytest_vmapguard.dispatch.ops import RULE_KEY, OpOverload
+from pytest_vmapguard.dispatch.batch_rules import OpSignature
+from pytest_vmapguard.dispatch.ops import HAS_GET_KERNEL, RULE_KEY, OpOverload, current_kernel
 from pytest_vmapguard.dispatch.patching import hidden_from_compile
-from pytest_vmapguard.dispatch.probes import HAS_GET_KERNEL, current_kernel, record_loop
+from pytest_vmapguard.monitor import looping_rules
+from pytest_vmapguard.monitor.probes import record_loop
 
 
 def kernel_for(op: OpOverload, rule: Rule) -> Callable[..., Any]:
     """The function to register with the dispatcher, so that `rule` batches `op`."""
-    signature = Signature.of(op)
+    signature = OpSignature.of(op)
 
     @hidden_from_compile
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -49,7 +50,7 @@ def only_where_it_loops(op: OpOverload, kernel: Callable[..., Any]) -> Callable[
     if not HAS_GET_KERNEL:
         return kernel
     torchs_rule = partial(current_kernel(op.name(), RULE_KEY), batch_rules.BATCHED_KEYS)
-    deciding, names = looping_rules.catalogued()[op.name()].batched, Signature.of(op).names
+    deciding, names = looping_rules.catalogued()[op.name()].batched, OpSignature.of(op).names
 
     @hidden_from_compile
     def either(*args: Any, **kwargs: Any) -> Any:
@@ -61,7 +62,9 @@ def only_where_it_loops(op: OpOverload, kernel: Callable[..., Any]) -> Callable[
     return either
 
 
-def _unwrap(op: OpOverload, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _unwrap(
+    op: OpOverload, signature: OpSignature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> BatchedCall:
     level = batch_rules.current_level()
     arguments = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
     for name in signature.tensor_lists:
@@ -75,7 +78,7 @@ def _unwrap(op: OpOverload, signature: Signature, args: tuple[Any, ...], kwargs:
                 arguments[name] = tensor.movedim(dim, 0) if dim else tensor
                 size = tensor.shape[dim]
                 batched.append(name)
-    return Call(op, signature, level, size, arguments, frozenset(batched))
+    return BatchedCall(op, signature, level, size, arguments, frozenset(batched))
 
 
 def _as_if_stacked(output: Tensor) -> Tensor:
@@ -86,7 +89,7 @@ def _as_if_stacked(output: Tensor) -> Tensor:
     )
 
 
-def _refuse_shared_target(call: Call) -> None:
+def _refuse_shared_target(call: BatchedCall) -> None:
     for name in call.tensors():
         if call.writes(name) and name not in call.batched:
             raise RuntimeError(
@@ -95,7 +98,7 @@ def _refuse_shared_target(call: Call) -> None:
             )
 
 
-def _loop(call: Call, first: int) -> Any:
+def _loop(call: BatchedCall, first: int) -> Any:
     """Do what torch's fallback does, which cannot be reached once an op has a rule."""
     name = call.op.name()
     if not batch_rules.is_fallback_enabled():

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_vmapguard.batching.made_up import CannotReplay, is_tensor, one_sample
 from pytest_vmapguard.batching.repairs import needs_repair, repaired
+from pytest_vmapguard.batching.replay_arguments import CannotReplay, is_tensor, one_sample
 from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import batch_rules, ops
 from pytest_vmapguard.records import Fallback

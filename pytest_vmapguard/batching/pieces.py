@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, Rule, Unsupported, is_channels_last, map_outputs, require
+from pytest_vmapguard.batching.call import (
+    BatchedCall,
+    Rule,
+    Unsupported,
+    is_channels_last,
+    map_outputs,
+    require,
+)
 from pytest_vmapguard.dispatch.batch_rules import innermost, is_differentiated
 
 # Temporaries of this many elements stay in a core's cache, and are not fetched anew from the system.
@@ -20,7 +27,7 @@ _COPIES = 3
 # On the CPU, a turn of the loop takes about as long as copying this many bytes.
 _BYTES_PER_TURN = 1 << 16
 
-Cost = Callable[[Call], int]
+Cost = Callable[[BatchedCall], int]
 """The bytes that a rule may copy or make for each sample, its outputs aside."""
 
 
@@ -36,13 +43,13 @@ def copies_all_but(*shared: str) -> Cost:
 ALL_ARGUMENTS = copies_all_but()
 
 
-def broadcast(call: Call) -> int:
+def broadcast(call: BatchedCall) -> int:
     """The rule makes a few tensors of the shape that its arguments broadcast to, and then reduces them."""
     itemsize = max(4, *(tensor.itemsize for tensor in call.tensors().values()))
     return 3 * math.prod(torch.broadcast_shapes(*map(call.shape, call.tensors()))) * itemsize
 
 
-def within_memory(rule: Rule, call: Call, cost: Cost, output_bytes: int) -> Any:
+def within_memory(rule: Rule, call: BatchedCall, cost: Cost, output_bytes: int) -> Any:
     """Run the rule on as many samples at a time as its cost allows. `output_bytes` are those of a sample."""
     tensors = call.tensors()
     # What the rule does to one sample happens to each sample of the enclosing vmaps.
@@ -78,7 +85,7 @@ def chunked(rule: Rule, by: str | None = None) -> Rule:
     `by` names the argument that the temporaries grow with, if that need not be the largest.
     """
 
-    def chunked_rule(call: Call) -> Any:
+    def chunked_rule(call: BatchedCall) -> Any:
         names = [by] if by else call.batched
         row = max(call.shape(name).numel() for name in names)
         budget = CACHE_ELEMENTS * (torch.get_num_threads() if call.device.type == "cpu" else _GPU_FACTOR)
@@ -93,7 +100,7 @@ def chunked(rule: Rule, by: str | None = None) -> Rule:
     return chunked_rule
 
 
-def _in_pieces(rule: Rule, call: Call, step: int) -> Any:
+def _in_pieces(rule: Rule, call: BatchedCall, step: int) -> Any:
     results: list[Any] = []
     for piece in zip(*(call[name].split(step) for name in call.batched), strict=True):
         try:

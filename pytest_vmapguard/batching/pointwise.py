@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from pytest_vmapguard.batching.call import Call, map_outputs, require
+from pytest_vmapguard.batching.call import BatchedCall, map_outputs, require
 from pytest_vmapguard.batching.kernel import kernel_for
 from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.ops import has_batching_rule
@@ -41,7 +41,7 @@ def register_pointwise(op: Op, *, lib: Library | None = None) -> Op:
     return op
 
 
-def pointwise(call: Call, leave: str | None = None) -> Any:
+def pointwise(call: BatchedCall, leave: str | None = None) -> Any:
     """The rule for a built-in op, whose kernel broadcasts. `leave` names a tensor that acts as a number."""
     tensors = aligned(call)
     for name, cast in _demoted_scalars(call, tensors).items():
@@ -54,7 +54,7 @@ def pointwise(call: Call, leave: str | None = None) -> Any:
     return call.run(**tensors)
 
 
-def _custom_pointwise(call: Call) -> Any:
+def _custom_pointwise(call: BatchedCall) -> Any:
     """A custom kernel may assume equal shapes or dense memory, so keep what each sample had of those."""
     shape = torch.broadcast_shapes(*map(call.shape, call.tensors()))
     full = (call.size, *shape)
@@ -106,7 +106,7 @@ def _shape_like_samples(size: int, output: Tensor, sample: Tensor) -> Tensor:
     return output.reshape(size, *sample.shape)
 
 
-def aligned(call: Call) -> dict[str, Tensor]:
+def aligned(call: BatchedCall) -> dict[str, Tensor]:
     """The tensors, such that they broadcast as those of a single sample do."""
     tensors = call.tensors()
     ranks = {name: call.rank(name) for name in tensors}
@@ -121,7 +121,7 @@ def aligned(call: Call) -> dict[str, Tensor]:
     return tensors
 
 
-def _promotion_may_differ(call: Call) -> bool:
+def _promotion_may_differ(call: BatchedCall) -> bool:
     """A 0-dim tensor yields to the dtype of the others, but a batch of them has a dim, and does not."""
     return (
         any(call[name].dim() == 1 for name in call.batched)
@@ -130,7 +130,7 @@ def _promotion_may_differ(call: Call) -> bool:
     )
 
 
-def _demoted_scalars(call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _demoted_scalars(call: BatchedCall, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The batches of 0-dim tensors that would widen the result, in the dtype that a sample promotes to."""
     if not _promotion_may_differ(call):
         return {}

@@ -9,9 +9,10 @@ from torch.library import Library
 
 from pytest_vmapguard.batching.kernel import kernel_for, only_where_it_loops
 from pytest_vmapguard.batching.table import REPAIRS
-from pytest_vmapguard.dispatch import batch_rules, looping_rules
+from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.ops import OpOverload, find, has_batching_rule
 from pytest_vmapguard.errors import InputError, did_you_mean
+from pytest_vmapguard.monitor import looping_rules
 
 _lock = threading.Lock()
 _libraries: dict[str, Library] = {}

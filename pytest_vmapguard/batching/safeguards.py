@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching import overlap
-from pytest_vmapguard.batching.call import Call, Rule, Unsupported, map_outputs, require
+from pytest_vmapguard.batching.call import BatchedCall, Rule, Unsupported, map_outputs, require
 from pytest_vmapguard.batching.pieces import ALL_ARGUMENTS, Cost, within_memory
 from pytest_vmapguard.dispatch import batch_rules
 
@@ -20,14 +20,14 @@ class Repair(NamedTuple):
     cost: Cost = ALL_ARGUMENTS
     is_pointwise: bool = False
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: BatchedCall) -> Any:
         """Leave to the loop whatever makes the rule fail. It copes, or raises in the user's own shapes."""
         try:
             return self._run(call)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise Unsupported from error
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: BatchedCall) -> Any:
         if call.size == 0:
             require(self.is_pointwise)
             return self.rule(call)
@@ -51,7 +51,7 @@ class Repair(NamedTuple):
             _require_alike(_describe(result), expected)
         return result
 
-    def _require_own_memory(self, call: Call) -> None:
+    def _require_own_memory(self, call: BatchedCall) -> None:
         target = call["self"]
         require(not overlap.may_overlap_itself(target))
         for name, other in call.tensors().items():
@@ -68,7 +68,7 @@ def _is_data(tensor: Tensor) -> bool:
     return tensor.dtype not in (torch.int32, torch.int64)
 
 
-def _with_usual_strides(call: Call) -> Call:
+def _with_usual_strides(call: BatchedCall) -> BatchedCall:
     """A dim of size 1 may have any stride in a contiguous tensor, but some kernels compute with it."""
     copies = {
         name: tensor.clone(memory_format=torch.contiguous_format)
@@ -112,7 +112,7 @@ _known_calls: dict[str, list[_Output]] = {}
 _without_derivative: set[tuple[object, torch.dtype]] = set()
 
 
-def _outputs_of_a_sample(call: Call) -> list[_Output]:
+def _outputs_of_a_sample(call: BatchedCall) -> list[_Output]:
     """Run the op on one sample, once for each kind of call. So what the op refuses is refused."""
     kind = _kind_of(call)
     outputs = _known_calls.get(kind) if kind else None
@@ -128,7 +128,7 @@ def _outputs_of_a_sample(call: Call) -> list[_Output]:
     return outputs
 
 
-def _kind_of(call: Call) -> str | None:
+def _kind_of(call: BatchedCall) -> str | None:
     """All that a kernel's checks can depend on, but for values. None where that cannot be written down."""
     if batch_rules.is_forward_mode_on() or batch_rules.is_autocast_on(call.device):
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, Rule, map_outputs, require
+from pytest_vmapguard.batching.call import BatchedCall, Rule, map_outputs, require
 from pytest_vmapguard.batching.pieces import chunked
 from pytest_vmapguard.batching.pointwise import pointwise
 from pytest_vmapguard.dispatch import batch_rules, ops
@@ -20,7 +20,7 @@ def fold(*names: str, sizes: str | None = None) -> Rule:
     Other tensors are shared by the op's whole batch. `sizes` names a list that repeats dim 0.
     """
 
-    def rule(call: Call) -> Any:
+    def rule(call: BatchedCall) -> Any:
         require(call.batched.issubset(names))
         changes: dict[str, Any] = {name: call.folded(name) for name in names if call[name] is not None}
         if sizes:
@@ -36,7 +36,7 @@ def leading(*names: str, rank: int = 1, dim: str | None = None) -> Rule:
     The first of them needs `rank` dims in a sample. `dim` names the argument that points at one of those.
     """
 
-    def rule(call: Call) -> Any:
+    def rule(call: BatchedCall) -> Any:
         require(call.batched.issubset(names) and call.rank(names[0]) >= rank)
         changes: dict[str, Any] = {name: call.stacked(name) for name in names if call[name] is not None}
         if dim:
@@ -51,7 +51,7 @@ def decomposed(function: Callable[..., Any]) -> Rule:
     return lambda call: _on_samples(call, function)
 
 
-def _on_samples(call: Call, function: Callable[..., Any]) -> Any:
+def _on_samples(call: BatchedCall, function: Callable[..., Any]) -> Any:
     # Autocast acts below vmap, so it would treat the parts as it does not treat the whole.
     require(not batch_rules.is_autocast(call.op, call.device))
 
@@ -63,7 +63,7 @@ def _on_samples(call: Call, function: Callable[..., Any]) -> Any:
     return map_outputs(stacked, function(**call.keywords(**wrapped)))
 
 
-def composite(call: Call) -> Any:
+def composite(call: BatchedCall) -> Any:
     """Let torch's own definition of the op in other ops run on the batch."""
     # Which ops have such a definition varies by version, and calling one that is missing crashes.
     require(ops.has_kernel(call.op.name(), "CompositeImplicitAutograd"))
@@ -73,7 +73,7 @@ def composite(call: Call) -> Any:
 def as_plain(rule: Rule) -> Rule:
     """For an in-place op: compute its plain form with `rule`, and copy that."""
 
-    def in_place(call: Call) -> None:
+    def in_place(call: BatchedCall) -> None:
         name, dot, overload = call.op.name().partition(".")
         plain = ops.find(name.removesuffix("_") + dot + overload)
         assert plain is not None
@@ -86,7 +86,7 @@ def as_plain(rule: Rule) -> Rule:
     return in_place
 
 
-def elementwise(call: Call) -> Any:
+def elementwise(call: BatchedCall) -> Any:
     """The pointwise rule, in pieces if the op will first copy its arguments to a common dtype."""
     mixed = len({tensor.dtype for tensor in call.tensors().values()}) > 1
     return chunked(pointwise)(call) if mixed else pointwise(call)
@@ -95,7 +95,7 @@ def elementwise(call: Call) -> Any:
 def on_short_rows(rule: Rule) -> Rule:
     """For a rule that passes over `self` several times, where the CPU kernel runs through a sparse mask."""
 
-    def limited_rule(call: Call) -> Any:
+    def limited_rule(call: BatchedCall) -> Any:
         require(call.shape("self").numel() <= _SHORT_ROW or call.device.type != "cpu")
         return rule(call)
 

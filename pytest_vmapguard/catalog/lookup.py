@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog import data_files
 from pytest_vmapguard.catalog.loops import loops_of
-from pytest_vmapguard.catalog.ops import Op
+from pytest_vmapguard.catalog.overloads import Op
 from pytest_vmapguard.catalog.spellings import Spelling
 from pytest_vmapguard.catalog.versions import nearest
 
@@ -17,26 +17,28 @@ class Catalog:
     def op(self, name: str) -> Op | None:
         """The overload of this name, such as `aten::histc` or `aten::lerp_.Scalar`."""
         name = name.removesuffix(".default")
-        row = table.read(table.OPS).get(name, self.version)
+        row = data_files.read(data_files.OPS).get(name, self.version)
         return None if row is None else Op.decode(name, row, loops_of(self.version).get(name))
 
     def overloads(self, name: str) -> list[Op]:
         """Every overload of an op such as `aten::lerp_`."""
-        rows = table.read(table.OPS).rows(self.version, prefix=name)
+        rows = data_files.read(data_files.OPS).rows(self.version, prefix=name)
         return [op for key in rows if key.partition(".")[0] == name and (op := self.op(key))]
 
     def spelling(self, name: str) -> Spelling | None:
         """The spelling of this name, such as `torch.histc`, `torch.Tensor.clamp_` or `torch.nn.GRU`."""
         if name not in self._spellings:
-            rows = {} if " " in name else table.read(table.SPELLINGS).rows(self.version, prefix=name)
+            rows = (
+                {} if " " in name else data_files.read(data_files.SPELLINGS).rows(self.version, prefix=name)
+            )
             self._spellings[name] = Spelling.decode(name, rows.get)
         return self._spellings[name]
 
     def op_names(self) -> list[str]:
-        return list(table.read(table.OPS).rows(self.version))
+        return list(data_files.read(data_files.OPS).rows(self.version))
 
     def spelling_names(self) -> list[str]:
-        return [key for key in table.read(table.SPELLINGS).rows(self.version) if " " not in key]
+        return [key for key in data_files.read(data_files.SPELLINGS).rows(self.version) if " " not in key]
 
 
 @cache
@@ -48,4 +50,4 @@ def load(version: str) -> Catalog:
 @cache
 def op_names() -> frozenset[str]:
     """The name of every aten overload in any catalogued version of torch."""
-    return table.read(table.OPS).all_keys()
+    return data_files.read(data_files.OPS).all_keys()

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 
-from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog import data_files
 
 _RANDOMNESS = "randomness="
 
@@ -37,10 +37,10 @@ class Loop:
 @cache
 def loops_of(version: str) -> dict[str, Loop]:
     """By overload, for a catalogued version of torch."""
-    return {name: Loop.decode(row) for name, row in table.read(table.LOOPS).rows(version).items()}
+    return {name: Loop.decode(row) for name, row in data_files.read(data_files.LOOPS).rows(version).items()}
 
 
 def loop_in_rule(op: str) -> Loop | None:
     """When the overload's rule loops, in the newest version of torch in which it does."""
-    versions = reversed(table.read(table.LOOPS).versions)
+    versions = reversed(data_files.read(data_files.LOOPS).versions)
     return next(filter(None, (loops_of(version).get(op) for version in versions)), None)

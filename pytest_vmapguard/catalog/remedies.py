@@ -4,7 +4,7 @@ import json
 import re
 from functools import cache
 
-from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog import data_files
 from pytest_vmapguard.catalog.lookup import load, op_names
 from pytest_vmapguard.catalog.loops import loop_in_rule
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
@@ -118,4 +118,4 @@ def _has_repair(op: str) -> bool:
 
 @cache
 def _repaired() -> frozenset[str]:
-    return frozenset(json.loads((table.DATA / "repairs.json").read_text(encoding="utf-8")))
+    return frozenset(json.loads((data_files.DATA / "repairs.json").read_text(encoding="utf-8")))

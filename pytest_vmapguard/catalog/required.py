@@ -8,8 +8,8 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-from pytest_vmapguard.config import read_toml
-from pytest_vmapguard.formats.files import read_text
+from pytest_vmapguard.common.config import read_toml
+from pytest_vmapguard.common.files import read_text
 
 
 def required_version(root: Path, catalogued: tuple[str, ...]) -> str | None:

@@ -4,18 +4,18 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_vmapguard.catalog import table
+from pytest_vmapguard.catalog import data_files
 from pytest_vmapguard.errors import InputError
 
 if TYPE_CHECKING:
-    from pytest_vmapguard.config import Table
+    from pytest_vmapguard.common.config import Table
 
 _VERSION = re.compile(r"(\d{1,4})\.(\d{1,4})(?!\d)[\w.+-]*", re.ASCII)
 
 
 def catalogued() -> tuple[str, ...]:
     """The versions that have data, oldest first."""
-    return table.read(table.OPS).versions
+    return data_files.read(data_files.OPS).versions
 
 
 def nearest(version: str) -> str:

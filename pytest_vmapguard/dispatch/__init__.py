@@ -1,1 +1,1 @@
-"""The one home of torch's private API."""
+"""Thin wrappers of torch's private API. They know nothing of the guard."""

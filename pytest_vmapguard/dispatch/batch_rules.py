@@ -14,8 +14,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.library import Library
 
 from pytest_vmapguard.dispatch.muting import with_python_warnings
-from pytest_vmapguard.dispatch.ops import resolve
-from pytest_vmapguard.dispatch.probes import forget_python_dispatch
+from pytest_vmapguard.dispatch.ops import forget_python_dispatch, resolve
 from pytest_vmapguard.errors import InputError
 
 Result = TypeVar("Result")
@@ -29,7 +28,7 @@ wrap: Callable[[Tensor, int, int], Tensor] = _functorch._add_batch_dim
 
 
 @dataclass(frozen=True)
-class Signature:
+class OpSignature:
     """The parts of an op's schema that a rule needs."""
 
     names: tuple[str, ...]
@@ -40,7 +39,7 @@ class Signature:
     """Whether the op writes to its first argument and returns it."""
 
     @classmethod
-    def of(cls, op: OpOverload) -> "Signature":
+    def of(cls, op: OpOverload) -> "OpSignature":
         arguments, returns = op._schema.arguments, op._schema.returns
         mutated = frozenset(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
         return cls(

@@ -1,33 +1,26 @@
 """The dispatcher's ops, by the names that torch gives them: `aten::histc`, `aten::lerp_.Scalar`."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._C import FunctionSchema
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-__all__ = [
-    "FunctionSchema",
-    "OpOverload",
-    "OpOverloadPacket",
-    "all_names",
-    "find",
-    "has_batching_rule",
-    "has_kernel",
-    "name_of",
-    "probed",
-    "resolve",
-    "schema",
-    "split_name",
-]
+__all__ = ["FunctionSchema", "OpOverload", "OpOverloadPacket"]
 
 RULE_KEY = "FuncTorchBatched"
 DECOMPOSITION_KEY = "FuncTorchBatchedDecomposition"
 LEGACY_KEY = "Batched"
+HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
+_TENSOR = torch.TensorType.get()
+_TENSORS = torch.ListType.ofTensors()
+_OPTIONAL_TENSORS = torch.ListType(torch.OptionalType.ofTensor())
 
 probed: dict[str, set[str]] = defaultdict(set)
-"""For each dispatch key, the ops whose kernel there is only a probe of the guard."""
+"""For each dispatch key, the ops whose kernel there only watches, and is no batching rule."""
 
 
 def all_names() -> list[str]:
@@ -104,3 +97,52 @@ def has_batching_rule(name: str) -> bool:
 def load_python_rules() -> None:
     """Register the few rules that torch otherwise adds at its first vmap call."""
     torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
+
+
+def can_loop(schema: FunctionSchema, legacy: bool = False) -> bool:
+    """Whether the fallback takes an op of this schema, and does not raise.
+
+    These are the checks of torch's BatchedFallback.cpp and LegacyBatchedFallback.cpp. They refuse a list of
+    tensors, and let pass any type that merely holds one, such as `Tensor[]?`.
+    """
+    results = schema.returns
+    if not results or any(result.type != _TENSOR for result in results):
+        return False
+    parameters = schema.arguments
+    types = [parameter.type for parameter in parameters]
+    if not any("Tensor" in str(each) for each in types):
+        return False
+    first, *others, last = (value.alias_info for value in (*parameters, *results))
+    in_place = len(results) == 1 and all(end and end.is_write for end in (first, last)) and not any(others)
+    if not in_place and (first or last or any(others)):
+        return False
+    if legacy:
+        return in_place or _TENSORS not in types
+    return _TENSORS not in types and _OPTIONAL_TENSORS not in types
+
+
+def forget_python_dispatch(name: str) -> None:
+    """Clear the Python dispatcher's memory of which key serves the op, without creating its objects."""
+    namespace, packet, overload = split_name(name)
+    found: Any = torch.ops
+    for attribute in (namespace, packet, overload or "default"):
+        found = vars(found).get(attribute)
+        if found is None:
+            return
+    found._dispatch_cache.clear()
+
+
+def current_kernel(name: str, key: str) -> Callable[..., Any]:
+    """What the dispatcher now runs at the key. Before torch 2.9, only if a probe goes to an alias of it."""
+    parsed = torch._C._dispatch_key_parse(key)
+    if HAS_GET_KERNEL:
+        kernel: Callable[..., Any] = torch.library.get_kernel(name, parsed).call_boxed
+        return kernel
+
+    def call_at_key(_keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        # Asked for one key, the dispatcher ignores the alias at which the probe sits, and runs the fallback.
+        op: Any = find(name)
+        with torch._C.DisableTorchFunction():
+            return op._op_dk(parsed, *args, **kwargs)
+
+    return call_at_key

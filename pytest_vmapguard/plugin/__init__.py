@@ -5,14 +5,15 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from pytest_vmapguard import arming, ownership
+from pytest_vmapguard.common import ownership
 from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.monitor import install
 from pytest_vmapguard.plugin import hookspecs, markers, options
 from pytest_vmapguard.plugin.collection import Collection
 from pytest_vmapguard.plugin.devices import Devices
 from pytest_vmapguard.plugin.runner import Runner
 from pytest_vmapguard.plugin.session import Session
-from pytest_vmapguard.plugin.unsupported import Unsupported
+from pytest_vmapguard.plugin.unsupported import UnsupportedMarker
 
 _COLLECTION = pytest.StashKey[Collection]()
 
@@ -31,7 +32,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     # A bad setting is reported by `pytest_configure`, which `--help` gets past.
     with suppress(InputError):
         collection.watch_imports(options.resolve(early_config, early_config.known_args_namespace))
-    with collection.intercepting():
+    with collection.recording_warnings():
         return (yield)
 
 
@@ -50,11 +51,11 @@ def pytest_configure(config: pytest.Config) -> None:
         collection,
         Devices(settings),
         Runner(settings, collection.markers, session.baseline),
-        Unsupported(),
+        UnsupportedMarker(),
         session,
     ]
     if settings.audit:
-        from pytest_vmapguard.plugin.audit import AuditPlugin
+        from pytest_vmapguard.plugin.suite_audit import AuditPlugin
 
         parts.append(AuditPlugin(config))
     for part in parts:
@@ -67,6 +68,6 @@ def _collection(config: pytest.Config) -> Collection:
         undo = ExitStack()
         config.add_cleanup(undo.close)
         undo.enter_context(ownership.project_at(config.rootpath))
-        undo.callback(arming.disarm)
+        undo.callback(install.remove_probes)
         undo.callback(collection.stop_watching)
     return config.stash[_COLLECTION]

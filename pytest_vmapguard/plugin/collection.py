@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Generator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import astuple, replace
-from typing import Any
 
 import pytest
 
-from pytest_vmapguard import arming, scopes
-from pytest_vmapguard.allowances import Allowance
 from pytest_vmapguard.errors import BlindGuardError, InputError
-from pytest_vmapguard.interception import intercepting
+from pytest_vmapguard.monitor import install, scopes
+from pytest_vmapguard.monitor.allowances import Allowance
+from pytest_vmapguard.monitor.torch_warning import recording_warnings
+from pytest_vmapguard.plugin.from_workers import CollectionFacts
 from pytest_vmapguard.plugin.markers import Markers, unsupported_reason
-from pytest_vmapguard.plugin.options import Settings
+from pytest_vmapguard.plugin.options import PluginSettings
 
 
 class Collection:
@@ -25,20 +25,20 @@ class Collection:
         self._tests_of: dict[Allowance, list[str]] = defaultdict(list)
         self._bad_markers: list[str] = []
 
-    def watch_imports(self, settings: Settings) -> None:
+    def watch_imports(self, settings: PluginSettings) -> None:
         if settings.guards_all and self._recorder is None:
             self._recorder = scopes.Recorder(settings.allowances)
             self._watching.enter_context(scopes.opened(self._recorder))
-            self._watching.enter_context(arming.when_torch_is_imported(_arm_if_possible))
+            self._watching.enter_context(install.when_torch_is_imported(_install_if_possible))
 
     def stop_watching(self) -> None:
         self._watching.close()
 
-    def intercepting(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._recorder is None else intercepting()
+    def recording_warnings(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._recorder is None else recording_warnings()
 
-    def to_plain(self) -> dict[str, Any]:
-        """What the main process needs to know, in a form that xdist can send."""
+    def facts(self) -> CollectionFacts:
+        """What the main process needs to know."""
         recorder = self._recorder or scopes.Recorder()
         return {
             "fallbacks": [
@@ -52,7 +52,7 @@ class Collection:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        with self._watching, self.intercepting():
+        with self._watching, self.recording_warnings():
             return (yield)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -73,7 +73,7 @@ class Collection:
         items.clear()
 
 
-def _arm_if_possible() -> None:
+def _install_if_possible() -> None:
     # This runs inside the user's `import torch`. The session's start tries again, and reports the error.
     with suppress(BlindGuardError):
-        arming.arm()
+        install.install_probes()

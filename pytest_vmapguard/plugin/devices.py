@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from pytest_vmapguard.plugin.options import Settings
+from pytest_vmapguard.plugin.options import PluginSettings
 
 
 @functools.cache
@@ -20,7 +20,7 @@ def absence(device: str) -> str | None:
 
 
 class Devices:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PluginSettings) -> None:
         self._named = settings.devices
 
     def pytest_sessionstart(self) -> None:

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_vmapguard import allowances, decorators
-from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard import decorators
 from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.monitor import allowances
+from pytest_vmapguard.monitor.allowances import Allowance
 
 
 def register(config: pytest.Config) -> None:

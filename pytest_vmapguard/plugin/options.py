@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vmapguard import allowances, config
-from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.common import config
 from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.monitor import allowances
+from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.records import Fallback
 
 MODES = ("fail", "warn", "off")
@@ -30,7 +31,7 @@ _PATHS = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class PluginSettings:
     mode: str
     legacy_mode: str | None
     """None follows the mode."""
@@ -78,7 +79,7 @@ def add_to(parser: pytest.Parser) -> None:
         add(f"--vmapguard-{name}", metavar="PATH", help=description)
 
 
-def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> Settings:
+def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSettings:
     implied = _implied_mode(given)
     table = _load_table(pytest_config.rootpath, wanted=bool(implied or given.vmapguard))
     configured_mode, configured_legacy = table.text("mode", MODES), table.text("legacy-mode", MODES)
@@ -89,7 +90,7 @@ def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> Settings
     def path(option: str | None) -> Path | None:
         return None if option is None else pytest_config.invocation_params.dir / Path(option).expanduser()
 
-    return Settings(
+    return PluginSettings(
         mode=mode,
         legacy_mode=given.vmapguard_legacy or configured_legacy,
         allowances=allowances.from_config(table),

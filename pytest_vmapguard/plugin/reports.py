@@ -1,20 +1,20 @@
 """What the guard adds to pytest's report of a test phase."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
-from pytest_vmapguard import scopes
 from pytest_vmapguard.dispatch import refusals
 from pytest_vmapguard.guarding import FallbackError
+from pytest_vmapguard.monitor import scopes
+from pytest_vmapguard.plugin.from_workers import KEY, PhaseFacts
 from pytest_vmapguard.records import Fallback
 from pytest_vmapguard.report import text
 
 
 class EndedPhase(NamedTuple):
-    facts: dict[str, Any]
-    """Plain values, which ride on the report from an xdist worker to the main process."""
+    facts: PhaseFacts
     failure: FallbackError | None
 
 
@@ -35,7 +35,8 @@ def properties(fallbacks: Iterable[Fallback]) -> list[tuple[str, object]]:
 
 def complete(report: pytest.TestReport, call: pytest.CallInfo[None], ended: EndedPhase) -> None:
     error = call.excinfo.value if call.excinfo else None
-    report.vmapguard = {**ended.facts, "ran_through": error is None or error is ended.failure}  # type: ignore[attr-defined]
+    ended.facts["ran_through"] = error is None or error is ended.failure
+    setattr(report, KEY, ended.facts)
     if ended.failure is None:
         return
     if error is not ended.failure:

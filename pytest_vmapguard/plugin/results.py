@@ -1,17 +1,16 @@
 """What the tests of all processes have reported, gathered in the main one."""
 
-from typing import Any
-
 import pytest
 
-from pytest_vmapguard.allowances import Allowance
+from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.plugin.extent import Extent
-from pytest_vmapguard.plugin.options import Settings
+from pytest_vmapguard.plugin.from_workers import CollectionFacts, PhaseFacts, Place
+from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.records import Fallback
 
 
-class Results:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+class RunResults:
+    def __init__(self, config: pytest.Config, settings: PluginSettings) -> None:
         self._config = config
         self._settings = settings
         self.extent = Extent(config)
@@ -19,19 +18,17 @@ class Results:
         self.in_vmap: set[str] = set()
         self.used: set[Allowance] = set()
         self.tests_of: dict[Allowance, list[str]] = {}
-        self._failed_places: set[tuple[Any, ...]] = set()
+        self._failed_places: set[Place] = set()
 
-    def add_phase(self, report: pytest.TestReport, facts: dict[str, Any]) -> None:
-        """`facts` come from `Runner`."""
+    def add_phase(self, report: pytest.TestReport, facts: PhaseFacts) -> None:
         self.extent.note(facts["test"], report.when, facts["ran_through"])
         if facts["entered_vmap"]:
             self.in_vmap.add(facts["test"])
         if report.failed:
-            self._failed_places.update(map(tuple, facts["failing"]))
+            self._failed_places.update((op, file, line) for op, file, line in facts["failing"])
         self._add(facts)
 
-    def add_collection(self, facts: dict[str, Any]) -> None:
-        """`facts` come from `Collection`."""
+    def add_collection(self, facts: CollectionFacts) -> None:
         self.extent.collected.update(facts["tests"])
         self.tests_of = {Allowance(*fields): tests for fields, tests in facts["declared"]}
         self._add(facts)
@@ -39,7 +36,7 @@ class Results:
     def has_failed_a_test(self, fallback: Fallback) -> bool:
         return (fallback.op, fallback.file, fallback.line) in self._failed_places
 
-    def _add(self, facts: dict[str, Any]) -> None:
+    def _add(self, facts: PhaseFacts | CollectionFacts) -> None:
         self.used.update(Allowance(*fields) for fields in facts["used"])
         for fallback in filter(self._settings.counts, map(Fallback.from_plain, facts["fallbacks"])):
             self.fallbacks.append(fallback)

@@ -7,14 +7,15 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_vmapguard import arming, scopes
-from pytest_vmapguard.allowances import Allowance
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.guarding import FallbackError, Guard
-from pytest_vmapguard.interception import intercepting
+from pytest_vmapguard.monitor import install, scopes
+from pytest_vmapguard.monitor.allowances import Allowance
+from pytest_vmapguard.monitor.torch_warning import recording_warnings
 from pytest_vmapguard.plugin import markers, reports
-from pytest_vmapguard.plugin.baseline import KnownFallbacks
-from pytest_vmapguard.plugin.options import Settings
+from pytest_vmapguard.plugin.from_workers import PhaseFacts
+from pytest_vmapguard.plugin.known_fallbacks import KnownFallbacks
+from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.records import Fallback, Trace
 
 _ReadAllowances = Callable[[pytest.Item], tuple[Allowance, ...]]
@@ -49,18 +50,18 @@ class _GuardedTest(scopes.Recorder):
     def label(self, fallback: Fallback) -> Fallback:
         return replace(fallback, test=self.test, phase=self.phase, fixture=self.fixture)
 
-    def excuse(self, fallback: Fallback) -> str | None:
+    def allowed_by(self, fallback: Fallback) -> str | None:
         if self._markers_read != len(self._item.own_markers):  # A fixture or the test has added one.
             self._markers_read = len(self._item.own_markers)
             with suppress(InputError):
                 self.allowances = self._read_allowances(self._item)
-        return super().excuse(fallback) or (
+        return super().allowed_by(fallback) or (
             "baseline" if self._baseline.accepts(self.label(fallback)) else None
         )
 
 
 class Runner:
-    def __init__(self, settings: Settings, marks: markers.Markers, baseline: KnownFallbacks) -> None:
+    def __init__(self, settings: PluginSettings, marks: markers.Markers, baseline: KnownFallbacks) -> None:
         self._settings = settings
         self._markers = marks
         self._baseline = baseline
@@ -142,18 +143,18 @@ class Runner:
 
     def _begin(self, item: pytest.Item) -> _GuardedTest:
         try:
-            arming.arm()
+            install.install_probes()
             test = _GuardedTest(item, self._baseline, self._allowances)
         except (BlindGuardError, InputError) as error:
             raise pytest.fail.Exception(f"vmapguard: {error}", pytrace=False) from None
-        from pytest_vmapguard.dispatch import trace, watch
+        from pytest_vmapguard.monitor import trace, watch
 
         test.phase = self._phase
         test.entries_before = watch.vmap_entries()
         if self._settings.trace:
             test.trace = test.last_trace = Trace()
             test.undo.enter_context(trace.tracing())
-        test.undo.enter_context(intercepting())
+        test.undo.enter_context(recording_warnings())
         test.undo.enter_context(scopes.opened(test))
         self._test = test
         return test
@@ -168,23 +169,24 @@ class Runner:
     def _end_phase(self, item: pytest.Item, phase: str) -> _PhaseFailed | None:
         if (test := self._test) is None:
             return None
-        from pytest_vmapguard.dispatch import watch
+        from pytest_vmapguard.monitor import watch
 
         test.phase = _NEXT_PHASE[phase]
         seen = [fallback for fallback in test.seen.records() if self._settings.counts(fallback)]
         failing = [
-            found for found in test.take_unanswered() if self._settings.fails(found, opted_in=test.opted_in)
+            found for found in test.take_failing() if self._settings.fails(found, opted_in=test.opted_in)
         ]
         failure = _PhaseFailed(reports.failure_text(failing, test), failing) if failing else None
         if phase == "teardown":
             item.user_properties.extend(reports.properties(seen))
-        facts = {
+        facts: PhaseFacts = {
             "test": test.test,
             "fallbacks": [fallback.to_plain() for fallback in seen if fallback.phase == phase],
             "entered_vmap": bool(seen) or watch.vmap_entries() > test.entries_before,
             "used": [astuple(allowance) for allowance in test.used],
             "failing": [(found.op, found.file, found.line) for found in failing],
             "problem": self._save_trace(test) if phase == "teardown" else None,
+            "ran_through": False,  # Until the phase's report says otherwise.
         }
         item.stash[reports.ENDED_PHASE] = reports.EndedPhase(facts, failure)
         return failure

@@ -6,18 +6,19 @@ from typing import Any
 
 import pytest
 
-from pytest_vmapguard import arming
 from pytest_vmapguard.errors import BlindGuardError, InputError
-from pytest_vmapguard.plugin import terminal, unused
-from pytest_vmapguard.plugin.baseline import KnownFallbacks
+from pytest_vmapguard.monitor import install
+from pytest_vmapguard.plugin import run_summary, unused
 from pytest_vmapguard.plugin.collection import Collection
-from pytest_vmapguard.plugin.options import Settings
-from pytest_vmapguard.plugin.results import Results
-from pytest_vmapguard.report.json_report import Report
+from pytest_vmapguard.plugin.from_workers import KEY, CollectionFacts, facts_on
+from pytest_vmapguard.plugin.known_fallbacks import KnownFallbacks
+from pytest_vmapguard.plugin.options import PluginSettings
+from pytest_vmapguard.plugin.results import RunResults
+from pytest_vmapguard.report.json_report import RunReport
 
 
 class Session:
-    def __init__(self, config: pytest.Config, settings: Settings, collection: Collection) -> None:
+    def __init__(self, config: pytest.Config, settings: PluginSettings, collection: Collection) -> None:
         self._config = config
         self._settings = settings
         self._collection = collection
@@ -25,8 +26,8 @@ class Session:
         self.baseline = KnownFallbacks(settings)
         self._repairs = ExitStack()
         config.add_cleanup(self._repairs.close)
-        self._results = Results(config, settings)
-        self._workers_collection: dict[str, Any] | None = None
+        self._results = RunResults(config, settings)
+        self._workers_collection: CollectionFacts | None = None
         self._notes: list[str] = []
         self._errors: list[str] = []
 
@@ -35,7 +36,7 @@ class Session:
         try:
             _check_writable(self._settings)
             if self._settings.guards_all or self._settings.repair:
-                arming.arm()
+                install.install_probes()
         except (BlindGuardError, InputError) as error:
             raise pytest.UsageError(f"vmapguard: {error}") from None
         if self._settings.repair:
@@ -44,7 +45,7 @@ class Session:
             self._repairs.enter_context(repaired())
 
     def pytest_report_header(self) -> list[str]:
-        return list(terminal.header(self._settings, self.baseline)) if self._settings.guards_all else []
+        return list(run_summary.header(self._settings, self.baseline)) if self._settings.guards_all else []
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._results.extent.interrupted |= report.failed
@@ -52,7 +53,7 @@ class Session:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._is_worker:
             return
-        if facts := getattr(report, "vmapguard", None):
+        if facts := facts_on(report):
             self._results.add_phase(report, facts)
             self._errors += filter(None, [facts["problem"]])
         elif report.failed or report.skipped:  # A subtest, whose failure its test goes on after.
@@ -62,17 +63,15 @@ class Session:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._results.extent.interrupted |= error is not None
         # Each xdist worker imports and collects all that a serial run does, so one speaks for all.
-        self._workers_collection = self._workers_collection or getattr(node, "workeroutput", {}).get(
-            "vmapguard"
-        )
+        self._workers_collection = self._workers_collection or getattr(node, "workeroutput", {}).get(KEY)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._repairs.close()
         self._collection.stop_watching()
         if self._is_worker:
-            self._config.workeroutput["vmapguard"] = self._collection.to_plain()  # type: ignore[attr-defined]
+            self._config.workeroutput[KEY] = self._collection.facts()  # type: ignore[attr-defined]
             return
-        collection = self._workers_collection or self._collection.to_plain()
+        collection = self._workers_collection or self._collection.facts()
         self._errors += collection["bad_markers"][:1]
         stopped = session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._results.extent.interrupted |= bool(stopped or session.shouldfail or session.shouldstop)
@@ -91,13 +90,13 @@ class Session:
         verbose = self._config.get_verbosity() > 0 or self._settings.update_baseline
         terminalreporter.section("vmapguard", yellow=not all(found.allowed for found in results.fallbacks))
         for line in (
-            *terminal.run_summary(results, verbose=verbose, measure=self._settings.measure),
+            *run_summary.run_summary(results, verbose=verbose, measure=self._settings.measure),
             *self._notes,
         ):
             terminalreporter.line(line)
         for error in dict.fromkeys(self._errors):
             terminalreporter.line(f"ERROR: vmapguard: {error}", red=True)
-        for line in terminal.annotations(results, self._settings.annotations):
+        for line in run_summary.annotations(results, self._settings.annotations):
             terminalreporter.line(line)
 
     def _is_active(self) -> bool:
@@ -116,8 +115,8 @@ class Session:
         results, extent = self._results, self._results.extent
         try:
             if self._settings.report:
-                report = Report(
-                    results.fallbacks, arming.torch_version(), len(extent.started), len(results.in_vmap)
+                report = RunReport(
+                    results.fallbacks, install.torch_version(), len(extent.started), len(results.in_vmap)
                 )
                 report.save(self._settings.report)
             if extent.started:
@@ -126,7 +125,7 @@ class Session:
             self._errors.append(str(error))
 
 
-def _check_writable(settings: Settings) -> None:
+def _check_writable(settings: PluginSettings) -> None:
     """Before the tests, and not after them."""
     if settings.report is not None:
         if settings.report.is_dir():

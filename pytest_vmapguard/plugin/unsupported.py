@@ -5,16 +5,16 @@ from contextlib import suppress
 
 import pytest
 
+from pytest_vmapguard.common.wording import printable
 from pytest_vmapguard.dispatch import refusals
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.formats.wording import printable
 from pytest_vmapguard.plugin.markers import unsupported_reason
 
 _VERDICT = "not vmappable yet"
 _REFUSED = pytest.StashKey[str]()
 
 
-class Unsupported:
+class UnsupportedMarker:
     def __init__(self) -> None:
         self._in_call = False
         self._refused: dict[str, str] = {}

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from pytest_vmapguard.allowances import Allowance
-from pytest_vmapguard.formats.wording import listed, printable
+from pytest_vmapguard.common.wording import listed, printable
+from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.plugin import devices
-from pytest_vmapguard.plugin.results import Results
+from pytest_vmapguard.plugin.results import RunResults
 
 
-def find(results: Results, configured: Iterable[Allowance]) -> list[Allowance]:
+def find(results: RunResults, configured: Iterable[Allowance]) -> list[Allowance]:
     extent = results.extent
 
     def had_its_chance(allowance: Allowance) -> bool:

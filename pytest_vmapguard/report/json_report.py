@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pytest_vmapguard.common.files import parse_versioned_json, read_text, write_text
+from pytest_vmapguard.common.ownership import shown
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.formats.files import parse_versioned_json, read_text, write_text
-from pytest_vmapguard.ownership import shown
 from pytest_vmapguard.records import Fallback
 from pytest_vmapguard.report import summary, text
 
@@ -25,7 +25,7 @@ _FIELD_TYPES: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Report:
+class RunReport:
     fallbacks: Sequence[Fallback]
     torch: str | None
     guarded_tests: int = 0
@@ -44,7 +44,7 @@ class Report:
         write_text(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
     @classmethod
-    def load(cls, path: Path) -> "Report":
+    def load(cls, path: Path) -> "RunReport":
         content = read_text(path)
         if not content.strip():
             raise InputError(f"{path} is empty; the job that should have written it may have been killed")

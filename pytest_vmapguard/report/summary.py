@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_vmapguard.formats import github
-from pytest_vmapguard.formats.wording import count, listed
-from pytest_vmapguard.ownership import project_root
+from pytest_vmapguard.common import github
+from pytest_vmapguard.common.ownership import project_root
+from pytest_vmapguard.common.wording import count, listed
 from pytest_vmapguard.records import Fallback
 from pytest_vmapguard.report import text
 

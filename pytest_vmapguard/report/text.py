@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_vmapguard import catalog
-from pytest_vmapguard.allowances import Allowance
-from pytest_vmapguard.formats.wording import count, listed, printable
-from pytest_vmapguard.ownership import shown
+from pytest_vmapguard.common.ownership import shown
+from pytest_vmapguard.common.wording import count, listed, printable
+from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.records import Fallback, Kernel, Location, Trace
 
 _TRACE_ROWS = 40

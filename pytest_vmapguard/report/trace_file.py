@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from pytest_vmapguard.formats.files import write_text
+from pytest_vmapguard.common.files import write_text
 from pytest_vmapguard.records import Trace
 
 

@@ -14,9 +14,8 @@ from typing import IO
 
 import torch
 
-from pytest_vmapguard import scopes
 from pytest_vmapguard.catalog.loops import Loop
-from pytest_vmapguard.dispatch import looping_rules
+from pytest_vmapguard.monitor import looping_rules, scopes
 
 _FALLBACK = re.compile(r"we have not yet implemented the batching rule for (\w+::\w+(?:\.\w+)?)")
 _STDERR = 2
@@ -37,7 +36,7 @@ class Listener:
             texts.append(self._stderr.read().decode(errors="replace"))
             self._stderr.seek(0)
             self._stderr.truncate()
-        return _FALLBACK.findall("\n".join(texts)) + [loop.op for loop in self._probed.take_unanswered()]
+        return _FALLBACK.findall("\n".join(texts)) + [loop.op for loop in self._probed.take_failing()]
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 import torchgen
 
-from pytest_vmapguard.catalog.ops import Handling, Op
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome
-from pytest_vmapguard.dispatch.probe_table import can_loop
+from pytest_vmapguard.catalog.overloads import Handling, Op
+from pytest_vmapguard.dispatch.ops import can_loop
 
 TAGS = {
     torch.Tag.pointwise: "pointwise",

@@ -8,7 +8,7 @@ from torch.func import grad
 
 from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.dispatch.batch_rules import fallback_disabled
-from pytest_vmapguard.dispatch.probes import HAS_GET_KERNEL
+from pytest_vmapguard.dispatch.ops import HAS_GET_KERNEL
 from pytest_vmapguard.guarding import capture
 from tests.batching.fuzz.memory import peak_of
 from tests.batching.harness import assert_like_loop, assert_same, loop

@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_vmapguard import catalog, cli
-from pytest_vmapguard.catalog import wording
+from pytest_vmapguard.catalog import descriptions
 
 
 @pytest.fixture
@@ -92,6 +92,6 @@ def test_the_version_comes_from_the_config(tmp_path, monkeypatch, capsys):
 def test_every_spelling_can_be_put_in_words():
     data = catalog.load("2.13")
     for name in data.spelling_names():
-        text = " ".join(wording.spelling_lines(data.spelling(name)))
+        text = " ".join(descriptions.spelling_lines(data.spelling(name)))
         assert "=yes" not in text
         assert "#" not in text

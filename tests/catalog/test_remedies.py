@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_vmapguard import catalog, guard
-from pytest_vmapguard.catalog import Outcome, remedy, table
+from pytest_vmapguard.catalog import Outcome, data_files, remedy
 from pytest_vmapguard.catalog.replacements import REPLACEMENTS
 
 INSTALLED = catalog.load(torch.__version__)
@@ -104,7 +104,7 @@ def test_a_replacement_is_batched_and_equals_the_original(replacement, samples):
 @pytest.mark.parametrize("replacement", REPLACEMENTS, ids=lambda replacement: replacement.ops.split()[0])
 def test_a_replacement_is_for_ops_that_some_torch_cannot_batch(replacement):
     for name in replacement.ops.split():
-        versions = map(catalog.load, table.read(table.OPS).versions)
+        versions = map(catalog.load, data_files.read(data_files.OPS).versions)
         ops = [
             op
             for data in versions
@@ -166,7 +166,7 @@ def test_the_legacy_vmap_is_sent_to_torch_func_and_never_to_a_repair():
 
 
 def test_a_remedy_names_a_repair_exactly_where_there_is_one():
-    repairs = set(json.loads((table.DATA / "repairs.json").read_text()))
+    repairs = set(json.loads((data_files.DATA / "repairs.json").read_text()))
     assert {name for name in catalog.op_names() | repairs if "batching.repair(" in remedy(name)} == repairs
 
 

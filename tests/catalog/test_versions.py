@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vmapguard import catalog, config
+from pytest_vmapguard import catalog
 from pytest_vmapguard.catalog.required import required_version
 from pytest_vmapguard.catalog.versions import catalogued, nearest
+from pytest_vmapguard.common import config
 from pytest_vmapguard.errors import InputError
 
 SPARSE = ("2.6", "2.9", "2.13", "2.14")

@@ -44,9 +44,9 @@ def test_fallback_while_tracing_is_located_and_counted_once():
 
 @pytest.mark.parametrize(("function", "dynamic"), [(vmap(histogram), True), (with_a_graph_break, False)])
 def test_graphs_are_the_same_with_the_guard_and_its_trace(function, dynamic):
-    from pytest_vmapguard import arming
+    from pytest_vmapguard.monitor import install
 
-    arming.disarm()
+    install.remove_probes()
     wanted_graphs, wanted = graphs_of(function, dynamic=dynamic)
     with capture() as seen, seen.trace():
         graphs, results = graphs_of(function, dynamic=dynamic)

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch.func import grad, vmap
 
-from pytest_vmapguard import arming, guard
-from pytest_vmapguard.dispatch import watch
+from pytest_vmapguard import guard
 from pytest_vmapguard.errors import BlindGuardError
 from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.monitor import install, watch
 from tests.guard.samples import X, histogram, slow, windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -59,7 +59,7 @@ def test_results_and_the_random_stream_are_bit_for_bit_the_same(name):
         torch.manual_seed(0)
         return PROGRAMS[name](), torch.get_rng_state()
 
-    arming.disarm()
+    install.remove_probes()
     wanted = run()
     with capture() as seen:
         torch.testing.assert_close(run(), wanted, rtol=0, atol=0)
@@ -87,7 +87,7 @@ def torch_state():
 def test_a_pytest_run_undoes_everything(suite):
     suite.tests("def test_all(): slow(), legacy()")
     suite.run("--vmapguard=warn", "--vmapguard-trace")  # Lets torch finish its lazy imports.
-    arming.disarm()
+    install.remove_probes()
     before = torch_state()
     suite.run(
         "-p", "vmapguard", "--vmapguard-trace", "--vmapguard-repair", keep_probes=False
@@ -113,7 +113,7 @@ def test_memory_does_not_grow_with_the_number_of_fallbacks(capfd):
 
 
 def test_users_choice_to_silence_torchs_warning_outlives_the_guard():
-    arming.disarm()
+    install.remove_probes()
     torch._C._functorch._set_vmap_fallback_warning_enabled(False)
     try:
         with capture():
@@ -134,7 +134,7 @@ def test_test_that_mocks_the_clock_keeps_its_readings(monkeypatch):
 
 
 def test_first_guard_may_open_under_a_transform():
-    arming.disarm()
+    install.remove_probes()
 
     def guarded(row):
         with capture() as seen:
@@ -146,7 +146,7 @@ def test_first_guard_may_open_under_a_transform():
 
 def test_guard_says_so_when_torchs_private_api_has_moved(monkeypatch, suite):
     suite.tests("def test_slow(): slow()")
-    arming.disarm()
+    install.remove_probes()
     before = torch_state()[0]
     monkeypatch.setattr(torch._C._functorch, "is_batchedtensor", lambda tensor: False)
     with pytest.raises(BlindGuardError, match=r"would pass everything.*the probes saw nothing"), guard():

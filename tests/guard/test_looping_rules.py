@@ -8,9 +8,10 @@ import torch
 from torch.func import grad, jacfwd, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_vmapguard import FallbackError, arming, guard
-from pytest_vmapguard.dispatch.looping_rules import has_looping_rule
+from pytest_vmapguard import FallbackError, guard
 from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.monitor import install
+from pytest_vmapguard.monitor.looping_rules import has_looping_rule
 from tests.guard.samples import X, body_line, ops_of
 
 INDEX = torch.tensor([[0, 2], [1, 2], [5, 0], [3, 4]])
@@ -59,7 +60,7 @@ def add_at(row, index):
 def test_reported_for_just_the_mixes_whose_kernels_grow_with_the_batch(name):
     function = CALLS[name]
     mixes = [mix for mix in MIXES if mix[0] == 0 or not name.split()[0].endswith("_")]
-    arming.disarm()
+    install.remove_probes()
     expected = {mix: run(function, mix, 4) for mix in mixes}
     loops = {mix: kernels(function, mix, 4) > kernels(function, mix, 2) for mix in mixes}
     for mix in mixes:
@@ -115,7 +116,7 @@ def test_not_reported_while_another_rule_replaces_torchs(rule_first):
     def rule(info, in_dims, row, dim, index, source):
         return row.scatter_add(1, index, source), 0
 
-    arming.disarm()
+    install.remove_probes()
     if not rule_first:
         with capture():
             vmap(add_at)(X, INDEX)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_vmapguard.ownership import project_at, shown, users_file
+from pytest_vmapguard.common.ownership import project_at, shown, users_file
 
 
 def test_libraries_are_not_the_users(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pytest_vmapguard.dispatch.probe_table import can_loop
+from pytest_vmapguard.dispatch.ops import can_loop
 from pytest_vmapguard.guarding import capture
 from tests.guard.samples import X, needs_legacy_probes, ops_of
 

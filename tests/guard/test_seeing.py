@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.func import grad, jacrev, vmap
 
-from pytest_vmapguard import arming, guard
+from pytest_vmapguard import guard
 from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.monitor import install
 from tests.guard import samples
 from tests.guard.samples import X, body_line, histogram, needs_legacy_probes, ops_of, slow, windows
 
@@ -129,7 +130,7 @@ def test_rules_come_and_go(library, rule_first):
 
 
 def test_op_gets_its_probe_when_a_repair_that_was_there_first_ends():
-    arming.disarm()
+    install.remove_probes()
     with repaired("aten::histc"), guard():
         slow()
     with capture() as seen:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_vmapguard.common.files import write_atomically
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.formats.files import write_atomically
 from vmapguard_lint.findings import Edit, Finding, Fix
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.source import Source

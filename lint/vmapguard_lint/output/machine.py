@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pytest_vmapguard.formats.github import annotation
+from pytest_vmapguard.common.github import annotation
 from vmapguard_lint.findings import Edit, Finding, Note, Span
 from vmapguard_lint.output.places import place
 from vmapguard_lint.project.source import Source

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pytest_vmapguard.formats.wording import count, printable
+from pytest_vmapguard.common.wording import count, printable
 from vmapguard_lint.output.places import place, relative
 from vmapguard_lint.run import Results
 

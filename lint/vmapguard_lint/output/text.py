@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
-from pytest_vmapguard.formats.wording import printable
+from pytest_vmapguard.common.wording import printable
 from vmapguard_lint.findings import Finding, Span
 from vmapguard_lint.fixes.applying import Rewrite
 from vmapguard_lint.output.places import place, relative, width

@@ -7,7 +7,7 @@ from functools import partial
 
 from pytest_vmapguard.audit import derivatives
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
-from pytest_vmapguard.audit.mappings import Level, Mapping, extremes, mappings
+from pytest_vmapguard.audit.mappings import Mapping, VmapLevel, extremes, mappings
 from pytest_vmapguard.audit.subject import Subject
 from pytest_vmapguard.audit.target import Target
 from pytest_vmapguard.audit.trial import Attempt, Trial, describe, in_dims_of
@@ -130,7 +130,7 @@ def _gradients_through_the_rule(
 
 
 def _shared_noise(subject: Subject, trial: Trial) -> list[Verdict]:
-    mapping = Mapping((Level((0,) * len(subject.sample), _DRAWS),))
+    mapping = Mapping((VmapLevel((0,) * len(subject.sample), _DRAWS),))
     if not subject.is_random or not (label := trial.shared_noise(mapping)):
         return []
     message = (

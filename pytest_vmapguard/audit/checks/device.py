@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.audit.call import CPU, Results, Tensors, outline
 from pytest_vmapguard.audit.derivatives import replaced
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
+from pytest_vmapguard.audit.sample_call import CPU, Results, Tensors, outline
 from pytest_vmapguard.audit.subject import Subject
 from pytest_vmapguard.audit.tf32 import computes_in_tf32
 

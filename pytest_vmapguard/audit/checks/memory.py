@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pytest_vmapguard.audit.call import Results, Tensors, copies, outline
 from pytest_vmapguard.audit.compare import identical
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
 from pytest_vmapguard.audit.layouts import Layout, layouts
+from pytest_vmapguard.audit.sample_call import Results, Tensors, copies, outline
 from pytest_vmapguard.audit.subject import Subject
 from pytest_vmapguard.audit.target import Target
 from pytest_vmapguard.audit.variation import could_be_indices

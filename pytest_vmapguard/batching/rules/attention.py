@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, map_outputs, require
+from pytest_vmapguard.batching.call import BatchedCall, map_outputs, require
 from pytest_vmapguard.batching.pieces import copies_all_but
 from pytest_vmapguard.dispatch.batch_rules import is_differentiated
 
@@ -15,7 +15,7 @@ _PER_SEQUENCE = ("grad_out", "grad_out_", "query", "key", "value", "out", "logsu
 _BIAS_ALIGNMENT = 16
 
 
-def _per_sequence(call: Call) -> list[str]:
+def _per_sequence(call: BatchedCall) -> list[str]:
     # A dropout mask depends on a sequence's place in the batch.
     require(call["dropout_p"] == 0)
     names = [name for name in _PER_SEQUENCE if name in call.arguments]
@@ -24,11 +24,11 @@ def _per_sequence(call: Call) -> list[str]:
     return names
 
 
-def _mask_name(call: Call) -> str | None:
+def _mask_name(call: BatchedCall) -> str | None:
     return next((name for name in ("attn_mask", "attn_bias") if call.arguments.get(name) is not None), None)
 
 
-def _compact_mask(call: Call, name: str) -> Tensor:
+def _compact_mask(call: BatchedCall, name: str) -> Tensor:
     """The mask with the batch as dim 0 and 4 more dims, of which those that only repeat it have size 1."""
     require(call.rank(name) in (2, 4))
     mask = call.at_rank(name, 4)
@@ -37,14 +37,14 @@ def _compact_mask(call: Call, name: str) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
 
 
-def _folded_mask(call: Call, mask: Tensor) -> Tensor:
+def _folded_mask(call: BatchedCall, mask: Tensor) -> Tensor:
     """One that all the sequences of all the samples share is not copied."""
     if mask.shape[:2] != (1, 1):
         mask = mask.expand(call.size, call.shape("query")[0], -1, -1, -1)
     return mask.flatten(0, 1)
 
 
-def _has_sequences_as_heads(call: Call, mask: Tensor | None) -> bool:
+def _has_sequences_as_heads(call: BatchedCall, mask: Tensor | None) -> bool:
     """Folding would copy shared keys or a shared mask for each sample. The CPU kernel can do without."""
     if "attn_mask" not in call.arguments:
         return False
@@ -54,7 +54,7 @@ def _has_sequences_as_heads(call: Call, mask: Tensor | None) -> bool:
     )
 
 
-def cost(call: Call) -> int:
+def cost(call: BatchedCall) -> int:
     name = _mask_name(call)
     mask = _compact_mask(call, name) if name else None
     as_heads = _has_sequences_as_heads(call, mask)
@@ -67,7 +67,7 @@ def cost(call: Call) -> int:
     return others + math.prod((*copied, *mask.shape[3:], mask.itemsize)) // call.size
 
 
-def on_cpu(call: Call) -> Any:
+def on_cpu(call: BatchedCall) -> Any:
     """The rule for the CPU kernel in both directions."""
     names = _per_sequence(call)
     mask = _compact_mask(call, "attn_mask") if _mask_name(call) else None
@@ -79,7 +79,7 @@ def on_cpu(call: Call) -> Any:
     return map_outputs(call.unfold, call.run(**changes))
 
 
-def _with_sequences_as_heads(call: Call, names: list[str], mask: Tensor | None) -> Any:
+def _with_sequences_as_heads(call: BatchedCall, names: list[str], mask: Tensor | None) -> Any:
     """vmap's batch stays dim 0 alone, along which a shared tensor can be repeated without a copy."""
     sequences, heads = call.shape("query")[:2]
     changes = {
@@ -92,7 +92,7 @@ def _with_sequences_as_heads(call: Call, names: list[str], mask: Tensor | None) 
     return map_outputs(lambda output: output.unflatten(1, (sequences, -1)), call.run(**changes))
 
 
-def cuda_backward(call: Call) -> Any:
+def cuda_backward(call: BatchedCall) -> Any:
     """These kernels take some layouts for granted, and read wrong memory if they get others."""
     names, bias = _per_sequence(call), _mask_name(call)
     require(call.batched.issubset([*names, bias]))
@@ -104,7 +104,7 @@ def cuda_backward(call: Call) -> Any:
     return map_outputs(call.unfold, call.run(**changes))
 
 
-def _laid_out_for_cuda(call: Call, name: str) -> Tensor:
+def _laid_out_for_cuda(call: BatchedCall, name: str) -> Tensor:
     """`logsumexp` dense, and the others in the order batch, length, heads, width."""
     stacked = call.stacked(name)
     if name == "logsumexp":

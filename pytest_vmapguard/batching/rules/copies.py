@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.call import BatchedCall, require
 from pytest_vmapguard.batching.strategies import decomposed
 from pytest_vmapguard.dispatch import ops
 from pytest_vmapguard.dispatch.batch_rules import is_differentiated
 
 
-def view_copy(call: Call) -> Any:
+def view_copy(call: BatchedCall) -> Any:
     """For `t_copy` and the like: the view of the same name, and a copy."""
     view = ops.find(call.op.name().replace("_copy", ""))
     assert view is not None
     return decomposed(view)(call).clone(memory_format=torch.contiguous_format)
 
 
-def fill(call: Call) -> Tensor:
+def fill(call: BatchedCall) -> Tensor:
     require(call.rank("value") == 0)
     value = call.stacked("value")[(slice(None), *[None] * call.rank("self"))]
     is_number = "value" not in call.batched and not is_differentiated({"value": value})
@@ -29,7 +29,7 @@ def fill(call: Call) -> Tensor:
     return result.copy_(value) if "value" in call.batched else result.fill_(call["value"])
 
 
-def block_diag(call: Call) -> Tensor:
+def block_diag(call: BatchedCall) -> Tensor:
     blocks = [call.at_rank(name, 2) for name in call.tensors()]
     # The sum has the promoted dtype, and is batched by each enclosing vmap that batches a block.
     zero = reduce(torch.add, (block.new_zeros(1) for block in blocks))

@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.call import BatchedCall, require
 from pytest_vmapguard.dispatch.batch_rules import all_true
 
 _MAX = 2
 
 
-def _starts(call: Call, length: int, like: Tensor) -> Tensor:
+def _starts(call: BatchedCall, length: int, like: Tensor) -> Tensor:
     """A column with the place where each sample starts, if each takes `length` places."""
     require(call.size * length <= torch.iinfo(like.dtype).max)
     return torch.arange(call.size, dtype=like.dtype, device=like.device)[:, None] * length
 
 
-def _joined_offsets(call: Call, bags: int) -> Tensor:
+def _joined_offsets(call: BatchedCall, bags: int) -> Tensor:
     offsets, count = call["offsets"], call.shape("indices")[0]
     # The op ignores the indices after a closing offset that comes early; joined, they would be in a bag.
     valid = (offsets[..., 0] == 0) & (offsets[..., -1] <= count) & (offsets[..., bags:] == count).all(-1)
@@ -26,7 +26,7 @@ def _joined_offsets(call: Call, bags: int) -> Tensor:
     return torch.flatten(offsets[..., :bags] + _starts(call, count, offsets))
 
 
-def _joined_rows(call: Call, rows: int) -> Tensor:
+def _joined_rows(call: BatchedCall, rows: int) -> Tensor:
     """The indices into a table that has the `rows` of each sample in turn. All share one padding row."""
     indices = call["indices"]
     require(all_true((indices >= 0) & (indices < rows)))
@@ -37,17 +37,17 @@ def _joined_rows(call: Call, rows: int) -> Tensor:
     return torch.flatten(joined)
 
 
-def _joined_bags(call: Call, bags: int) -> Tensor:
+def _joined_bags(call: BatchedCall, bags: int) -> Tensor:
     """The `offset2bag` of the forward pass, which is empty where the kernel had no use for it."""
     return torch.flatten(call["offset2bag"] + _starts(call, bags, call["offset2bag"]))
 
 
-def _dense(call: Call, name: str) -> Tensor | None:
+def _dense(call: BatchedCall, name: str) -> Tensor | None:
     """The folded argument. The kernels take for granted that it is contiguous."""
     return None if call[name] is None else call.folded(name).contiguous()
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
+def forward(call: BatchedCall) -> tuple[Tensor, ...]:
     # Frequencies would be counted over the whole batch.
     require(not call["scale_grad_by_freq"] and call.rank("indices") == call.rank("offsets") == 1)
     bags, rows = call.shape("offsets")[0] - call["include_last_offset"], call.shape("weight")[0]
@@ -76,7 +76,7 @@ def forward(call: Call) -> tuple[Tensor, ...]:
     )
 
 
-def backward(call: Call) -> Tensor:
+def backward(call: BatchedCall) -> Tensor:
     require(not call["sparse"] and not call["scale_grad_by_freq"])
     bags, rows = call.shape("grad")[0], call["num_weights"]
     maxima = call.stacked("maximum_indices")
@@ -95,7 +95,7 @@ def backward(call: Call) -> Tensor:
     return call.unfold(grad)
 
 
-def weights_backward(call: Call) -> Any:
+def weights_backward(call: BatchedCall) -> Any:
     """The gradient of `per_sample_weights`."""
     bags, own_tables = call.shape("grad")[0], "weight" in call.batched
     grad = call.run(

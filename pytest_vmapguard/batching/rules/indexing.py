@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.call import BatchedCall, require
 from pytest_vmapguard.batching.rules.masking import masked_fill
 from pytest_vmapguard.batching.strategies import fold, leading
 from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated
@@ -24,23 +24,23 @@ def _from_the_start(index: Tensor, length: int) -> Tensor:
     return index.sub(index >> 63, alpha=length)
 
 
-def _flat_index(call: Call) -> Tensor:
+def _flat_index(call: BatchedCall) -> Tensor:
     return call.replaced(index=_from_the_start(call["index"], call.shape("self").numel())).flat("index")
 
 
-def take(call: Call) -> Any:
+def take(call: BatchedCall) -> Any:
     if "self" not in call.batched:
         return call.run()
     return call.flat("self").gather(1, _flat_index(call)).view(call.size, *call.shape("index"))
 
 
-def put(call: Call) -> Tensor:
+def put(call: BatchedCall) -> Tensor:
     scatter = torch.scatter_add if call["accumulate"] else torch.scatter
     result = scatter(call.flat("self"), 1, _flat_index(call), call.flat("source"))
     return result.view(call.size, *call.shape("self"))
 
 
-def along_index(call: Call) -> Any:
+def along_index(call: BatchedCall) -> Any:
     """The rule for `index_add`, `index_copy` and `index_reduce`, in place or not."""
     if call.rank("self") == call.rank("source") == 0:
         call_1d = call.with_batched(
@@ -74,7 +74,7 @@ def _spread(index: Tensor, target: Tensor, dim: int) -> Tensor:
     )
 
 
-def index_fill(call: Call) -> Any:
+def index_fill(call: BatchedCall) -> Any:
     if call.rank("self") == 0:
         return index_fill(call.with_batched(self=call.stacked("self")[:, None]))[:, 0]
     target, dim = call.stacked("self"), call.dim("self", call["dim"])
@@ -93,7 +93,7 @@ def index_fill(call: Call) -> Any:
     return masked_fill(replace(call, op=fill.Tensor, arguments=arguments, batched=batched))
 
 
-def scatter_(call: Call) -> Any:
+def scatter_(call: BatchedCall) -> Any:
     # A 0-dim tensor counts as one of a single element.
     tensors = {name: call.stacked(name) for name in call.tensors()}
     call = call.with_batched(
@@ -102,7 +102,7 @@ def scatter_(call: Call) -> Any:
     return call.run(dim=call.dim("self", call["dim"]))
 
 
-def isin(call: Call) -> Tensor:
+def isin(call: BatchedCall) -> Tensor:
     dtype = torch.result_type(
         *(torch.empty(call.shape(name)[:1], dtype=call[name].dtype) for name in call.tensors())
     )
@@ -135,12 +135,12 @@ def _found_by_search(elements: Tensor, tests: Tensor) -> Tensor:
     return tests.expand(elements.shape[0], -1).gather(1, places) == elements
 
 
-def max_unpool(call: Call) -> Any:
+def max_unpool(call: BatchedCall) -> Any:
     # Its derivative takes a view of the indices.
     return fold("self", "indices")(call.with_batched(indices=call.stacked("indices").contiguous()))
 
 
-def segments(call: Call) -> Any:
+def segments(call: BatchedCall) -> Any:
     """The rule for `segment_reduce` in both directions."""
     bounds = "lengths" if call["lengths"] is not None else "offsets"
     # The kernels do not check that the leading dims agree, and would take another sample's segments.
@@ -148,7 +148,7 @@ def segments(call: Call) -> Any:
     return leading("data", *(name for name in call.tensors() if name != "data"), dim="axis")(call)
 
 
-def unfold_backward(call: Call) -> Any:
+def unfold_backward(call: BatchedCall) -> Any:
     sizes = call["input_sizes"]
     if not sizes:
         require(call.shape("grad_in") == (1,))
@@ -157,7 +157,7 @@ def unfold_backward(call: Call) -> Any:
     return call.run(input_sizes=[call.size, *sizes], dim=call["dim"] % len(sizes) + 1)
 
 
-def nonzero_static(call: Call) -> Tensor:
+def nonzero_static(call: BatchedCall) -> Tensor:
     if call.rank("self") == 0:
         return torch.empty(call.size, call["size"], 0, dtype=torch.int64, device=call["self"].device)
     chosen, size = call.flat("self").bool().long(), call["size"]
@@ -173,6 +173,6 @@ def nonzero_static(call: Call) -> Tensor:
     return table.index_select(0, places.flatten()).view(call.size, size, call.rank("self"))
 
 
-def fill_diagonal_(call: Call) -> Any:
+def fill_diagonal_(call: BatchedCall) -> Any:
     require(call.rank("self") == 2 and not call["wrap"])
     return call["self"].diagonal(0, 1, 2).fill_(call["fill_value"])

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, Rule, require
+from pytest_vmapguard.batching.call import BatchedCall, Rule, require
 from pytest_vmapguard.batching.pieces import ALL_ARGUMENTS, Cost, chunked, copies_all_but
 from pytest_vmapguard.batching.strategies import leading
 
 
-def _accumulate(call: Call, target: Tensor, left: Tensor, right: Tensor) -> None:
+def _accumulate(call: BatchedCall, target: Tensor, left: Tensor, right: Tensor) -> None:
     """`baddbmm_` for each sample. The target has 4 dims, and so has a factor unless it is shared."""
     # BLAS skips a product that is scaled by zero, with its NaNs, but not all kernels of `baddbmm_` do.
     require(0 < abs(call["alpha"]) < torch.inf)
@@ -34,17 +34,17 @@ def product_cost(left: str, right: str) -> Cost:
     return lambda call: copies_all_but(left if right in call.batched else right)(call)
 
 
-def addmm_(call: Call) -> None:
+def addmm_(call: BatchedCall) -> None:
     _accumulate(call, *(call[name].unsqueeze(-3) for name in ("self", "mat1", "mat2")))
 
 
-def addmv_(call: Call) -> None:
+def addmv_(call: BatchedCall) -> None:
     # A row times a matrix is faster than a matrix times a column.
     target, row = (call[name][..., None, None, :] for name in ("self", "vec"))
     _accumulate(call, target, row, call["mat"].mT.unsqueeze(-3))
 
 
-def addr_(call: Call) -> None:
+def addr_(call: BatchedCall) -> None:
     target = call["self"]
     require({each.dtype for each in call.tensors().values()} == {target.dtype} and target.dtype != torch.bool)
     if call["beta"] == 0:  # The op then ignores the NaNs of its target.
@@ -54,7 +54,7 @@ def addr_(call: Call) -> None:
     target.addcmul_(call["vec1"][..., :, None], call["vec2"][..., None, :], value=call["alpha"])
 
 
-def addbmm_(call: Call) -> None:
+def addbmm_(call: BatchedCall) -> None:
     # The op rounds after each product, and in float16 may overflow there.
     require(call["self"].dtype != torch.float16)
     # A sum of products is one product of the matrices side by side and the matrices on top of each other.
@@ -62,11 +62,11 @@ def addbmm_(call: Call) -> None:
     _accumulate(call, *(each.unsqueeze(-3) for each in (call["self"], left, right)))
 
 
-def baddbmm_(call: Call) -> None:
+def baddbmm_(call: BatchedCall) -> None:
     _accumulate(call, call["self"], call["batch1"], call["batch2"])
 
 
-def trilinear(call: Call) -> Any:
+def trilinear(call: BatchedCall) -> Any:
     """The batch becomes a new first dim of the product, which an unbatched factor is expanded along."""
     total = call.rank("i1") + len(call["expand1"])
     changes: dict[str, Any] = {"unroll_dim": call["unroll_dim"] + 1}
@@ -82,7 +82,7 @@ def trilinear(call: Call) -> Any:
 def solve(factors: str, pivots: str, right: str) -> Rule:
     """For an op that solves a factored system, whose leading dims broadcast with the right-hand side's."""
 
-    def rule(call: Call) -> Any:
+    def rule(call: BatchedCall) -> Any:
         if call.batched == {right}:  # More columns for the same system.
             result = call.run(**{factors: _by_columns(call[factors]), right: call.folded(right, -1)})
             return call.unfold(result, -1)
@@ -103,7 +103,7 @@ def solve(factors: str, pivots: str, right: str) -> Rule:
 def solve_cost(factors: str, pivots: str, right: str) -> Cost:
     """A kernel copies the factors for each right-hand side, unless these become columns of one."""
 
-    def cost(call: Call) -> int:
+    def cost(call: BatchedCall) -> int:
         if call.batched == {right}:
             return copies_all_but(factors, pivots)(call)
         systems = torch.broadcast_shapes(call.shape(factors)[:-2], call.shape(right)[:-2]).numel()
@@ -117,14 +117,14 @@ def _by_columns(matrices: Tensor) -> Tensor:
     return matrices.mT.clone(memory_format=torch.contiguous_format).mT
 
 
-def ormqr(call: Call) -> Any:
+def ormqr(call: BatchedCall) -> Any:
     if call.batched == {"input3"}:
         dim = -1 if call["left"] else -2
         return call.unfold(call.run(input3=call.folded("input3", dim)), dim)
     return chunked(leading("self", "input2", "input3", rank=2))(call)
 
 
-def renorm(call: Call) -> Tensor:
+def renorm(call: BatchedCall) -> Tensor:
     """Each slice along `dim` is scaled by itself, so those of all the samples can stand in one row."""
     dim = call.dim("self", call["dim"])
     slices = call.replaced(self=call["self"].movedim(dim, 1))

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, map_outputs, require
+from pytest_vmapguard.batching.call import BatchedCall, map_outputs, require
 from pytest_vmapguard.batching.pieces import ALL_ARGUMENTS
 from pytest_vmapguard.dispatch.batch_rules import all_true
 
 _NONE, _MEAN, _SUM = 0, 1, 2
 
 
-def _reduce(call: Call, losses: Tensor) -> Tensor:
+def _reduce(call: BatchedCall, losses: Tensor) -> Tensor:
     require(call["reduction"] in (_NONE, _MEAN, _SUM))
     if call["reduction"] == _NONE:
         return losses
@@ -20,7 +20,7 @@ def _reduce(call: Call, losses: Tensor) -> Tensor:
     return rows.mean(1) if call["reduction"] == _MEAN else rows.sum(1)
 
 
-def _unreduce(call: Call, shape: tuple[int, ...]) -> Tensor:
+def _unreduce(call: BatchedCall, shape: tuple[int, ...]) -> Tensor:
     """The gradient of each loss, given that of the reduced ones. `shape` is a sample's."""
     grad = call.stacked("grad_output")
     if call["reduction"] == _NONE:
@@ -30,21 +30,21 @@ def _unreduce(call: Call, shape: tuple[int, ...]) -> Tensor:
     return grad.reshape(call.size, *[1] * len(shape)).expand(call.size, *shape)
 
 
-def _soft_margin_inputs(call: Call) -> dict[str, Any]:
+def _soft_margin_inputs(call: BatchedCall) -> dict[str, Any]:
     target = call.at_rank("target", call.rank("self"))
     require(call.rank("self") >= call.rank("target") and call["self"].dtype == target.dtype)
     return {"self": call.stacked("self"), "target": target, "reduction": _NONE}
 
 
-def soft_margin(call: Call) -> Tensor:
+def soft_margin(call: BatchedCall) -> Tensor:
     return _reduce(call, call.run(**_soft_margin_inputs(call)))
 
 
-def soft_margin_backward(call: Call) -> Any:
+def soft_margin_backward(call: BatchedCall) -> Any:
     return call.run(grad_output=_unreduce(call, call.shape("self")), **_soft_margin_inputs(call))
 
 
-def _class_rows(call: Call, target_rank: int) -> dict[str, Any]:
+def _class_rows(call: BatchedCall, target_rank: int) -> dict[str, Any]:
     """The scores as one matrix with a column for each class, and the targets to match."""
     require(call.rank("self") <= 2 and call.rank("target") <= max(target_rank, 1))
     require(call.rank("self") == 2 or call.rank("target") <= 1)
@@ -56,7 +56,7 @@ def _class_rows(call: Call, target_rank: int) -> dict[str, Any]:
     return {"self": scores, "target": target.reshape(-1, classes), "reduction": _NONE}
 
 
-def _class_weights(call: Call, scores: Tensor) -> Tensor:
+def _class_weights(call: BatchedCall, scores: Tensor) -> Tensor:
     """A batched `weight` scales each row by the weight of its target."""
     require(call.shape("weight") == scores.shape[1:] and call["weight"].dtype == scores.dtype)
     # The op weighs only the margins that are violated, so no zero of its own meets an infinite weight.
@@ -64,7 +64,7 @@ def _class_weights(call: Call, scores: Tensor) -> Tensor:
     return call.stacked("weight").gather(1, call.flat("target")).flatten()
 
 
-def multi_margin(call: Call) -> Tensor:
+def multi_margin(call: BatchedCall) -> Tensor:
     rows = _class_rows(call, target_rank=1)
     if "weight" in call.batched:
         losses = call.run(**rows, weight=None) * _class_weights(call, rows["self"])
@@ -73,7 +73,7 @@ def multi_margin(call: Call) -> Tensor:
     return _reduce(call, losses.view(call.size, *call.shape("target")))
 
 
-def multi_margin_backward(call: Call) -> Any:
+def multi_margin_backward(call: BatchedCall) -> Any:
     rows = _class_rows(call, target_rank=1)
     grad = _unreduce(call, call.shape("target")).flatten()
     if "weight" in call.batched:
@@ -82,20 +82,20 @@ def multi_margin_backward(call: Call) -> Any:
     return call.run(grad_output=grad, **rows).view(call.size, *call.shape("self"))
 
 
-def multilabel_margin(call: Call) -> tuple[Tensor, Tensor]:
+def multilabel_margin(call: BatchedCall) -> tuple[Tensor, Tensor]:
     losses, is_target = call.run(**_class_rows(call, target_rank=2))
     losses = losses.view(call.size, *call.shape("self")[:-1])
     return _reduce(call, losses), is_target.view(call.size, *call.shape("target"))
 
 
-def multilabel_margin_backward(call: Call) -> Any:
+def multilabel_margin_backward(call: BatchedCall) -> Any:
     rows = _class_rows(call, target_rank=2)
     grad = _unreduce(call, call.shape("self")[:-1]).flatten()
     is_target = call.stacked("is_target").reshape(rows["target"].shape)
     return call.run(grad_output=grad, is_target=is_target, **rows).view(call.size, *call.shape("self"))
 
 
-def _ctc_inputs(call: Call) -> dict[str, Any]:
+def _ctc_inputs(call: BatchedCall) -> dict[str, Any]:
     """The sequences of all the samples as one batch. That is dim 1 of `log_probs`."""
     require(call.rank("log_probs") == 3)
     inputs: dict[str, Any] = {
@@ -111,7 +111,7 @@ def _ctc_inputs(call: Call) -> dict[str, Any]:
     return inputs
 
 
-def ctc_cost(call: Call) -> int:
+def ctc_cost(call: BatchedCall) -> int:
     """Its arguments, and the table of alignments: two places for each label at each step."""
     lengths = call["target_lengths"]
     labels = call.shape("targets")[-1] if isinstance(lengths, Tensor) else max(lengths)
@@ -119,10 +119,10 @@ def ctc_cost(call: Call) -> int:
     return ALL_ARGUMENTS(call) + steps * (2 * labels + 1) * int(call["log_probs"].itemsize)
 
 
-def ctc(call: Call) -> Any:
+def ctc(call: BatchedCall) -> Any:
     return map_outputs(call.unfold, call.run(**_ctc_inputs(call)))
 
 
-def ctc_backward(call: Call) -> Any:
+def ctc_backward(call: BatchedCall) -> Any:
     saved = {name: call.folded(name) for name in ("grad", "neg_log_likelihood", "log_alpha")}
     return call.run(**saved, **_ctc_inputs(call)).unflatten(1, (call.size, -1)).transpose(0, 1)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.call import BatchedCall, require
 from pytest_vmapguard.batching.pieces import chunked
 from pytest_vmapguard.batching.pointwise import aligned, pointwise
 from pytest_vmapguard.batching.strategies import decomposed
@@ -15,7 +15,7 @@ from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated, i
 _LONGEST_GATHERED_ROW = 128
 
 
-def masked_fill(call: Call) -> Any:
+def masked_fill(call: BatchedCall) -> Any:
     require(call.rank("value") == 0)
     if "value" not in call.batched:
         return pointwise(call, leave="value")
@@ -33,14 +33,14 @@ def masked_fill(call: Call) -> Any:
     return tensors["self"].copy_(torch.where(*choice))
 
 
-def masked_scatter(call: Call) -> Any:
+def masked_scatter(call: BatchedCall) -> Any:
     is_long = call.shape("self").numel() > _LONGEST_GATHERED_ROW
     if call.device.type == "cpu" and is_plain(call["mask"]) and is_long:
         return _scatter_packed_source(call)
     return chunked(decomposed(_gather_scattered), by="self")(call)
 
 
-def _scatter_packed_source(call: Call) -> Any:
+def _scatter_packed_source(call: BatchedCall) -> Any:
     """One call serves the batch if the elements that each sample takes of its source lie end to end."""
     rank = max(call.rank("self"), call.rank("mask"))
     target, mask = torch.broadcast_tensors(call.at_rank("self", rank), call.at_rank("mask", rank))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from pytest_vmapguard.batching.call import Call, Rule, require
+from pytest_vmapguard.batching.call import BatchedCall, Rule, require
 from pytest_vmapguard.batching.strategies import decomposed
 from pytest_vmapguard.dispatch.batch_rules import is_autocast_on
 
@@ -15,7 +15,7 @@ Bias = Tensor | None
 
 
 def cell(function: Callable[..., Any]) -> Rule:
-    def rule(call: Call) -> Any:
+    def rule(call: BatchedCall) -> Any:
         # Under autocast, torch's sums in place round to other dtypes than those below.
         require(not is_autocast_on(call.device))
         return decomposed(function)(call)

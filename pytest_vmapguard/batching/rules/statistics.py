@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import Call, require
+from pytest_vmapguard.batching.call import BatchedCall, require
 from pytest_vmapguard.batching.overlap import may_overlap_itself
 from pytest_vmapguard.batching.strategies import composite
 from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated
 
 
-def scan_(call: Call) -> Any:
+def scan_(call: BatchedCall) -> Any:
     """The rule for `cumsum_` and `cumprod_`."""
     if "prod" in call.op.name() and is_differentiated(call.tensors()):
         # A zero in any sample picks another formula for the gradient, which treats infinities otherwise.
@@ -21,7 +21,7 @@ def scan_(call: Call) -> Any:
     return call.run(dim=call.dim("self", call["dim"]))
 
 
-def quantile(call: Call) -> Any:
+def quantile(call: BatchedCall) -> Any:
     if call.batched == {"q"}:  # One sort serves all the samples.
         result = call.run(q=call["q"].flatten())
         return result.unflatten(0, call["q"].shape)
@@ -39,14 +39,14 @@ def quantile(call: Call) -> Any:
     return result.movedim(1, 0) if several else result
 
 
-def reduce_dims(call: Call) -> Any:
+def reduce_dims(call: BatchedCall) -> Any:
     """For an op that reduces the list of dims `dim`, or all of them if that is empty."""
     if call.rank("self") == 0:
         call = call.replaced(self=call["self"][:, None], keepdim=False)
     return call.run(dim=[call.dim("self", dim) for dim in call["dim"] or range(call.rank("self"))])
 
 
-def stft(call: Call) -> Any:
+def stft(call: BatchedCall) -> Any:
     # It cuts its frames with `as_strided`, whose gradient is averaged over elements that share memory.
     if "self" in call.batched and is_differentiated(call.tensors()):
         require(not may_overlap_itself(call["self"][0]))
@@ -58,7 +58,7 @@ def count_nonzero(self: Tensor, dim: int | None) -> Tensor:
     return self.flatten().bool().sum(0) if dim is None else self.bool().sum(dim)
 
 
-def histc(call: Call) -> Tensor:
+def histc(call: BatchedCall) -> Tensor:
     """Bins by the very arithmetic of the CPU kernel, so that a value on an edge falls on the same side."""
     values, bins = call.flat("self").detach(), call["bins"]
     require(values.is_cpu and values.dtype in (torch.float32, torch.float64))

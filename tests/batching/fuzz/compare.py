@@ -58,7 +58,7 @@ def noise(case, wanted, run_loop, nudge):
         for at, (ours, theirs) in enumerate(zip(again.outputs + again.arguments, results, strict=False)):
             if ours.shape == theirs.shape and (at < len(wanted.outputs) or nudge):
                 moved = _distance(_numbers(ours), _numbers(theirs))
-                if ours.dtype != theirs.dtype:  # That a wider dtype does not overflow is no excuse.
+                if ours.dtype != theirs.dtype:  # That a wider dtype does not overflow is no allowed_by.
                     moved = moved.nan_to_num(posinf=0)
                 allowances[at] = allowances[at].maximum(_ULPS * moved)
     if nudge:

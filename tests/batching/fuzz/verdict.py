@@ -66,7 +66,7 @@ def judge(case, repairs):
         wanted.arguments = got.arguments
     problems, allowances = got.differences(wanted), None
     if problems and not (got.error or wanted.error):
-        # The kernels of pointwise ops round no sums, so only their derivatives get this excuse.
+        # The kernels of pointwise ops round no sums, so only their derivatives get this allowed_by.
         is_exact = case.name in POINTWISE - {"aten::gelu_"} and len(got.outputs) == 1
         allowances = noise(case, wanted, lambda tensors: Run(case, loop, tensors), nudge=not is_exact)
         problems = got.differences(wanted, allowances)

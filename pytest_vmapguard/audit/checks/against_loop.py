@@ -1,0 +1,181 @@
+"""The comparisons of `check_vmap`: values, then three kinds of batched gradient."""
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.audit import derivatives
+from pytest_vmapguard.audit.checks.batching import RULE_REMEDY
+from pytest_vmapguard.audit.findings import Finding, Report, Undecided, Verdict, brief
+from pytest_vmapguard.audit.mappings import Mapping, VmapLevel, extremes, usual_size
+from pytest_vmapguard.audit.sample_call import Results, Run, Tensors, is_inexact
+from pytest_vmapguard.audit.subject import Subject
+from pytest_vmapguard.audit.trial import Attempt, Trial, describe, in_dims_of
+from pytest_vmapguard.catalog import remedy
+from pytest_vmapguard.monitor.allowances import Allowance
+from pytest_vmapguard.report import text
+
+_RAISES_REMEDY = (
+    "Compute the result from the arguments alone, with tensor ops: no branch on a value, "
+    "no Python or numpy numbers drawn or taken from tensors, no write into a tensor that is not mapped."
+)
+_DIFFERS_REMEDY = (
+    "Keep no state between calls, and draw no Python or numpy random numbers. Or the fault is in the vmap "
+    f"rule of a custom op or an autograd.Function. {RULE_REMEDY}"
+)
+_GRADIENT_REMEDY = (
+    "Write each custom backward with tensor ops that vmap can batch, and keep the vmap rules "
+    "differentiable. If the function is never differentiated, pass gradients=False."
+)
+_REMEDY_BY_TORCHS_WORDS = {
+    "randomness error mode": 'Pass randomness="different" or "same", here and to vmap. '
+    "For dropout, you can also put the module in eval mode.",
+    "Batch norm": "Put the module in eval mode, or call torch.func.replace_all_batch_norm_modules_ on it.",
+    "staticmethod": "Give the autograd.Function a setup_context, and either generate_vmap_rule = True "
+    "or a vmap staticmethod.",
+    "dynamic shape": "Keep the shapes fixed: use torch.where instead of indexing with a mask. "
+    "If all samples have the same mask, name it in shared=.",
+}
+
+
+@dataclass
+class FunctionCheck:
+    subject: Subject
+    tried: Sequence[Mapping]
+    randomness: str
+    allowed: Sequence[Allowance]
+    spelled: str
+    """The arguments of the user's call of `check_vmap`, for the line that reproduces a failure."""
+
+    def report(self, title: str, gradients: bool) -> Report:
+        verdicts: list[Verdict] = []
+        for verdict in self._verdicts(gradients):
+            verdicts.append(verdict)
+            if isinstance(verdict, Finding):
+                return Report(title, (), verdicts)
+        return Report(title, ["batching-rule", "vmap-values", *["gradient"] * gradients], verdicts)
+
+    def _verdicts(self, gradients: bool) -> Iterator[Verdict]:
+        subject = self.subject
+        results = subject.run(subject.sample)
+        if not results and not subject.written:
+            yield Undecided("vmap-values", "it returns nothing and writes to no argument")
+        for label, value in results.items():
+            if not isinstance(value, Tensor):
+                message = f"{label} is {reprlib.repr(value)}, and vmap can return only tensors"
+                yield Finding(
+                    "vmap-values", message, "Return a tensor, or leave the value out of the result."
+                )
+        trial = replace(self._trial(self._run_watched), read_only=subject.read_only)
+        yield from self._compare("vmap-values", "", trial, self.tried)
+        if subject.is_random:
+            for check in ["vmap-values", *["gradient"] * gradients]:
+                yield Undecided(check, "it draws random numbers: only shapes and dtypes were compared")
+        elif not subject.samples_differ:
+            yield Undecided("vmap-values", "no other valid sample could be derived: pass samples=")
+        if gradients:
+            yield from self._gradients()
+
+    def _gradients(self) -> Iterator[Verdict]:
+        subject = self.subject
+        names = {i: slot.name for i, slot in enumerate(subject.call.slots) if is_inexact(subject.sample[i])}
+        try:
+            inputs, outputs = derivatives.traced(subject.run, names, subject.sample)
+            derivatives.gradient_of(subject.run, names)(subject.sample)
+        except Exception as error:
+            yield Undecided("gradient", f"it cannot be differentiated outside vmap either: {brief(error)}")
+            return
+        if not outputs:
+            yield Undecided("gradient", "no result is differentiable")
+            return
+        few = extremes(self.tried)
+        through = replace(self._trial(subject.run), around=partial(derivatives.gradient_of, names=names))
+        yield from self._compare("gradient", "in backward() through vmap, ", through, few)
+        yield from self._compare("gradient", "in vmap(grad), ", self._trial(self._per_sample(names)), few)
+        if names:
+            yield from self._over_cotangents(list(names.values()), inputs, list(outputs.values()))
+
+    def _over_cotangents(
+        self, names: list[str], inputs: list[Tensor], outputs: list[Tensor]
+    ) -> Iterator[Verdict]:
+        def backward(vectors: Tensors) -> Results:
+            return derivatives.labelled(
+                names, derivatives.pull_back(outputs, inputs, vectors, create_graph=True)
+            )
+
+        size = usual_size(tuple(outputs))
+        vectors = [tuple(derivatives.weights(output, seed) for output in outputs) for seed in range(size)]
+        trial = replace(self._trial(backward), samples=vectors)
+        for attempt in trial.attempts([Mapping((VmapLevel((0,) * len(outputs), size),))]):
+            yield from self._judge(
+                "gradient", "with batched cotangents, as in jacrev", attempt, self.tried[0]
+            )
+
+    def _per_sample(self, names: derivatives.Names) -> Run:
+        """The gradients for the inputs, and for the parameters of a module, by `torch.func`."""
+        call = self.subject.call
+        module = call.fn if isinstance(call.fn, torch.nn.Module) else torch.nn.Module()
+        parameters = {
+            name: value.detach() for name, value in module.named_parameters() if value.requires_grad
+        }
+
+        def gradients(tensors: Tensors) -> Results:
+            def forward(*primals: Tensor) -> list[Tensor]:
+                inputs = [primal.clone() for primal in primals[: len(names)]]
+                lent = dict(zip(parameters, primals[len(names) :], strict=True))
+                bound = (
+                    call.through(lambda *a, **k: torch.func.functional_call(module, lent, a, k))
+                    if lent
+                    else call
+                )
+                others = tuple(tensor.clone() for tensor in tensors)
+                results = bound.run(derivatives.replaced(others, list(names), inputs))
+                return [value for value in results.values() if is_inexact(value)]
+
+            outputs, pull, *_ = torch.func.vjp(forward, *(tensors[i] for i in names), *parameters.values())
+            return derivatives.labelled([*names.values(), *parameters], pull(derivatives.cotangents(outputs)))
+
+        return gradients
+
+    def _run_watched(self, tensors: Tensors) -> Results:
+        return self.subject.call.run(tensors, self.subject.written)
+
+    def _trial(self, run: Run) -> Trial:
+        comparison = replace(self.subject.comparison, values=not self.subject.is_random)
+        return Trial(run, self.subject.samples, comparison, self.randomness)
+
+    def _compare(self, check: str, context: str, trial: Trial, tried: Sequence[Mapping]) -> Iterator[Verdict]:
+        compared = False
+        for attempt in trial.attempts(tried):
+            compared = True
+            where = f"{context}with {describe(attempt.mapping, self.subject.call)}"
+            yield from self._judge(check, where, attempt, attempt.mapping)
+        yield from trial.reservations(check)
+        if trial.loop_error and not compared:
+            yield Undecided(check, f"{context}the plain loop fails too: {brief(trial.loop_error)}")
+
+    def _judge(self, check: str, where: str, attempt: Attempt, mapping: Mapping) -> Iterator[Finding]:
+        line = f"reproduce: check_vmap({self.spelled}, in_dims={in_dims_of(mapping, self.subject.call)})"
+        loops = [each for each in attempt.fallbacks if not any(rule.covers(each) for rule in self.allowed)]
+        if attempt.problem:
+            yield Finding(check, f"{where}:\n{attempt.problem}\n{line}", _remedy(check, attempt.error))
+        elif loops:
+            listed = "\n".join(
+                f"{text.headline(each)} at {text.place(each.file, each.line)}" for each in loops
+            )
+            message = f"{where}:\nvmap falls back to a loop in {listed}\n{line}"
+            yield Finding("batching-rule", message, remedy(loops[0].op, legacy=loops[0].legacy))
+
+
+def _remedy(check: str, error: Exception | None) -> str:
+    if check == "gradient":
+        return _GRADIENT_REMEDY
+    if error is None:
+        return _DIFFERS_REMEDY
+    return next(
+        (how for words, how in _REMEDY_BY_TORCHS_WORDS.items() if words in str(error)), _RAISES_REMEDY
+    )

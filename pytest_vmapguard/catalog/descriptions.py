@@ -1,0 +1,133 @@
+"""The catalog's entries in words."""
+
+import shutil
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pytest_vmapguard.catalog.facts import CONSTRUCTOR, NO, YES
+from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
+from pytest_vmapguard.catalog.overloads import Handling, Op
+from pytest_vmapguard.catalog.spellings import Case, Condition, Effect, Spelling
+
+_STACKS = {
+    Stack.VMAP: "vmap",
+    Stack.VMAP_GRAD: "vmap(grad)",
+    Stack.JACREV: "jacrev",
+    Stack.JACREV_NO_GRAD: "jacrev in no_grad",
+    Stack.JACFWD: "jacfwd",
+    Stack.HESSIAN: "hessian",
+    Stack.LEGACY: "legacy vmap",
+    Stack.LEGACY_BACKWARD: "vectorize=True",
+}
+_OUTCOMES = {
+    Outcome.RULE: "has a batching rule",
+    Outcome.DECOMPOSES: "decomposes into other ops",
+    Outcome.FALLS_BACK: "falls back to a loop over the batch",
+    Outcome.NEVER_BATCHED: "takes no tensor, so is never batched",
+}
+_CAUSES = {
+    Cause.NO_RULE: "no rule and no fallback",
+    Cause.OUT_ARGUMENT: "out= is not supported",
+    Cause.DYNAMIC_SHAPE: "the result's shape depends on the data",
+    Cause.ITEM: "reads a value on the host",
+    Cause.CONTROL_FLOW: "branches on the data",
+    Cause.RANDOMNESS: "draws random numbers",
+    Cause.UNBATCHED_WRITE: "writes a batched value into an unbatched tensor",
+    Cause.RUNNING_STATS: "updates running statistics",
+    Cause.AUTOGRAD: "uses autograd in a way that transforms forbid",
+    Cause.UNSUPPORTED: "not supported on a batched tensor",
+}
+_ASPECTS = {"tensor": "a tensor", "list": "a list", "boolean": "a bool tensor"}
+_LABEL_WIDTH = max(map(len, _STACKS.values())) + 2
+
+
+def op_lines(op: Op) -> Iterator[str]:
+    looping = op.loop and f"{_OUTCOMES[Outcome.FALLS_BACK]} {op.loop.in_words()}, without a warning"
+    yield labelled(_STACKS[Stack.VMAP], looping or _handling(op.vmap))
+    yield labelled(_STACKS[Stack.LEGACY], _handling(op.legacy))
+    if op.tags:
+        yield labelled("tags", ", ".join(sorted(op.tags)))
+
+
+def spelling_lines(spelling: Spelling) -> Iterator[str]:
+    for stack, label in _STACKS.items():
+        cases = spelling.effects.get(stack)
+        for index, text in enumerate(["not measured"] if cases is None else _cases(cases) or ["fine"]):
+            yield labelled("" if index else label, text)
+    if numbers := ", ".join(map(_parameter, spelling.signature.numbers)):
+        yield labelled("cannot be batched", numbers)
+
+
+def labelled(label: str, text: str) -> str:
+    first = f"  {label:<{_LABEL_WIDTH}}"
+    later = " " * (len(first) + 2)
+    width = max(shutil.get_terminal_size((110, 0)).columns, 60)
+    return textwrap.fill(
+        text,
+        width,
+        initial_indent=first,
+        subsequent_indent=later,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _handling(handling: Handling) -> str:
+    return f"raises: {_CAUSES[handling.cause]}" if handling.cause else _OUTCOMES[handling.outcome]
+
+
+def _cases(cases: tuple[Case, ...]) -> list[str]:
+    conditions: dict[Effect, list[str]] = defaultdict(list)
+    for case in cases:
+        conditions[case.effect].append(_condition(case.condition))
+    return [
+        _effect(effect) + (" " + ", or ".join(whens) if all(whens) else "")
+        for effect, whens in conditions.items()
+    ]
+
+
+def _effect(effect: Effect) -> str:
+    subject = "the derivative " if effect.backward else ""
+    where = f" in {effect.op}" if effect.op else ""
+    if effect.cause is None:
+        return f"{subject}falls back{where}"
+    return f"{subject}raises{where} ({_CAUSES[effect.cause]})"
+
+
+def _condition(condition: Condition | None) -> str:
+    if condition is None:
+        return "for some arguments"
+    # That something is batched or differentiated goes without saying.
+    terms = [
+        _term(fact, values)
+        for fact, values in condition.items()
+        if "." in fact or not _is_premise(fact, values)
+    ]
+    return f"if {' and '.join(terms)}" if terms else ""
+
+
+def _is_premise(fact: str, values: tuple[str, ...]) -> bool:
+    return fact in ("batched", "differentiated") and values == (YES,)
+
+
+def _term(fact: str, values: tuple[str, ...]) -> str:
+    name, _, aspect = fact.rpartition(".")
+    either = " or ".join(values)
+    if aspect == "randomness":
+        return f"randomness is {' or '.join(map(repr, values))}"
+    if aspect == "training":
+        return "the module is in eval mode" if values == (NO,) else "the module is training"
+    if not name:
+        return f"nothing is {aspect}"
+    if aspect == "rank":
+        return f"{_parameter(name)} has {either} dimensions"
+    if aspect == "value":
+        return f"{_parameter(name)} is {either}"
+    verb = "are" if name in ("parameters", "buffers") else "is"
+    return f"{_parameter(name)} {verb} {'not ' if values == (NO,) else ''}{_ASPECTS.get(aspect, aspect)}"
+
+
+def _parameter(name: str) -> str:
+    names = name.removeprefix(CONSTRUCTOR).split("|")
+    return "/".join(part for part in names if not part.startswith("#")) or f"argument {int(names[0][1:]) + 1}"

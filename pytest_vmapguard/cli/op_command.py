@@ -1,0 +1,129 @@
+"""`vmapguard op NAME`: what vmap does with an op or a public spelling, and the remedy."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+from pytest_vmapguard.catalog import descriptions
+from pytest_vmapguard.catalog.lookup import Catalog, load
+from pytest_vmapguard.catalog.outcomes import Outcome, Stack
+from pytest_vmapguard.catalog.overloads import Op
+from pytest_vmapguard.catalog.remedies import BY_CAUSE, remedy
+from pytest_vmapguard.catalog.spellings import Effect, Spelling
+from pytest_vmapguard.catalog.versions import catalogued, choose_version
+from pytest_vmapguard.common import config
+from pytest_vmapguard.errors import InputError
+
+_NAMESPACES = (
+    "",
+    "Tensor.",
+    "nn.functional.",
+    "linalg.",
+    "special.",
+    "fft.",
+    "nn.",
+    "nn.init.",
+    "distributions.",
+)
+_ABBREVIATIONS = {"torch.ops.aten.": "aten::", "aten.": "aten::", "F.": "torch.nn.functional."}
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vmapguard op", description="Say what vmap does with an op, and the remedy."
+    )
+    parser.add_argument(
+        "name", metavar="NAME", help="such as histc, aten::lerp_.Scalar, F.one_hot or torch.nn.GRU"
+    )
+    parser.add_argument(
+        "--torch-version", metavar="X.Y", help="default: the configured, installed or required one"
+    )
+    options = parser.parse_args(argv)
+    catalog = load(choose_version(options.torch_version, config.load(Path.cwd())))
+    name = _expand(options.name.strip())
+    entries = _find(catalog, name)
+    if not entries:
+        raise InputError(_not_found(catalog, name))
+    print("\n\n".join("\n".join(_lines(entry, catalog)) for entry in entries))
+    return 0
+
+
+def _expand(name: str) -> str:
+    for short, full in _ABBREVIATIONS.items():
+        if name.startswith(short):
+            return full + name.removeprefix(short)
+    return name
+
+
+def _find(catalog: Catalog, name: str) -> Sequence[Op | Spelling]:
+    """A bare name such as `histc` means the spellings that end in it, and failing those the aten op."""
+    candidates = [name] if name.startswith("torch.") else [f"torch.{space}{name}" for space in _NAMESPACES]
+    if spellings := [spelling for spelling in map(catalog.spelling, candidates) if spelling]:
+        return _without_twins(spellings)
+    name = name if "::" in name else f"aten::{name}"
+    if "." not in name:
+        return catalog.overloads(name)
+    return [op] if (op := catalog.op(name)) else []
+
+
+def _without_twins(spellings: list[Spelling]) -> list[Spelling]:
+    """A method that behaves as the function does, but for the name of its first parameter, adds nothing."""
+    first = spellings[0]
+    return [first, *(other for other in spellings[1:] if _effects(other) != _effects(first))]
+
+
+def _effects(spelling: Spelling) -> list[tuple[Stack, Effect]]:
+    return [(stack, case.effect) for stack, cases in spelling.effects.items() for case in cases]
+
+
+def _lines(entry: Op | Spelling, catalog: Catalog) -> Iterator[str]:
+    yield f"{entry.name} (torch {catalog.version})"
+    if isinstance(entry, Op):
+        yield from descriptions.op_lines(entry)
+        remedies = _op_remedies(entry)
+    else:
+        yield from descriptions.spelling_lines(entry)
+        remedies = _spelling_remedies(entry)
+    for index, text in enumerate(dict.fromkeys(remedies)):
+        yield descriptions.labelled("" if index else "remedy", text)
+
+
+def _op_remedies(op: Op) -> Iterator[str]:
+    if op.loop or op.vmap.outcome in (Outcome.FALLS_BACK, Outcome.RAISES):
+        yield remedy(op.name)
+    elif op.legacy.outcome in (Outcome.FALLS_BACK, Outcome.RAISES):
+        yield remedy(op.name, legacy=True)
+
+
+def _spelling_remedies(spelling: Spelling) -> Iterator[str]:
+    effects = _effects(spelling)
+    current = [effect for stack, effect in effects if stack not in (Stack.LEGACY, Stack.LEGACY_BACKWARD)]
+    named = {effect.op for effect in current}
+    for effect in current:
+        if effect.cause in BY_CAUSE:
+            yield BY_CAUSE[effect.cause]
+        elif effect.op:
+            packet = effect.op.partition(".")[0]
+            yield remedy(packet if packet in named else effect.op)
+        elif not effect.is_refined_in(current):
+            yield remedy(spelling.name)
+    if effects and not current:
+        yield remedy(spelling.name, legacy=True)
+
+
+def _not_found(catalog: Catalog, name: str) -> str:
+    if "::" in name and not name.startswith("aten::"):
+        return f"{name!r} is not one of torch's own ops. `vmapguard audit MODULE` says whether it has a rule."
+    if others := [version for version in catalogued() if _find(load(version), name)]:
+        return f"the catalog has {name!r} for torch {', '.join(others)}, but not for {catalog.version}."
+    known = catalog.op_names() if "::" in name else catalog.spelling_names()
+    # The namespace is left out, since it would make any two names in it look alike.
+    by_last_part = {_last_part(other): other for other in sorted(known, key=len, reverse=True)}
+    matches = get_close_matches(_last_part(name), by_last_part, n=3, cutoff=0.7)
+    hint = f" Did you mean {' or '.join(by_last_part[match] for match in matches)}?" if matches else ""
+    return f"the catalog of torch {catalog.version} has no {name!r}.{hint}"
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition("::" if "::" in name else ".")[2]

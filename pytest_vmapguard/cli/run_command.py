@@ -1,0 +1,168 @@
+"""`vmapguard run`: a script or module under the guard, with the summary at its exit."""
+
+import argparse
+import atexit
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from importlib.machinery import SourceFileLoader
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pytest_vmapguard.common import config, ownership
+from pytest_vmapguard.common.wording import count
+from pytest_vmapguard.errors import BlindGuardError, InputError
+from pytest_vmapguard.monitor import allowances, install, scopes
+from pytest_vmapguard.monitor.torch_warning import recording_warnings
+from pytest_vmapguard.report import summary
+from pytest_vmapguard.report.json_report import RunReport
+
+
+def main(argv: Sequence[str]) -> int:
+    options = _parse(argv)
+    settings = config.load(Path.cwd())
+    observer = _Observer(options, scopes.Recorder(allowances.from_config(settings)), settings.root)
+    target, *arguments = options.program
+    _enter_like_python(target, arguments, as_module=options.module)
+    observer.start()
+    # The program's own threads and exit handlers come first, and may still use vmap.
+    atexit.register(observer.finish)
+    try:
+        _run_as_main(target, as_module=options.module)
+    except (Exception, KeyboardInterrupt) as error:
+        _print_like_python(error)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="vmapguard run",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a program under the guard, and print its fallbacks to stderr when it exits.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--report", type=lambda path: Path(path).absolute(), metavar="PATH", help="write JSON too"
+    )
+    parser.add_argument(
+        "--trace", action="store_true", help="find the forward lines of backward fallbacks (slower)"
+    )
+    parser.add_argument("--repair", action="store_true", help="run with all repairs on")
+    parser.add_argument(
+        "--measure", action="store_true", help="measure what each fallback's repair would gain"
+    )
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(argv)
+    if options.program[:1] == ["--"]:
+        del options.program[0]
+    if not options.program:
+        parser.error("name a script, or a module with -m")
+    return options
+
+
+def _enter_like_python(target: str, arguments: list[str], *, as_module: bool) -> None:
+    folder = Path.cwd() if as_module else Path(target).resolve().parent
+    sys.argv = [target, *arguments]
+    sys.path[:1] = [str(folder)]
+    if as_module and (not target or target.startswith(".") or find_spec(target.partition(".")[0]) is None):
+        raise InputError(f"no module named {target!r}")
+    if not as_module and not Path(target).exists():
+        raise InputError(f"{target}: no such file")
+
+
+def _run_as_main(target: str, *, as_module: bool) -> None:
+    """runpy's public functions take `__main__` away again, before exit handlers can pickle its classes."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    run_module: Any = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if as_module:
+        run_module(target)
+    elif pkgutil.get_importer(target) is not None:  # A folder or a zip file with a __main__.py.
+        sys.path[0] = str(Path(target).absolute())
+        run_module("__main__", alter_argv=False)
+    else:
+        main.__file__ = str(Path(target).absolute())
+        main.__loader__ = SourceFileLoader("__main__", main.__file__)
+        exec(compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
+
+
+def _print_like_python(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+
+
+class _Observer:
+    def __init__(self, options: argparse.Namespace, recorder: scopes.Recorder, root: Path) -> None:
+        self._options = options
+        self._recorder = recorder
+        self._root = root
+        self._pid = os.getpid()
+        self._undo = ExitStack()
+        self._problem: str | None = "the program did not import torch"
+
+    def start(self) -> None:
+        self._undo.enter_context(ownership.project_at(self._root))
+        self._undo.enter_context(recording_warnings())
+        self._undo.enter_context(scopes.opened(self._recorder))
+        self._undo.enter_context(install.when_torch_is_imported(self._install))
+
+    def _install(self) -> None:
+        try:
+            install.install_probes()
+        except BlindGuardError as error:
+            self._problem = str(error)
+            print(f"vmapguard: {error}", file=sys.stderr)
+            return
+        self._problem = None
+        # Before torch's exit handlers, which it has just registered, take its libraries apart.
+        atexit.register(self.finish)
+        if self._options.trace:
+            from pytest_vmapguard.monitor.trace import forward_stacks
+
+            self._undo.enter_context(forward_stacks())
+        if self._options.repair:
+            from pytest_vmapguard.batching import repaired
+
+            self._undo.enter_context(repaired())
+
+    def finish(self) -> None:
+        atexit.unregister(self.finish)
+        if os.getpid() != self._pid:
+            return  # A forked child.
+        self._undo.close()
+        if sys.stdout and not sys.stdout.closed:
+            with suppress(OSError):
+                sys.stdout.flush()
+        with ownership.project_at(self._root):
+            for line in (*self._conclusion(), *self._save_report()):
+                print(line, file=sys.__stderr__)
+
+    def _conclusion(self) -> Iterator[str]:
+        if self._problem:
+            yield f"vmapguard: nothing was watched: {self._problem}"
+            return
+        from pytest_vmapguard.monitor import watch
+
+        hotspots = summary.rank(self._recorder.seen.records())
+        found = f"fallbacks at {count(len(hotspots), 'place')}" if hotspots else "no fallback"
+        yield f"vmapguard: {found}, in {count(watch.vmap_entries(), 'call')} of vmap"
+        yield from summary.lines(hotspots, measure=self._options.measure)
+        if blind := watch.blind_spots():
+            yield f"vmapguard: {blind}"
+
+    def _save_report(self) -> Iterator[str]:
+        if self._options.report:
+            try:
+                RunReport(self._recorder.seen.records(), install.torch_version()).save(self._options.report)
+            except InputError as error:
+                yield f"vmapguard run: error: {error}"

@@ -1,1 +1,0 @@
-"""File formats that the plugin and the linter share."""

@@ -1,0 +1,104 @@
+"""Who started the backward pass that a thread is working on. On a GPU that is another thread, which waits."""
+
+import ctypes
+import sys
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+
+from pytest_vmapguard.dispatch.patching import hidden_from_compile, never_compiled, patch
+from pytest_vmapguard.monitor import scopes
+
+ENGINE = "_engine_run_backward"
+"""The function through which `backward` and `autograd.grad` start a pass."""
+
+_C: Any = torch._C
+_KEY = "vmapguard_backward_pass"
+
+
+@dataclass(eq=False)
+class BackwardPass:
+    thread: threading.Thread
+    """The user's thread, also for a pass that autograd's thread has started inside another."""
+    frame: FrameType | None
+    """The frame that waits for the pass to end."""
+    outer: "BackwardPass | None"
+
+
+_unmarked: list[BackwardPass] = []
+_lock = threading.Lock()
+
+
+def current() -> BackwardPass | None:
+    if _C._current_graph_task_id() == -1:
+        return None
+    return _mark() or next(iter(_unmarked), None)
+
+
+def follow(undo: ExitStack) -> None:
+    """Until `undo` closes, note who starts each pass, and count autograd's work on it as that thread's."""
+    run = getattr(torch.autograd.graph, ENGINE)
+
+    @never_compiled
+    def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
+        started = _start(sys._getframe())
+        try:
+            return run(*args, **kwargs)
+        finally:
+            _end(started)
+
+    for module in (torch.autograd.graph, torch.autograd):
+        patch(undo, module, ENGINE, _engine_run_backward)
+    patch(undo, scopes, "acting_thread", _users_thread)
+
+
+def _users_thread() -> threading.Thread:
+    running = current()
+    return running.thread if running else threading.current_thread()
+
+
+@hidden_from_compile
+def _start(waiting: FrameType) -> BackwardPass:
+    """Mark a new pass in torch's thread-local state, which autograd copies to its threads.
+
+    One pass at a time is known by having no mark, because older versions cannot erase one, and a thread
+    that ends with a Python object in that state takes the GIL as it goes.
+    """
+    started = BackwardPass(_users_thread(), waiting, current())
+    with _lock:
+        if _unmarked or started.outer:
+            _set_mark(started)
+        else:
+            _unmarked.append(started)
+    return started
+
+
+@hidden_from_compile
+def _end(started: BackwardPass) -> None:
+    # The frame holds the graph, and autograd's threads may hold on to the mark.
+    started.frame = None
+    with _lock:
+        if started in _unmarked:
+            _unmarked.clear()
+        else:
+            _set_mark(started.outer)
+
+
+def _mark() -> BackwardPass | None:
+    return _C._get_obj_in_tls(_KEY)[0] if _C._is_key_in_tls(_KEY) else None
+
+
+def _set_mark(mark: BackwardPass | None) -> None:
+    if mark is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(_KEY)
+        return
+    box = [mark]
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(_KEY, box)
+    # Older versions later drop a reference that they never took, which would free the box twice.
+    if sys.getrefcount(box) == references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))

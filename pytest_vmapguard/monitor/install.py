@@ -1,0 +1,84 @@
+"""Loading the part of the guard that needs torch: now, or as soon as the user's code imports torch."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from pytest_vmapguard.errors import BlindGuardError
+
+_WATCH = "pytest_vmapguard.monitor.watch"
+
+
+def install_probes() -> None:
+    """Put the probes in, or raise `BlindGuardError`."""
+    try:
+        import torch
+    except ImportError as error:
+        raise BlindGuardError(f"the guard needs torch, which cannot be imported: {error}") from None
+    try:
+        from pytest_vmapguard.monitor import watch
+
+        watch.start()
+    except Exception as error:
+        raise BlindGuardError(
+            f"the guard cannot see vmap's fallbacks on torch {torch.__version__}, so it would pass "
+            f"everything. Its self-check failed with {type(error).__name__}: {error}. torch's private API "
+            "has probably moved: upgrade pytest-vmapguard, or use a torch from 2.6 to 2.14."
+        ) from error
+
+
+def remove_probes() -> None:
+    if watch := sys.modules.get(_WATCH):
+        watch.stop()
+
+
+def blind_spots() -> str | None:
+    """What the guard cannot see on this version of torch, if its probes are in."""
+    watch = sys.modules.get(_WATCH)
+    return watch.blind_spots() if watch else None
+
+
+def torch_version() -> str | None:
+    """Such as `2.13.0`, if torch has been imported."""
+    torch = sys.modules.get("torch")
+    return str(torch.__version__).partition("+")[0] if torch else None
+
+
+@contextmanager
+def when_torch_is_imported(action: Callable[[], object]) -> Iterator[None]:
+    """Run `action` once torch is there. The user may set `OMP_NUM_THREADS` before importing it."""
+    finder = _TorchFinder(action)
+    if "torch" in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            sys.meta_path.remove(finder)
+
+
+class _TorchFinder:
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    self._action()
+
+            spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,113 @@
+"""Seeing the rules of torch's that loop over the batch inside. They never warn, so the catalog lists them.
+
+Their probes sit at a key just before the rule's, and pass the call on to whichever rule is current.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch_interpreters
+
+from pytest_vmapguard.catalog.loops import Loop, loops_of
+from pytest_vmapguard.catalog.versions import nearest
+from pytest_vmapguard.dispatch import arguments, ops
+from pytest_vmapguard.dispatch.patching import hidden_from_compile
+from pytest_vmapguard.monitor import probes, recording, scopes
+from pytest_vmapguard.monitor.probe_table import Probes
+
+_VMAP_MODE_KEY = "FuncTorchVmapMode"
+_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+_REPLACED = re.compile(rf"^({ops.RULE_KEY}|{_VMAP_MODE_KEY}) \(inactive\)", re.MULTILINE)
+
+
+def catalogued() -> Mapping[str, Loop]:
+    return loops_of(nearest(torch.__version__))
+
+
+def has_looping_rule(name: str) -> bool:
+    """Whether the op's current rule is torch's own, and one that loops for some calls."""
+    return name in catalogued() and not _is_replaced(name)
+
+
+def probe_tables(loops: Mapping[str, Loop]) -> list[Probes]:
+    """The rule of a random op sits at the key of vmap's mode, so its probe goes one key further out."""
+    on_arguments = {name: loop for name, loop in loops.items() if not loop.randomness}
+    random = {name: loop for name, loop in loops.items() if loop.randomness and ops.HAS_GET_KERNEL}
+    return [_Table(_VMAP_MODE_KEY, on_arguments), _Table(_TRANSFORMS_KEY, random)]
+
+
+class _Table(Probes):
+    def __init__(self, key: str, loops: Mapping[str, Loop]) -> None:
+        super().__init__(key)
+        self._loops = loops
+
+    def cover_all(self) -> None:
+        for name in self._loops.keys() - self._libraries.keys():
+            if (op := ops.find(name)) and not ops.has_kernel(name, self.key):
+                self._put(name, _Probe(op, self._loops, self.key))
+
+
+class _Probe:
+    def __init__(self, op: ops.OpOverload, loops: Mapping[str, Loop], key: str) -> None:
+        self._name = op.name()
+        self._schema = op._schema
+        self._loop = loops[self._name]
+        self._family = loops.keys()
+        self._go_on = ops.current_kernel(self._name, key) if self._loop.randomness else _below(op, key)
+        self._tensor_positions = arguments.tensor_positions(op._schema)
+        self._parameters = [parameter.name for parameter in op._schema.arguments]
+
+    @hidden_from_compile
+    def __call__(self, keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        restored = arguments.with_numbers_wrapped(args, self._tensor_positions)
+        # Under nested vmaps, each turn of one of these loops runs another: that is one event.
+        turns = (
+            self._turns(args, kwargs) if scopes.any_open() and probes.running.loop not in self._family else 0
+        )
+        if not turns or _is_replaced(self._name):
+            return self._go_on(keyset, *restored, **kwargs)
+        outer, started = probes.running.loop, perf_counter()
+        probes.running.loop = self._name
+        try:
+            result = self._go_on(keyset, *restored, **kwargs)
+        finally:
+            probes.running.loop = outer
+        recording.report_loop(
+            self._name, self._schema, args, kwargs, started, legacy=False, turns=turns, result=result
+        )
+        return result
+
+    def _turns(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+        """How long the loop is, over all levels. It is 0 unless the innermost transform starts one."""
+        if self._loop.randomness:
+            return _draws(self._loop.randomness)
+        named = dict(zip(self._parameters, args, strict=False), **kwargs)
+        deciding = arguments.tensors_in(map(named.get, self._loop.batched), {})
+        if not any(map(arguments.is_batched_here, deciding)):
+            return 0
+        with torch._C.DisableTorchFunction():
+            return arguments.loop_length(deciding)
+
+
+def _draws(randomness: str) -> int:
+    levels: list[Any] = retrieve_all_functorch_interpreters()
+    drawing = [
+        level for level in levels if isinstance(level, VmapInterpreter) and level.randomness() == randomness
+    ]
+    if not drawing or drawing[-1] is not levels[-1]:
+        return 0
+    return math.prod(arguments.concrete(level.batch_size()) for level in drawing)
+
+
+def _below(op: ops.OpOverload, key: str) -> Callable[..., Any]:
+    later = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse(key))
+    return lambda keyset, /, *args, **kwargs: op.redispatch(keyset & later, *args, **kwargs)
+
+
+def _is_replaced(name: str) -> bool:
+    """The dispatcher keeps a kernel that another has been put over, and calls it inactive."""
+    return _REPLACED.search(torch._C._dispatch_dump(name)) is not None

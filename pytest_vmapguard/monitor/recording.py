@@ -1,0 +1,78 @@
+"""Turning what a probe or a warning has seen into a record."""
+
+import math
+import threading
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from pytest_vmapguard.dispatch import arguments, ops
+from pytest_vmapguard.dispatch.patching import hidden_from_compile
+from pytest_vmapguard.monitor import callsite, scopes
+from pytest_vmapguard.records import Fallback, Kernel
+
+
+def report_loop(
+    name: str,
+    schema: ops.FunctionSchema,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    started: float,
+    legacy: bool,
+    turns: int | None = None,
+    result: object = None,
+) -> None:
+    """Tell the open guards and traces of a loop that began at `started` and has just ended.
+
+    Without `turns`, it spans every vmap over an argument. An op without tensors has the device of `result`.
+    """
+    seconds = perf_counter() - started
+    stack = callsite.CallStack()
+    if legacy and stack.is_gradchecks_vmap():
+        return
+    tensors = arguments.tensors_in(args, kwargs)
+    calls = 0 if callsite.is_retracing() else 1
+    with torch._C.DisableTorchFunction():
+        if turns is None:
+            turns = math.prod(stack.legacy_batch_sizes()) if legacy else arguments.loop_length(tensors)
+        device = arguments.device_of(tensors or arguments.tensors_in([result], {}))
+        found = _located(
+            name, stack, legacy=legacy, device=device, batch_size=turns, calls=calls, seconds=seconds
+        )
+        if calls and (traces := scopes.traces()):
+            shapes = tuple(map(arguments.shape_of, tensors))
+            for trace in traces:
+                trace.add(
+                    Kernel(
+                        name, shapes, device, found.backward, started, seconds, threading.get_ident(), turns
+                    )
+                )
+    scopes.deliver(found, lambda: arguments.describe(schema, args, kwargs))
+
+
+@hidden_from_compile
+def from_warning(name: str, *, legacy: bool, nested: bool) -> Fallback | None:
+    """The record for one of torch's warnings. None if a probe has reported it, or it does not count."""
+    if not nested and name in ops.probed[ops.LEGACY_KEY if legacy else ops.DECOMPOSITION_KEY]:
+        return None
+    stack = callsite.CallStack()
+    return None if legacy and stack.is_gradchecks_vmap() else _located(name, stack, legacy=legacy)
+
+
+def _located(name: str, stack: callsite.CallStack, **facts: Any) -> Fallback:
+    site = stack.locate()
+    file, line, function = site.user or (None, None, None)
+    return Fallback(
+        name,
+        file,
+        line,
+        function,
+        backward=site.backward,
+        node=site.node,
+        forward_located=site.forward_located,
+        vmap_call=site.vmap_call,
+        inside=site.inside,
+        **facts,
+    )

@@ -1,0 +1,91 @@
+"""The second channel: torch's own warning, for the fallbacks that no probe can see."""
+
+import itertools
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, cast
+
+from pytest_vmapguard.monitor import scopes
+
+_OPENING = "There is a performance drop because we have not yet implemented"
+_WARNING = re.compile(rf"{_OPENING} the (?P<nested>nested )?batching rule for (?P<op>[\w:.]+)\. ")
+_serials = itertools.cycle(range(64))
+
+
+class _WarningRecorder:
+    """Stands in for `warnings.showwarning`. `pytest.warns` puts the original back, so it still sees all."""
+
+    def __init__(self, share: bool) -> None:
+        self.next = warnings.showwarning
+        self.open = True
+        self._share = share and not isinstance(self.next, _WarningRecorder)
+        self._shared: set[str] = set()
+
+    def __call__(self, message: Warning | str, *details: Any, **named: Any) -> None:
+        found = _WARNING.match(str(message)) if self.open else None
+        if found:
+            _record(found)
+            if not self._share or found["op"] in self._shared:
+                return
+            self._shared.add(found["op"])
+        self.next(message, *details, **named)
+
+
+@contextmanager
+def recording_warnings(*, share: bool = False) -> Iterator[None]:
+    """Record torch's fallback warning instead of showing or raising it.
+
+    With `share`, a `pytest.warns` or `recwarn` around the block gets it too, once an op.
+    """
+    recorder = _WarningRecorder(share and _someone_listens())
+    with filtering("always", _OPENING):
+        warnings.showwarning = recorder
+        try:
+            yield
+        finally:
+            recorder.open = False
+            if warnings.showwarning is recorder:
+                warnings.showwarning = recorder.next
+
+
+@contextmanager
+def filtering(action: Literal["always", "ignore"], message: str) -> Iterator[None]:
+    """One more filter of UserWarnings. `catch_warnings` would also undo those that the code inside sets."""
+    # The serial keeps nested blocks' filters apart: an equal one would be moved, not added.
+    warnings.filterwarnings(action, f"{message}(?#{next(_serials)})", UserWarning)
+    filters = _active_filters()
+    own_filter = filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(own_filter)
+
+
+def is_fallback_warning(message: Warning | str) -> bool:
+    return str(message).startswith(_OPENING)
+
+
+def _active_filters() -> list[Any]:
+    """With Python 3.14's context-aware warnings these are not `warnings.filters`, and have no public name."""
+    if sys.version_info >= (3, 14):
+        return cast(list[Any], vars(warnings)["_get_filters"]())
+    return cast(list[Any], warnings.filters)
+
+
+def _someone_listens() -> bool:
+    return any(
+        entry[:3] in (("always", None, Warning), ("default", None, Warning))
+        for entry in _active_filters()[:1]
+    )
+
+
+def _record(warning: re.Match[str]) -> None:
+    from pytest_vmapguard.monitor import recording
+
+    legacy = "legacy vmap" in warning.string
+    if fallback := recording.from_warning(warning["op"], legacy=legacy, nested=bool(warning["nested"])):
+        scopes.deliver(fallback)

@@ -1,0 +1,96 @@
+"""The dispatcher trace: a mode that lists the kernels below vmap."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+import torch._guards
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from pytest_vmapguard.dispatch import arguments, ops
+from pytest_vmapguard.dispatch.patching import around_each_vmap, hidden_from_compile
+from pytest_vmapguard.monitor import probes, scopes
+from pytest_vmapguard.monitor.torch_warning import filtering
+from pytest_vmapguard.records import Kernel
+
+
+class _KernelLog(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._backward_pass_at_entry = torch._C._current_graph_task_id()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's own way to hide the method imports Dynamo.
+
+    @hidden_from_compile
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        args = tuple(arguments.with_numbers_wrapped(args, _positions_to_wrap(func)))
+        # The probe adds one row for the whole loop.
+        if probes.running.loop is not None:
+            return func(*args, **kwargs)
+        tensors = arguments.tensors_in(args, kwargs)
+        with torch._C.DisableTorchFunction():
+            shapes, device = tuple(map(arguments.shape_of, tensors)), arguments.device_of(tensors)
+        started = perf_counter()
+        result = func(*args, **kwargs)
+        seconds = perf_counter() - started
+        if device is None and isinstance(result, torch.Tensor):
+            device = result.device.type
+        backward = torch._C._current_graph_task_id() != self._backward_pass_at_entry
+        kernel = Kernel(func.name(), shapes, device, backward, started, seconds, threading.get_ident())
+        for trace in scopes.traces():
+            trace.add(kernel)
+        return result
+
+
+@functools.lru_cache(maxsize=2048)
+def _positions_to_wrap(func: Any) -> list[int]:
+    """Where a number stands for a tensor, and the op would not take it back as a number."""
+    if not isinstance(func, ops.OpOverload) or torch._C._should_allow_numbers_as_tensors(func._opname):
+        return []
+    return arguments.tensor_positions(func._schema)
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Feed the open traces, and let backward fallbacks find their forward lines."""
+    with ExitStack() as undo:
+        around_each_vmap(undo, _log_kernels, legacy=False)
+        around_each_vmap(undo, _log_kernels, legacy=True)
+        undo.enter_context(forward_stacks())
+        yield
+
+
+@contextmanager
+def forward_stacks() -> Iterator[None]:
+    """Anomaly mode notes each autograd node's forward stack. Its check for NaN would change results."""
+    if torch.is_anomaly_enabled():
+        yield
+        return
+    # It also warns of every error in a backward pass, which `-W error` would turn into another error.
+    with (
+        filtering("ignore", r"Error detected in \w+|\s*Previous calculation was induced by"),
+        torch.autograd.set_detect_anomaly(True, check_nan=False),
+    ):
+        yield
+
+
+def _log_kernels(level: ExitStack) -> None:
+    """Keep the mode on only while a vmap runs, since any mode stops `torch.compile` from compiling."""
+    is_logging = any(isinstance(mode, _KernelLog) for mode in _get_current_dispatch_mode_stack())
+    if not is_logging and torch._guards.TracingContext.try_get() is None:
+        level.enter_context(_KernelLog())

@@ -1,0 +1,36 @@
+"""What a process tells the main one. xdist sends only plain values, so these are typed dicts and tuples."""
+
+from typing import Any, TypedDict
+
+import pytest
+
+PlainFallback = dict[str, Any]
+"""From `Fallback.to_plain`."""
+PlainAllowance = tuple[str, str | None, str | None, str, str]
+"""The fields of an `Allowance`."""
+Place = tuple[str, str | None, int | None]
+"""An op, a file and a line."""
+
+KEY = "vmapguard"
+
+
+class PhaseFacts(TypedDict):
+    test: str
+    fallbacks: list[PlainFallback]
+    entered_vmap: bool
+    used: list[PlainAllowance]
+    failing: list[Place]
+    problem: str | None
+    ran_through: bool
+
+
+class CollectionFacts(TypedDict):
+    fallbacks: list[PlainFallback]
+    used: list[PlainAllowance]
+    tests: list[str]
+    declared: list[tuple[PlainAllowance, list[str]]]
+    bad_markers: list[str]
+
+
+def facts_on(report: pytest.TestReport) -> PhaseFacts | None:
+    return getattr(report, KEY, None)

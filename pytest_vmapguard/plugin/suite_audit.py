@@ -1,0 +1,146 @@
+"""`--vmapguard-audit`: runs `check_op` on the custom ops that the tests call, once they have all run."""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from textwrap import indent
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_vmapguard.common import config as project_config
+from pytest_vmapguard.common.wording import count, printable
+from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.records import AuditedCall
+
+if TYPE_CHECKING:
+    from pytest_vmapguard.audit.suite_calls import Recording
+
+_KEY = "vmapguard_audit"
+_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+
+
+class AuditPlugin:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        try:
+            self._skips = _read_skips(project_config.load(config.rootpath).table("audit"))
+        except InputError as error:
+            raise pytest.UsageError(f"vmapguard: {error}") from None
+        self._recording: Recording | None = None
+        self._records: list[AuditedCall] = []
+        self._gaps: list[str] = []
+        self._undo = ExitStack()
+        config.add_cleanup(self._undo.close)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        # Not before the first test, so that conftest.py can still set up torch's environment.
+        self._recording = self._recording or self._start()
+        self._recording.test = item.nodeid
+        return (yield)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        output = getattr(node, "workeroutput", {})
+        self._records += map(AuditedCall._make, output.pop(_KEY, ()))
+        if not output:
+            self._gaps.append(f"worker {node.gateway.id} died, so the ops that it called were not audited")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        self._undo.close()
+        if exitstatus not in _FINISHED and self._recording:
+            self._gaps.append("the run was cut short, so no op was audited")
+        elif self._recording:
+            self._records += self._recording.audit(self._skipped)
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_KEY] = list(map(tuple, self._records))
+        elif session.exitstatus == pytest.ExitCode.OK and _with_errors(self._records):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        by_op = defaultdict(list)
+        for record in sorted(self._records, key=lambda record: (record.op, record.test or "")):
+            by_op[record.op].append(record)
+        failed = _with_errors(self._records)
+        terminalreporter.section("vmapguard audit", red=bool(failed))
+        for op, records in by_op.items():
+            terminalreporter.line(printable(op), bold=True, red=op in failed)
+            for line in _describe(records):
+                terminalreporter.line(indent(line, "  "))
+        for gap in self._gaps:
+            terminalreporter.line(gap, yellow=True)
+        audited = {record.op for record in self._records if not record.missed}
+        totals = f"{count(len(audited), 'custom op')} audited, {len(failed)} with errors"
+        missed = len(by_op) - len(audited)
+        terminalreporter.line(totals + f", {missed} not audited" * bool(missed), red=bool(failed))
+
+    def _start(self) -> "Recording":
+        try:
+            from pytest_vmapguard.audit.suite_calls import Recording
+            from pytest_vmapguard.dispatch import op_calls
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise pytest.UsageError(
+                "vmapguard: --vmapguard-audit needs torch, which is not installed"
+            ) from None
+        recording = Recording()
+        self._undo.enter_context(op_calls.observing(recording.observe))
+        return recording
+
+    def _skipped(self, op: str) -> set[str]:
+        spellings = (op, op.partition(".")[0])
+        return {
+            check
+            for pattern, checks in self._skips.items()
+            if any(fnmatchcase(spelling, pattern) for spelling in spellings)
+            for check in checks
+        }
+
+
+def _read_skips(settings: project_config.Table) -> dict[str, tuple[str, ...]]:
+    """`skip = {"mylib::round_ste" = ["gradient"], "mylib::send*" = ["all"]}`"""
+    settings.refuse_unknown(("skip",))
+    table = settings.table("skip")
+    skips = {}
+    for pattern in table.values:
+        from pytest_vmapguard.audit.findings import CHECKS, refuse_unknown_checks
+
+        checks = table.texts(pattern) or ()
+        skips[pattern] = CHECKS if "all" in checks else checks
+        try:
+            refuse_unknown_checks(skips[pattern])
+        except InputError as error:
+            raise table.error(pattern, str(error)) from None
+    return skips
+
+
+def _with_errors(records: list[AuditedCall]) -> set[str]:
+    return {record.op for record in records for _, severity, *_ in record.findings if severity == "error"}
+
+
+def _describe(records: list[AuditedCall]) -> Iterator[str]:
+    """One op's calls, merged: a finding on any call counts, and advice only if no call refutes it."""
+    audited = [record for record in records if not record.missed]
+    if not audited:
+        yield f"not audited: {records[0].missed}"
+    passed = dict.fromkeys(check for record in audited for check in record.passed)
+    told: set[str] = set()
+    for record in audited:
+        earlier = set(told)
+        for check, severity, message, remedy in record.findings:
+            if check not in earlier and (severity == "error" or check not in passed):
+                told.add(check)
+                first, *rest = message.splitlines()
+                rest += [f"sample: ({record.sample}) from {record.test}", f"remedy: {remedy}"]
+                yield f"{severity} [{check}] {printable(first)}"
+                yield from (f"  {printable(line)}" for line in rest)
+    reasons = {check: why for record in reversed(audited) for check, why in record.undecided.items()}
+    for check, reason in reasons.items():
+        if check not in told and check not in passed:
+            yield f"undecided [{check}] {printable(reason)}"
+    if clean := [check for check in passed if check not in told]:
+        yield f"passed: {', '.join(clean)}"
