@@ -186,10 +186,13 @@ def in_dims_of(mapping: Mapping, call: SampleCall) -> object:
 
 
 def _raised_at(error: Exception) -> str:
-    """A line that names the innermost frame of the user's, if there is one."""
-    if (found := callsite.raised_at(error)) is None:
-        return ""
-    return f"\nat {place(found.file, found.line)}: {source_line(found.file, found.line)}".removesuffix(": ")
+    """Lines that name the innermost frame of the user's, and that of a library below it."""
+    site = callsite.site_of(error)
+    return "".join(
+        f"\n{label} {place(each.file, each.line)}: {source_line(each.file, each.line)}".removesuffix(": ")
+        for label, each in (("at", site.user), ("inside", site.inside))
+        if each
+    )
 
 
 def _placed(batch: Tensors, levels: Sequence[VmapLevel]) -> list[Tensor]:

@@ -5,6 +5,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
+from pytest_vmapguard.catalog.causes import BY_KIND
 from pytest_vmapguard.catalog.facts import CONSTRUCTOR, NO, YES
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
 from pytest_vmapguard.catalog.overloads import Handling, Op
@@ -25,18 +26,6 @@ _OUTCOMES = {
     Outcome.DECOMPOSES: "decomposes into other ops",
     Outcome.FALLS_BACK: "falls back to a loop over the batch",
     Outcome.NEVER_BATCHED: "takes no tensor, so is never batched",
-}
-_CAUSES = {
-    Cause.NO_RULE: "no rule and no fallback",
-    Cause.OUT_ARGUMENT: "out= is not supported",
-    Cause.DYNAMIC_SHAPE: "the result's shape depends on the data",
-    Cause.ITEM: "reads a value on the host",
-    Cause.CONTROL_FLOW: "branches on the data",
-    Cause.RANDOMNESS: "draws random numbers",
-    Cause.UNBATCHED_WRITE: "writes a batched value into an unbatched tensor",
-    Cause.RUNNING_STATS: "updates running statistics",
-    Cause.AUTOGRAD: "uses autograd in a way that transforms forbid",
-    Cause.UNSUPPORTED: "not supported on a batched tensor",
 }
 _ASPECTS = {"tensor": "a tensor", "list": "a list", "boolean": "a bool tensor"}
 _LABEL_WIDTH = max(map(len, _STACKS.values())) + 2
@@ -73,8 +62,12 @@ def labelled(label: str, text: str) -> str:
     )
 
 
+def _brief(kind: Cause) -> str:
+    return BY_KIND[kind].brief
+
+
 def _handling(handling: Handling) -> str:
-    return f"raises: {_CAUSES[handling.cause]}" if handling.cause else _OUTCOMES[handling.outcome]
+    return f"raises: {_brief(handling.cause)}" if handling.cause else _OUTCOMES[handling.outcome]
 
 
 def _cases(cases: tuple[Case, ...]) -> list[str]:
@@ -92,7 +85,7 @@ def _effect(effect: Effect) -> str:
     where = f" in {effect.op}" if effect.op else ""
     if effect.cause is None:
         return f"{subject}falls back{where}"
-    return f"{subject}raises{where} ({_CAUSES[effect.cause]})"
+    return f"{subject}raises{where} ({_brief(effect.cause)})"
 
 
 def _condition(condition: Condition | None) -> str:

@@ -5,6 +5,7 @@ import re
 from functools import cache
 
 from pytest_vmapguard.catalog import data_files
+from pytest_vmapguard.catalog.causes import BY_KIND, BY_NAME
 from pytest_vmapguard.catalog.lookup import load, op_names
 from pytest_vmapguard.catalog.loops import loop_in_rule
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
@@ -15,17 +16,7 @@ LEGACY = (
     "This is the legacy vmap, which has few batching rules. Use torch.func.vmap, jacrev, jacfwd or hessian "
     "in place of torch._vmap_internals.vmap, vectorize=True or is_grads_batched=True."
 )
-BY_CAUSE = {
-    Cause.OUT_ARGUMENT: "Leave out `out=` and use the result.",
-    Cause.DYNAMIC_SHAPE: "Keep one shape for every sample: mask with torch.where, or state the size.",
-    Cause.ITEM: "Keep the value a tensor, or pass it unbatched with `in_dims=None`.",
-    Cause.CONTROL_FLOW: "Choose between results with torch.where, and validate values outside vmap.",
-    Cause.RANDOMNESS: "Pass a `randomness=` that the op allows, or draw the numbers outside vmap.",
-    Cause.UNBATCHED_WRITE: "Use the out-of-place form, or make the target with `batched.new_zeros`.",
-    Cause.RUNNING_STATS: "Switch the module to eval mode, or make it with `track_running_stats=False`.",
-    Cause.AUTOGRAD: "Differentiate with torch.func, and give each autograd.Function a `setup_context`.",
-}
-_OTHERWISE = "Write it with ops that have a batching rule, or call it outside vmap on the whole batch."
+_OTHERWISE = BY_NAME["no-rule"].remedy
 _BY_PATTERN = {
     r"scaled_dot_product|_(flash|efficient|cudnn)_attention": (
         "Run attention inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`, "
@@ -35,19 +26,22 @@ _BY_PATTERN = {
         "Switch the fused path off with `torch.backends.mha.set_fastpath_enabled(False)`, "
         "and run the module inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`."
     ),
-    r"::(gru|lstm|rnn_tanh|rnn_relu)\b|_rnn(_layer)?(_backward)?\b|(gru|lstm)_cell": (
-        "Write the step with F.linear and loop over time, or give the module the whole batch outside vmap."
+    r"::(gru|lstm|rnn_tanh|rnn_relu)\b|_rnn(_layer)?(_backward)?\b": BY_NAME["recurrent-layer"].remedy,
+    r"(gru|lstm)_cell": "Write the step with `F.linear`, or give the module the whole batch outside vmap.",
+    r"::_nested_tensor_from_mask": (
+        "Make the `TransformerEncoder` with `enable_nested_tensor=False` and `mask_check=False`."
     ),
-    r"::(argwhere|nonzero_numpy)\b": BY_CAUSE[Cause.DYNAMIC_SHAPE],
+    r"::(argwhere|nonzero_numpy)\b": BY_NAME["dynamic-shape"].remedy,
     r"::randperm": "Use `torch.rand(n).argsort()`, which shuffles as well but draws other numbers.",
     r"::embedding_renorm_": "Leave out `max_norm=`, and renormalise the weight outside vmap.",
 }
 
 
-def remedy(op: str, *, legacy: bool = False) -> str:
+def remedy(op: str, *, legacy: bool = False, derivative_of: str | None = None) -> str:
     """A few sentences on what to write instead of `op`.
 
     That is a name as torch gives it, such as `aten::lerp_.Scalar` or `mylib::squash`, or a public spelling.
+    If the user wrote another function, whose derivative calls `op`, `derivative_of` is its bare name.
     """
     if legacy:
         return LEGACY
@@ -60,11 +54,17 @@ def remedy(op: str, *, legacy: bool = False) -> str:
         )
     op = op.removesuffix(".default")
     loop = loop_in_rule(op)
-    return (f"The rule in torch is itself a loop {loop.in_words()}. " if loop else "") + _for_aten_op(op)
+    return (f"The rule in torch is itself a loop {loop.in_words()}. " if loop else "") + _for_aten_op(
+        op, derivative_of
+    )
 
 
-def _for_aten_op(op: str) -> str:
+def _for_aten_op(op: str, derivative_of: str | None) -> str:
     rewrite = _rewrite(op)
+    # Advice on a public op, such as `put`, is of no use to someone who wrote `take`.
+    bare = op.removeprefix("aten::").partition(".")[0]
+    if derivative_of and derivative_of.strip("_") != bare.strip("_") and _is_public(bare):
+        rewrite = _replace(f"aten::{derivative_of}")
     if not _has_repair(op):
         return rewrite or _OTHERWISE
     repair = f'`pytest_vmapguard.batching.repair("{op}")`'
@@ -90,14 +90,25 @@ def _rewrite(op: str) -> str | None:
         return f"Use `{short[:-1]}`, which vmap can batch, in place of the in-place `{short}`."
     if packet.endswith("_copy") and _is_batched(packet.removesuffix("_copy") + dot + overload):
         return f"Use the view `{short.removesuffix('_copy')}` and then `clone()`."
-    if found := replacement_for(op) or replacement_for(plain):
-        proviso = f", {found.proviso}" if found.proviso else ""
-        return f"Replace `{found.slow}` with `{found.fast}`{proviso}."
+    if advice := _replace(op) or _replace(plain):
+        return advice
     for pattern, advice in _BY_PATTERN.items():
         if re.search(pattern, op):
             return advice
     known = load(catalogued()[-1]).op(op)
-    return BY_CAUSE.get(known.vmap.cause) if known and known.vmap.cause else None
+    cause = known.vmap.cause if known else None
+    return BY_KIND[cause].remedy if cause and cause not in (Cause.NO_RULE, Cause.UNSUPPORTED) else None
+
+
+def _replace(op: str) -> str | None:
+    if (found := replacement_for(op)) is None:
+        return None
+    proviso = f", {found.proviso}" if found.proviso else ""
+    return f"Replace `{found.slow}` with `{found.fast}`{proviso}."
+
+
+def _is_public(name: str) -> bool:
+    return not name.startswith("_") and "backward" not in name
 
 
 def _is_batched(op: str) -> bool:

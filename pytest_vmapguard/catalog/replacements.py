@@ -65,8 +65,8 @@ REPLACEMENTS = (
         "index_add",
         "x.index_add(0, index, y)",
         "x.index_put((index,), y, accumulate=True)",
-        "and `x.index_select(0, index)`, whose derivative it is, with `x[index]`",
     ),
+    Replacement("index_select index_select_backward", "x.index_select(0, index)", "x[index]"),
     Replacement(
         "index_fill",
         "x.index_fill(0, index, value)",

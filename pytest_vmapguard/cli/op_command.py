@@ -6,10 +6,11 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from pytest_vmapguard.catalog import descriptions
+from pytest_vmapguard.catalog.causes import BY_KIND
 from pytest_vmapguard.catalog.lookup import Catalog, load
-from pytest_vmapguard.catalog.outcomes import Outcome, Stack
+from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
 from pytest_vmapguard.catalog.overloads import Op
-from pytest_vmapguard.catalog.remedies import BY_CAUSE, remedy
+from pytest_vmapguard.catalog.remedies import remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
 from pytest_vmapguard.catalog.versions import catalogued, choose_version
 from pytest_vmapguard.common import config
@@ -101,11 +102,12 @@ def _spelling_remedies(spelling: Spelling) -> Iterator[str]:
     current = [effect for stack, effect in effects if stack not in (Stack.LEGACY, Stack.LEGACY_BACKWARD)]
     named = {effect.op for effect in current}
     for effect in current:
-        if effect.cause in BY_CAUSE:
-            yield BY_CAUSE[effect.cause]
+        if effect.cause and effect.cause not in (Cause.NO_RULE, Cause.UNSUPPORTED):
+            yield BY_KIND[effect.cause].remedy
         elif effect.op:
             packet = effect.op.partition(".")[0]
-            yield remedy(packet if packet in named else effect.op)
+            written = _last_part(spelling.name) if effect.backward else None
+            yield remedy(packet if packet in named else effect.op, derivative_of=written)
         elif not effect.is_refined_in(current):
             yield remedy(spelling.name)
     if effects and not current:

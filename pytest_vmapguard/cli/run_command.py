@@ -15,12 +15,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.common import config, ownership
 from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.monitor import allowances, install, scopes
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
-from pytest_vmapguard.report import summary
+from pytest_vmapguard.report import error_text, summary
 from pytest_vmapguard.report.json_report import RunReport
 
 
@@ -37,6 +38,7 @@ def main(argv: Sequence[str]) -> int:
         _run_as_main(target, as_module=options.module)
     except (Exception, KeyboardInterrupt) as error:
         _print_like_python(error)
+        observer.note_error(error)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
@@ -108,6 +110,7 @@ class _Observer:
         self._root = root
         self._pid = os.getpid()
         self._undo = ExitStack()
+        self._has_raised = False
         self._problem: str | None = "the program did not import torch"
 
     def start(self) -> None:
@@ -115,6 +118,11 @@ class _Observer:
         self._undo.enter_context(recording_warnings())
         self._undo.enter_context(scopes.opened(self._recorder))
         self._undo.enter_context(install.when_torch_is_imported(self._install))
+
+    def note_error(self, error: BaseException) -> None:
+        self._has_raised = True
+        if found := recognize(error):
+            print(f"\n{error_text.TITLE}\n{error_text.explanation(found)}\n", file=sys.stderr)
 
     def _install(self) -> None:
         try:
@@ -155,7 +163,12 @@ class _Observer:
 
         hotspots = summary.rank(self._recorder.seen.records())
         found = f"fallbacks at {count(len(hotspots), 'place')}" if hotspots else "no fallback"
-        yield f"vmapguard: {found}, in {count(watch.vmap_entries(), 'call')} of vmap"
+        calls = f"{count(watch.vmap_entries(), 'call')} of vmap"
+        if not self._has_raised:
+            yield f"vmapguard: {found}, in {calls}"
+        else:
+            before = f" Until then, {found}:" if hotspots else ""
+            yield f"vmapguard: an error ended the program after {calls}, so the rest is unchecked.{before}"
         yield from summary.lines(hotspots, measure=self._options.measure)
         if blind := watch.blind_spots():
             yield f"vmapguard: {blind}"

@@ -1,5 +1,6 @@
 """The user's line behind a fallback: from the Python stack, the compiler's or autograd's."""
 
+import inspect
 import os
 import re
 import sys
@@ -34,6 +35,7 @@ _PLUMBING = (
     f"{_TORCH}utils{os.sep}",
     f"{_TORCH}fx{os.sep}",
 )
+_REGISTERED_AT = re.compile(r"^debug: registered at (.*):(\d+)$", re.MULTILINE)
 _PRINTED_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
 
@@ -87,10 +89,27 @@ class CallStack:
         return self._node is not None
 
 
-def raised_at(error: BaseException) -> Location | None:
-    """The innermost line of the user's that the error has passed through."""
+def site_of(error: BaseException) -> CallSite:
+    """The innermost lines that the error has passed through: the user's, a library's and the call of vmap."""
     passed = [_location(frame)._replace(line=line) for frame, line in walk_tb(error.__traceback__)]
-    return next(filter(None, map(_as_users, reversed(passed))), None)
+    return _read_stack(reversed(passed))
+
+
+def sample_shapes(error: BaseException) -> list[list[int]]:
+    """Of the first few arguments that the innermost vmap on the error's way was mapping."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "_flat_vmap"]
+    names = frames[-1].f_locals if frames else {}
+    mapped = zip(names.get("flat_args", ()), names.get("flat_in_dims", ()), strict=False)
+    return [[*each.shape[:dim], *each.shape[dim + 1 :]] for each, dim in mapped if dim is not None][:8]
+
+
+def definition_of(op: str) -> Location | None:
+    """Where the user's code has defined a custom op."""
+    if custom := torch._library.custom_ops.OPDEFS.get(op):
+        code = getattr(inspect.unwrap(custom._init_fn), "__code__", None)
+        return code and _as_users(Location(code.co_filename, code.co_firstlineno, code.co_name))
+    found = _REGISTERED_AT.search(torch._C._dispatch_dump(op))
+    return _as_users(Location(found[1], int(found[2]), "")) if found and Path(found[1]).is_file() else None
 
 
 def is_through_torch_ops() -> bool:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_vmapguard.dispatch import refusals
+from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.guarding import FallbackError
 from pytest_vmapguard.monitor import scopes
 from pytest_vmapguard.plugin.from_workers import KEY, PhaseFacts
 from pytest_vmapguard.records import Fallback
-from pytest_vmapguard.report import text
+from pytest_vmapguard.report import error_text, text
 
 
 class EndedPhase(NamedTuple):
@@ -49,11 +49,11 @@ def complete(report: pytest.TestReport, call: pytest.CallInfo[None], ended: Ende
 
 
 def explain_error(report: pytest.TestReport, error: BaseException) -> None:
-    if report.failed and (explanation := refusals.explain(error)):
-        lines = [text.wrapped("cause", explanation.cause, ""), text.wrapped("remedy", explanation.remedy, "")]
-        if explanation.is_refusal:
+    if report.failed and (found := recognize(error)):
+        lines = [error_text.explanation(found)]
+        if found.cause and found.cause.is_refusal:
             lines.append('To expect this for now:\n  @pytest.mark.vmap_unsupported("...")')
-        _add_section(report, "vmapguard: why vmap raised", "\n".join(lines))
+        _add_section(report, error_text.TITLE, "\n".join(lines))
 
 
 def _add_section(report: pytest.TestReport, title: str, content: str) -> None:

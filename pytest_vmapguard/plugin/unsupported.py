@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import pytest
 
+from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.common.wording import printable
-from pytest_vmapguard.dispatch import refusals
 from pytest_vmapguard.errors import InputError
 from pytest_vmapguard.plugin.markers import unsupported_reason
 
@@ -38,11 +38,11 @@ class UnsupportedMarker:
             reason = unsupported_reason(item)
         if reason is None or call.when == "teardown":
             return report
-        explanation = refusals.explain(call.excinfo.value) if call.excinfo else None
+        found = recognize(call.excinfo.value) if call.excinfo else None
         # A report made during the call is a subtest's: some of those may pass.
         test_passed = report.passed and call.when == "call" and not self._in_call
-        if explanation and explanation.is_refusal:
-            item.stash[_REFUSED] = f"{_VERDICT}: {reason} ({explanation.cause.partition(':')[0]})"
+        if found and found.cause and found.cause.is_refusal:
+            item.stash[_REFUSED] = f"{_VERDICT}: {reason} ({found.cause.brief})"
         elif not test_passed:
             return report
         if _REFUSED in item.stash:

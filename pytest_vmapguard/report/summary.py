@@ -80,6 +80,7 @@ def lines(hotspots: Sequence[Hotspot], *, measure: bool = False) -> Iterator[str
         if (fallback.op, fallback.legacy) not in advised:
             advised.add((fallback.op, fallback.legacy))
             yield from text.wrapped("remedy", text.remedy(fallback), indent).splitlines()
+            yield from text.definition_lines(fallback.op, indent)
 
 
 def annotation(hotspot: Hotspot, level: Literal["error", "warning"]) -> str:

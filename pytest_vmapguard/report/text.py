@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -29,7 +30,11 @@ def direction(fallback: Fallback) -> str:
 
 
 def remedy(fallback: Fallback) -> str:
-    return catalog.remedy(fallback.op, legacy=fallback.legacy)
+    # Autograd names the node of `index_select` IndexSelectBackward0.
+    written = (
+        fallback.node and re.sub(r"(?<!^)(?=[A-Z])", "_", fallback.node.partition("Backward")[0]).lower()
+    )
+    return catalog.remedy(fallback.op, legacy=fallback.legacy, derivative_of=written)
 
 
 def is_in_a_rule(fallback: Fallback) -> bool:
@@ -131,17 +136,37 @@ def _trace_row(kernel: Kernel) -> str:
 def _lines(fallback: Fallback) -> Iterator[str]:
     yield headline(fallback)
     user = Location(fallback.file, fallback.line or 0, fallback.function or "?") if fallback.file else None
-    yield from _source("at", user) if user else [f"  at {place(None, None)}"]
-    if fallback.inside:
-        yield f"  inside {_location(fallback.inside)}"
-    if fallback.node:
-        hint = "" if fallback.forward_located else " (--vmapguard-trace finds its forward line)"
-        yield f"  in the backward pass, at {fallback.node}{hint}"
-    if fallback.vmap_call == user and user:
-        yield "  vmap call: the same line"
-    elif fallback.vmap_call:
-        yield from _source("vmap call:", fallback.vmap_call)
+    yield from site_lines(user, fallback.inside, fallback.vmap_call, _node_line(fallback))
     yield wrapped("remedy", remedy(fallback))
+    yield from definition_lines(fallback.op)
+
+
+def _node_line(fallback: Fallback) -> str | None:
+    hint = "" if fallback.forward_located else " (--vmapguard-trace finds its forward line)"
+    return fallback.node and f"  in the backward pass, at {fallback.node}{hint}"
+
+
+def site_lines(
+    user: Location | None, inside: Location | None, vmap_call: Location | None, note: str | None = None
+) -> Iterator[str]:
+    yield from _source("at", user) if user else [f"  at {place(None, None)}"]
+    if inside:
+        yield from _source("inside", inside)
+    if note:
+        yield note
+    if vmap_call == user and user:
+        yield "  vmap call: the same line"
+    elif vmap_call:
+        yield from _source("vmap call:", vmap_call)
+
+
+def definition_lines(op: str, indent: str = "  ") -> Iterator[str]:
+    """Where a custom op is defined, if this process has loaded it. That is where its rule belongs."""
+    if not op.startswith("aten::") and "torch" in sys.modules:
+        from pytest_vmapguard.monitor.callsite import definition_of
+
+        if found := definition_of(op):
+            yield f"{indent}{op} is defined at {place(found.file, found.line)}"
 
 
 def _location(location: Location) -> str:

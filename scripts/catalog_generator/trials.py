@@ -10,11 +10,11 @@ from torch._vmap_internals import _vmap as legacy_vmap
 from torch.func import grad, jvp, vjp, vmap
 from torch.utils._pytree import tree_map_only
 
-from catalog_generator import messages
 from catalog_generator.listener import Listener, listening
 from catalog_generator.samples import BUFFERS, CALL, Operands, Sample, Slot, tensors_in, unpack
 from pytest_vmapguard.catalog.calls import Call
 from pytest_vmapguard.catalog.outcomes import Cause, Stack
+from pytest_vmapguard.catalog.recognizing import kind_of, named_op
 from pytest_vmapguard.catalog.spellings import Effect
 
 BATCH = 2
@@ -168,11 +168,11 @@ class _Run:
         self.found.update(Effect(None, op, backward) for op in self.listener.take())
 
     def _record_error(self, message: str) -> Record | None:
-        cause = messages.cause_of(message)
+        cause = kind_of(message)
         if cause is None:
             return Record(frozenset(self.found), finished=False) if self.backward else None
-        named = messages.OP.search(message) if cause is Cause.NO_RULE else None
-        return Record(frozenset({Effect(cause, named[0] if named else None, self.backward)}))
+        named = named_op(message) if cause is Cause.NO_RULE and "aten::" in message else None
+        return Record(frozenset({Effect(cause, named, self.backward)}))
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:

@@ -32,7 +32,7 @@ def op(capsys, tmp_path, monkeypatch):
         ("aten::add.out", "vmap raises: out= is not supported"),
         ("_thnn_fused_gru_cell", "cuda-only"),
         ("histc", "torch.histc (torch 2.13) vmap falls back in aten::histc"),
-        ("F.one_hot", "vmap raises (the result's shape depends on the data) if num_classes is negative"),
+        ("F.one_hot", "vmap raises (a data-dependent shape) if num_classes is negative"),
         ("torch.Tensor.unfold", "jacrev the derivative falls back in aten::unfold_backward"),
         ("Tensor.lerp_", 'repair("aten::lerp_")'),
         ("nn.GRU", "raises in aten::gru.input (no rule and no fallback)"),

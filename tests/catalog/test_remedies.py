@@ -103,7 +103,10 @@ def test_a_replacement_is_batched_and_equals_the_original(replacement, samples):
 
 @pytest.mark.parametrize("replacement", REPLACEMENTS, ids=lambda replacement: replacement.ops.split()[0])
 def test_a_replacement_is_for_ops_that_some_torch_cannot_batch(replacement):
-    for name in replacement.ops.split():
+    for name in set(replacement.ops.split()) - {
+        "index_select",
+        "index_select_backward",
+    }:  # It calls index_add.
         versions = map(catalog.load, data_files.read(data_files.OPS).versions)
         ops = [
             op
@@ -147,7 +150,7 @@ def test_the_remedies_for_attention_work(fused_layer):
         ("aten::histc.default", ["scatter_add", 'repair("aten::histc")']),
         ("aten::_scaled_dot_product_efficient_attention_backward", ["sdpa_kernel(SDPBackend.MATH)"]),
         ("aten::_transformer_encoder_layer_fwd", ["set_fastpath_enabled(False)"]),
-        ("aten::gru.input", ["loop over time"]),
+        ("aten::gru.input", ["`hx`"]),
         ("aten::nonzero", ["torch.where"]),
         ("aten::add.out", ["`out=`"]),
         ("aten::from_a_later_torch", ["outside vmap"]),

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, vmap
 
-from pytest_vmapguard.dispatch.refusals import explain
+from pytest_vmapguard.catalog.recognizing import recognize
 from tests.guard.samples import X
 
 
@@ -48,8 +48,8 @@ def mapped(function, **options):
         ("BatchNorm", mapped(lambda x: nn.BatchNorm1d(6)(x.expand(2, 6)))),
         ("has escaped", escape),
         ("empty batch", lambda: vmap(torch.histc)(X[:0])),
-        ("writes to an argument", mapped(lambda x: torch.exp(x, out=x.clone()))),
-        ("neither a rule nor a loop", mapped(lambda x: x.equal(x))),
+        ("out= is not supported", mapped(lambda x: torch.exp(x, out=x.clone()))),
+        ("no rule and no fallback", mapped(lambda x: x.equal(x))),
         ("not a tensor", mapped(lambda x: 3)),
         ("do not fit the call", mapped(torch.sin, in_dims=(0, 0))),
     ],
@@ -57,7 +57,7 @@ def mapped(function, **options):
 def test_real_error_is_explained(cause, program):
     with pytest.raises((RuntimeError, ValueError)) as error:
         program()
-    assert cause in explain(error.value).cause
+    assert cause in recognize(error.value).cause.why
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,11 @@ def test_real_error_is_explained(cause, program):
         mapped(lambda x: x.clone().add_(X[:2].T)),
     ],
 )
-def test_other_errors_are_left_alone(program):
+def test_other_errors_get_no_cause(program):
     with pytest.raises(RuntimeError) as error:
         program()
-    assert explain(error.value) is None
+    found = recognize(error.value)
+    assert found is None or found.cause is None
 
 
 BRANCH = "def branch(): vmap(lambda row: row if row.sum() > 0 else -row)(X)\n"
@@ -84,6 +85,8 @@ def test_failing_test_gets_the_explanation(suite):
             "E*RuntimeError: vmap: It looks like*",
             "*vmapguard: why vmap raised*",
             "cause: data-dependent control flow*",
+            "  at test_it.py:* in <lambda>",
+            "  shapes of one sample: [[]6[]]",
             "remedy: *torch.where*",
         ]
     )

@@ -1,5 +1,6 @@
 """The comparisons of `check_vmap`: values, then three kinds of batched gradient."""
 
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +16,11 @@ from pytest_vmapguard.audit.mappings import Mapping, VmapLevel, extremes, usual_
 from pytest_vmapguard.audit.sample_call import Results, Run, Tensors, is_inexact
 from pytest_vmapguard.audit.subject import Subject
 from pytest_vmapguard.audit.trial import Attempt, Trial, describe, in_dims_of
-from pytest_vmapguard.catalog import remedy
+from pytest_vmapguard.catalog.causes import BY_NAME
+from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.report import text
 
-_RAISES_REMEDY = (
-    "Compute the result from the arguments alone, with tensor ops: no branch on a value, "
-    "no Python or numpy numbers drawn or taken from tensors, no write into a tensor that is not mapped."
-)
 _DIFFERS_REMEDY = (
     "Keep no state between calls, and draw no Python or numpy random numbers. Or the fault is in the vmap "
     f"rule of a custom op or an autograd.Function. {RULE_REMEDY}"
@@ -31,14 +29,9 @@ _GRADIENT_REMEDY = (
     "Write each custom backward with tensor ops that vmap can batch, and keep the vmap rules "
     "differentiable. If the function is never differentiated, pass gradients=False."
 )
-_REMEDY_BY_TORCHS_WORDS = {
-    "randomness error mode": 'Pass randomness="different" or "same", here and to vmap. '
-    "For dropout, you can also put the module in eval mode.",
-    "Batch norm": "Put the module in eval mode, or call torch.func.replace_all_batch_norm_modules_ on it.",
-    "staticmethod": "Give the autograd.Function a setup_context, and either generate_vmap_rule = True "
-    "or a vmap staticmethod.",
-    "dynamic shape": "Keep the shapes fixed: use torch.where instead of indexing with a mask. "
-    "If all samples have the same mask, name it in shared=.",
+_NOTES = {
+    "randomness": " Pass the same `randomness=` to check_vmap.",
+    "dynamic-shape": " If all samples have the same mask, name it in `shared=`.",
 }
 
 
@@ -162,20 +155,21 @@ class FunctionCheck:
         line = f"reproduce: check_vmap({self.spelled}, in_dims={in_dims_of(mapping, self.subject.call)})"
         loops = [each for each in attempt.fallbacks if not any(rule.covers(each) for rule in self.allowed)]
         if attempt.problem:
-            yield Finding(check, f"{where}:\n{attempt.problem}\n{line}", _remedy(check, attempt.error))
+            yield Finding(check, f"{where}:\n{attempt.problem}\n{line}", _remedy(check, attempt))
         elif loops:
             listed = "\n".join(
                 f"{text.headline(each)} at {text.place(each.file, each.line)}" for each in loops
             )
             message = f"{where}:\nvmap falls back to a loop in {listed}\n{line}"
-            yield Finding("batching-rule", message, remedy(loops[0].op, legacy=loops[0].legacy))
+            yield Finding("batching-rule", message, text.remedy(loops[0]))
 
 
-def _remedy(check: str, error: Exception | None) -> str:
+def _remedy(check: str, attempt: Attempt) -> str:
+    found = recognize(attempt.error) if attempt.error else None
+    if found and found.cause:
+        return found.remedy + _NOTES.get(found.cause.name, "")
+    if {"float32", "float16"} <= set(re.findall(r"float\d+(?=\[)", attempt.difference or "")):
+        return BY_NAME["autocast"].remedy
     if check == "gradient":
         return _GRADIENT_REMEDY
-    if error is None:
-        return _DIFFERS_REMEDY
-    return next(
-        (how for words, how in _REMEDY_BY_TORCHS_WORDS.items() if words in str(error)), _RAISES_REMEDY
-    )
+    return _DIFFERS_REMEDY if attempt.error is None else BY_NAME["no-rule"].remedy

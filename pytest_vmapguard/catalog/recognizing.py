@@ -1,0 +1,111 @@
+"""Finding the row of the table of causes that an error belongs to."""
+
+import linecache
+import re
+from collections.abc import Iterator
+from traceback import walk_tb
+from types import FrameType
+from typing import NamedTuple
+
+from pytest_vmapguard.catalog.causes import BY_NAME, CAUSES, KnownCause
+from pytest_vmapguard.catalog.outcomes import Cause
+from pytest_vmapguard.catalog.remedies import remedy
+
+VMAP_MODULES = ("torch._functorch.vmap", "torch._vmap_internals")
+_OP = re.compile(r"\b\w+::\w+(?:\.\w+)?|(?<=vmap over )torch\.\w+")
+
+
+class Recognized(NamedTuple):
+    error: BaseException
+    """The error itself, or the one that it was raised from."""
+    cause: KnownCause | None
+    """None for an error that passed through vmap, and is not in the table."""
+
+    @property
+    def op(self) -> str | None:
+        """The op that lacks something, if the cause is of that kind."""
+        if self.cause is BY_NAME["custom-op-autograd"]:
+            calls = [frame for frame, _ in _frames(self.error) if _module(frame) == "torch._library.autograd"]
+            return next((each.f_locals["op"].name() for each in calls if "op" in each.f_locals), None)
+        return named_op(str(self.error)) if self.cause is BY_NAME["no-rule"] else None
+
+    @property
+    def remedy(self) -> str:
+        if self.cause is None:
+            return (
+                "Call the function on one sample, without vmap. If it raises there too, the fault is its "
+                "own. If not, run that step outside vmap, on the whole batch or in a loop."
+            )
+        if self.cause.kind is Cause.NO_RULE and self.op:
+            return remedy(self.op, legacy=VMAP_MODULES[1] in _modules(self.error))
+        return self.cause.remedy
+
+
+def recognize(error: BaseException) -> Recognized | None:
+    """What the error means, or None if it has nothing to do with vmap."""
+    members = getattr(error, "exceptions", None)
+    if isinstance(members, tuple):
+        # Hypothesis groups the different errors that it finds. One of another kind makes the whole so.
+        found = [recognize(member) for member in members]
+        return found[0] if all(each and each.cause for each in found) else None
+    links = [link for link in _chain(error) if isinstance(link, Exception)]
+    known = (Recognized(link, cause) for link in links for cause in CAUSES if _fits(cause, link))
+    return next(known, None) or next((Recognized(link, None) for link in links if _met_vmap(link)), None)
+
+
+def kind_of(message: str) -> Cause | None:
+    """As which cause the catalog stores an error. Where torch names an op without a rule, it stores that."""
+    if _has_wording(BY_NAME["no-rule"], message):
+        return Cause.NO_RULE
+    return next((cause.kind for cause in CAUSES if cause.kind and _has_wording(cause, message)), None)
+
+
+def named_op(message: str) -> str | None:
+    found = _OP.search(message)
+    return found[0] if found else None
+
+
+def _has_wording(cause: KnownCause, text: str) -> bool:
+    return any(re.search(wording, text) for wording in cause.wordings)
+
+
+def _fits(cause: KnownCause, error: Exception) -> bool:
+    # A test's own assertion may quote any message.
+    if isinstance(error, AssertionError) and not cause.passes:
+        return False
+    frames = [_described(frame, line) for frame, line in _frames(error)]
+    is_pythons = isinstance(error, IndexError | ValueError)  # These say too little without their line.
+    return (
+        _has_wording(cause, "\n".join([str(error), *frames[-1:]]) if is_pythons else str(error))
+        and (cause.is_only_vmaps or _met_vmap(error))
+        and (not cause.passes or any(re.search(cause.passes, frame) for frame in frames))
+    )
+
+
+def _described(frame: FrameType, line: int) -> str:
+    code = frame.f_code
+    return f"{_module(frame)}.{code.co_name}: {linecache.getline(code.co_filename, line).strip()}"
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def _frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    return walk_tb(error.__traceback__)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _modules(error: BaseException) -> set[str]:
+    return {_module(frame) for frame, _ in _frames(error)}
+
+
+def _met_vmap(error: BaseException) -> bool:
+    return not _modules(error).isdisjoint(VMAP_MODULES)
