@@ -122,8 +122,13 @@ class BatchedCall:
 
     def run_first_sample(self) -> Any:
         """Call the op on one sample, and change nothing."""
-        sample = {name: self[name][0] for name in self.batched}
-        return self.run(**{name: row.clone() if self.writes(name) else row for name, row in sample.items()})
+        sample = {name: each[0] if name in self.batched else each for name, each in self.tensors().items()}
+        for name, tensor in sample.items():
+            if 1 in tensor.shape:  # Some kernels crash on the stride that such a dim happens to have.
+                sample[name] = tensor.clone(memory_format=torch.contiguous_format)
+            elif self.writes(name):
+                sample[name] = tensor.clone()
+        return self.run(**sample)
 
 
 Rule = Callable[[BatchedCall], Any]

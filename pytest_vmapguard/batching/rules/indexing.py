@@ -76,6 +76,7 @@ def _spread(index: Tensor, target: Tensor, dim: int) -> Tensor:
 
 def index_fill(call: BatchedCall) -> Any:
     if call.rank("self") == 0:
+        require(call.shape("index").numel() == 1)
         return index_fill(call.with_batched(self=call.stacked("self")[:, None]))[:, 0]
     target, dim = call.stacked("self"), call.dim("self", call["dim"])
     index = _from_the_start(call.flat("index"), target.shape[dim])

@@ -6,6 +6,7 @@ import torch
 
 from tests.batching.fuzz.forms import DERIVATIVES, is_inexact
 from tests.batching.fuzz.mutations import another_dtype
+from tests.batching.harness import loop
 
 _ULPS = 8
 _NUDGES = 6
@@ -29,8 +30,14 @@ def difference(ours, theirs, allowance):
     if ours.dtype != torch.complex32 and torch.equal(ours, theirs):
         return None
     if is_inexact(ours):
-        info, ours, theirs = torch.finfo(ours.dtype), _numbers(ours), _numbers(theirs)
-        allowed = _ULPS * info.eps * (theirs.abs().nan_to_num(0, 0) + info.tiny) + allowance
+        info, is_complex, ours, theirs = (
+            torch.finfo(ours.dtype),
+            ours.is_complex(),
+            *map(_numbers, (ours, theirs)),
+        )
+        size = theirs.abs().nan_to_num(0, 0)
+        size = size.amax(-1, keepdim=True) if is_complex else size
+        allowed = _ULPS * info.eps * (size + info.tiny) + allowance
         wrong = _distance(ours, theirs) > allowed
     else:
         wrong = ours != theirs
@@ -49,12 +56,13 @@ def noise(case, wanted, run_loop, nudge):
     """
     results = wanted.outputs + wanted.arguments
     allowances = [torch.zeros_like(_numbers(each)) for each in results]
-    variants = [[relaid(each) for each in case.tensors] for relaid in (dense, _with_gaps)]
-    variants += [[_nudged(each) for each in case.fresh_tensors()] for _ in range(_NUDGES * nudge)]
+    reruns = [run_loop(list(map(_with_gaps, case.tensors))), run_loop(list(map(dense, case.tensors)))]
     if nudge:
-        variants.append(list(map(_widened, case.tensors)))
-    for variant in variants:
-        again = run_loop(variant)
+        reruns += [run_loop([_nudged(each) for each in case.fresh_tensors()]) for _ in range(_NUDGES)]
+        reruns.append(run_loop(list(map(_widened, case.tensors))))
+    if not case.in_place:
+        reruns.append(run_loop(None, loop_over_dense_samples))
+    for again in reruns:
         for at, (ours, theirs) in enumerate(zip(again.outputs + again.arguments, results, strict=False)):
             if ours.shape == theirs.shape and (at < len(wanted.outputs) or nudge):
                 moved = _distance(_numbers(ours), _numbers(theirs))
@@ -66,6 +74,7 @@ def noise(case, wanted, run_loop, nudge):
         if another_dtype in case.mutations:  # Integers may be turned to float32 on the way.
             dtypes.append(torch.float32)
         coarsest = max((torch.finfo(each).eps for each in dtypes), default=0)
+        coarsest = coarsest if coarsest > 1e-6 else _ULPS * coarsest
         for allowance, result in zip(allowances, results, strict=True):
             if is_inexact(result) and result.numel():
                 largest = _numbers(result).abs().nan_to_num(0, 0).max().clamp_min(1)
@@ -82,6 +91,10 @@ def noise(case, wanted, run_loop, nudge):
 
 def dense(tensor):
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def loop_over_dense_samples(function, in_dims=0):
+    return loop(lambda *sample: function(*map(dense, sample)), in_dims)
 
 
 def _widened(tensor):

@@ -6,7 +6,7 @@ import torch
 
 from pytest_vmapguard.batching import pieces
 from tests.batching.fuzz.calls import POINTWISE
-from tests.batching.fuzz.compare import dense, difference, noise
+from tests.batching.fuzz.compare import difference, loop_over_dense_samples, noise
 from tests.batching.fuzz.forms import DERIVATIVES
 from tests.batching.fuzz.memory import peak_of
 from tests.batching.harness import loop
@@ -62,13 +62,13 @@ def judge(case, repairs):
         got = Run(case, torch.vmap)
     if wanted.error and not got.error and not case.in_place:
         # Some of torch's derivatives fail on strides that are none of the caller's business.
-        wanted = Run(case, _loop_over_dense_samples)
+        wanted = Run(case, loop_over_dense_samples)
         wanted.arguments = got.arguments
     problems, allowances = got.differences(wanted), None
     if problems and not (got.error or wanted.error):
         # The kernels of pointwise ops round no sums, so only their derivatives get this allowed_by.
         is_exact = case.name in POINTWISE - {"aten::gelu_"} and len(got.outputs) == 1
-        allowances = noise(case, wanted, lambda tensors: Run(case, loop, tensors), nudge=not is_exact)
+        allowances = noise(case, wanted, lambda tensors, by=loop: Run(case, by, tensors), nudge=not is_exact)
         problems = got.differences(wanted, allowances)
     allowed = MEMORY_FACTOR * wanted.bytes + _MEMORY_SLACK
     if not problems and (got.error or got.peak <= wanted.peak + allowed):
@@ -87,10 +87,6 @@ def judge(case, repairs):
         allowed += 3 * unrepaired.peak
     verdict = MEMORY if got.peak > unrepaired.peak + allowed else TORCHS
     return verdict, f"{got.peak} bytes, the loop {wanted.peak}, inputs and outputs {wanted.bytes}"
-
-
-def _loop_over_dense_samples(function, in_dims=0):
-    return loop(lambda *sample: function(*map(dense, sample)), in_dims)
 
 
 def _judge_empty(case, repairs):
