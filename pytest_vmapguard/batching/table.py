@@ -154,7 +154,7 @@ _add("lu_solve", linalg.solve(*_LU_SOLVE), cost=linalg.solve_cost(*_LU_SOLVE))
 _add("ormqr", linalg.ormqr, cost=linalg.solve_cost("self", "input2", "input3"))
 _add("renorm", linalg.renorm)
 _add("renorm_", as_plain(linalg.renorm), needs="renorm")
-_add("_trilinear", linalg.trilinear, cost=copies_all_but("i2"))
+_add("_trilinear", linalg.trilinear, cost=linalg.trilinear_cost)
 
 _add("_ctc_loss.,Tensor", losses.ctc)
 _add("_ctc_loss_backward.,Tensor", chunked(losses.ctc_backward))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.batching.call import BatchedCall, require
-from pytest_vmapguard.dispatch.batch_rules import all_true
+from pytest_vmapguard.dispatch.batch_rules import all_true, is_differentiated
 
 _MAX = 2
 
@@ -57,6 +57,8 @@ def forward(call: BatchedCall) -> tuple[Tensor, ...]:
         require(-rows <= call["padding_idx"] < rows)
         call = call.replaced(padding_idx=call["padding_idx"] % rows)
     own_tables = "weight" in call.batched
+    # The gradient of a shared table would be one long sum in half precision, which loses its later terms.
+    require(own_tables or call["weight"].itemsize >= 4 or not is_differentiated({"weight": call["weight"]}))
     output, offset2bag, bag_size, max_indices = call.run(
         weight=call.folded("weight") if own_tables else call["weight"],
         indices=_joined_rows(call, rows) if own_tables else _dense(call, "indices"),

@@ -1,5 +1,6 @@
 """Matrix products and factorizations."""
 
+import math
 from typing import Any
 
 import torch
@@ -77,6 +78,19 @@ def trilinear(call: BatchedCall) -> Any:
         if f"i{factor}" not in call.batched:
             changes[f"expand{factor}"].insert(0, 0)
     return call.run(**changes)
+
+
+def trilinear_cost(call: BatchedCall) -> int:
+    """For each step along `unroll_dim`, the kernel multiplies two factors and keeps what the third needs."""
+    total = call.rank("i1") + len(call["expand1"])
+    dims = {name: {dim % total for dim in call[name]} for name in ("expand1", "expand2", "expand3", "sumdim")}
+    lengths: dict[int, int] = {}
+    for factor in "12":
+        own = sorted(set(range(total)) - dims[f"expand{factor}"])
+        lengths.update(zip(own, call.shape(f"i{factor}"), strict=True))
+    gone = (dims["sumdim"] & dims["expand3"]) | {call["unroll_dim"]}
+    product = math.prod(length for dim, length in lengths.items() if dim not in gone)
+    return copies_all_but("i2")(call) + 2 * product * int(call["i1"].itemsize)
 
 
 def solve(factors: str, pivots: str, right: str) -> Rule:
