@@ -11,8 +11,8 @@ from pytest_vmapguard.errors import BlindGuardError, InputError
 
 # Each module has `main(argv) -> int`, and is imported only when it runs: most need no torch.
 COMMANDS = {
-    "lint": ("vmapguard_lint.cli", "find vmap faults in source files, without running them"),
-    "rule": ("vmapguard_lint.rule_command", "explain a rule of the linter"),
+    "lint": ("vmapguard_lint.cli.lint_command", "find vmap faults in source files, without running them"),
+    "rule": ("vmapguard_lint.cli.rule_command", "explain a rule of the linter"),
     "op": ("pytest_vmapguard.catalog.command", "say what vmap does with an op, and the remedy"),
     "audit": ("pytest_vmapguard.audit.command", "list the ops that a module registers: rule, tag, mutation"),
     "run": ("pytest_vmapguard.run_command", "run a script or module under the guard"),

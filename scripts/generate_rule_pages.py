@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from vmapguard_lint.registry import load_registry
-from vmapguard_lint.rule_pages import index, page
+from vmapguard_lint.driver.registry import load_registry
+from vmapguard_lint.output.rule_pages import index, page
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -1,16 +1,194 @@
-"""What the analyses of custom ops and of imports saw. The events of batched values are in `flow.events`."""
+"""What the analyses saw. Rules read these and nothing else."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from vmapguard_lint.flow.events import Event
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     import libcst as cst
 
-    from vmapguard_lint.project.scopes import Application, Scope
+    from vmapguard_lint.project import Module
+    from vmapguard_lint.project.code_scopes import Application, CodeScope
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A node in a file."""
+
+    module: Module
+    node: cst.CSTNode
+
+
+@dataclass(frozen=True)
+class Step:
+    """A place on the way to an event, and what happens there: "vmap maps `loss`"."""
+
+    spot: Spot
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    spot: Spot
+    chain: tuple[Step, ...] = ()
+    """From the outermost transform through each call to the function that holds `spot`."""
+    origin: Step | None = None
+    """Where the batched value came from."""
+    definitions: tuple[Step, ...] = ()
+    """Of the op or class that is to blame, where that is what must change."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TruthTest(Event):
+    """Python asks whether a batched value is true."""
+
+    construct: str
+    statement: cst.If | None = None
+    """The `if` or `elif` whose test holds the value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostRead(Event):
+    """The numbers in a batched tensor are read into Python."""
+
+    reader: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicShape(Event):
+    """The shape of a result depends on the numbers in a batched tensor."""
+
+    operation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnbatchedWrite(Event):
+    """A value is written into a tensor that lacks one of its batch dimensions."""
+
+    operation: str
+    factory: Spot | None = None
+    """The call, such as `torch.zeros(...)`, that made the target inside the mapped function."""
+    batched_name: str | None = None
+    """A variable that, at `factory`, holds a tensor with every batch dimension of the value."""
+    candidates: tuple[tuple[str, bool], ...] = ()
+    """Every such variable, and whether it may as well hold a dict or a tuple of such tensors."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutArgument(Event):
+    """A torch function gets batched values and `out=`."""
+
+    operation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomDraw(Event):
+    """torch draws random numbers in a way that a transform's `randomness=` forbids."""
+
+    operation: str
+    transform: str
+    randomness: str | None
+    """None under the legacy vmap, which has no such setting."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutogradCall(Event):
+    """A part of `torch.autograd` that does not work inside a transform."""
+
+    feature: Literal[
+        "backward", "requires_grad", "data", "checkpoint", "functional", "numpy", "state", "other"
+    ]
+    operation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DimsMismatch(Event):
+    """`in_dims` does not fit the arguments, or `out_dims` the result."""
+
+    option: Literal["in_dims", "out_dims"]
+    problem: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonTensorResult(Event):
+    """A mapped function returns something that vmap cannot stack."""
+
+    described: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnmappableModule(Event):
+    """A layer of `torch.nn`, or its functional form, raises on batched input."""
+
+    spelling: str
+    updates_statistics: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Escape(Event):
+    """A batched value is stored where it outlives its vmap, and is used after that."""
+
+    place: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SilentDifference(Event):
+    """vmap runs this without complaint, and gives another result than a loop would."""
+
+    kind: Literal["random", "autograd flag"]
+    operation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpProblem(Event):
+    """The catalog knows of trouble with this call. `spot.node` is the call or the operator."""
+
+    spelling: str
+    """As in `torch.histc`, `torch.Tensor.clamp_` or `torch.nn.GRUCell`."""
+    problem: Literal["fallback", "backward fallback", "unsupported"]
+    op: str | None = None
+    legacy: bool = False
+
+    @property
+    def subject(self) -> str:
+        """The spelling, and the op if that has another name."""
+        last = self.spelling.rpartition(".")[2]
+        is_same = self.op is None or self.op.partition(".")[0] == f"aten::{last}"
+        return f"`{self.spelling}`" if is_same else f"`{self.spelling}` (`{self.op}`)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomOpCall(Event):
+    """A custom op of the project that has no batching rule gets a batched value."""
+
+    op: str
+    can_loop: bool
+    """Whether torch can fall back to a loop. Otherwise the call raises."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionApply(Event):
+    """An `autograd.Function` is applied under a transform that it was not written for."""
+
+    name: str
+    lacks: Literal["setup_context", "vmap"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place where a transform is applied, and whether the function under it could be followed."""
+
+    spot: Spot
+    entry: str
+    analysed: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Analysis:
+    events: tuple[Event, ...]
+    sites: tuple[Site, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,5 +230,5 @@ class OldVmap(Event):
     """Code imports or uses `functorch.vmap` or `torch._vmap_internals.vmap`."""
 
     spelling: str
-    scope: Scope
+    scope: CodeScope
     statement: cst.ImportFrom | None = None

@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from vmapguard_lint.project.spans import Edit
+
 if TYPE_CHECKING:
     from pytest_vmapguard.catalog import Catalog
     from vmapguard_lint.project import Project
@@ -37,6 +39,15 @@ class Report:
 
     message: str
     help: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Edits to the finding's file, which are applied together or not at all."""
+
+    title: str
+    edits: tuple[Edit, ...]
+    is_safe: bool = False
 
 
 @dataclass

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from tests.lint.fixable_programs import KINDS, program
-from vmapguard_lint.fixes import inplace
 
 SEEDS = range(int(os.environ.get("VMAPGUARD_FIX_SEEDS", "1")))
 COUNTS = {"VG201": 120, "VG101": 40, "VG104": 25}

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from vmapguard_lint.ops.index import op_index
-from vmapguard_lint.ops.schemas import parse_schema
+from vmapguard_lint.custom_ops.index import op_index
+from vmapguard_lint.custom_ops.schemas import parse_schema
 from vmapguard_lint.project import Project
 
 OPS = """

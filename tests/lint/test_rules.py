@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.lint.workspace import BRANCH, OLD_IMPORT
-from vmapguard_lint.registry import load_registry
-from vmapguard_lint.rule_pages import index, page
+from vmapguard_lint.driver.registry import load_registry
+from vmapguard_lint.output.rule_pages import index, page
 
 RULES = load_registry().rules
 EXAMPLES = [

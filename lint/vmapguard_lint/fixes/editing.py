@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.findings import Edit
-from vmapguard_lint.flow.events import Event
+from vmapguard_lint.events import Event
 from vmapguard_lint.project import Module
+from vmapguard_lint.project.code_scopes import CodeScope
 from vmapguard_lint.project.names import Names
-from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.project.spans import Edit
 from vmapguard_lint.project.syntax import statements_of
 
 _TIGHT = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.BaseNumber)
@@ -23,7 +23,7 @@ class Surroundings:
     """All that the analysis saw."""
 
 
-def torch_name(scope: Scope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ...]] | None:
+def torch_name(scope: CodeScope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ...]] | None:
     """How `user` can say `torch`, and the import to add for that, if any. None if the name is taken."""
     module = scope.module
     statements = statements_of(module.tree.body)

@@ -11,11 +11,11 @@ from functools import cached_property
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog, Cause, Result, Spelling, Stack
-from vmapguard_lint.flow.library.registry import listed
+from vmapguard_lint.flow.models.declaring import listed
 from vmapguard_lint.flow.python.operators import BINARY
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.names import Names, Value
-from vmapguard_lint.project.scopes import Application, Scope, passed
+from vmapguard_lint.project.code_scopes import Application, CodeScope, passed
+from vmapguard_lint.project.names import Bound, Names
 from vmapguard_lint.project.syntax import parents, walk
 
 # A composite op may hand back its input, as `contiguous` does, and no schema says so. These never do.
@@ -60,11 +60,11 @@ def is_plain_index(node: cst.Subscript) -> bool:
 class Evidence:
     """About the code of one scope."""
 
-    def __init__(self, scope: Scope, catalog: Catalog) -> None:
+    def __init__(self, scope: CodeScope, catalog: Catalog) -> None:
         self.scope, self.catalog = scope, catalog
         self.module: Module = scope.module
 
-    def about(self, scope: Scope) -> "Evidence":
+    def about(self, scope: CodeScope) -> "Evidence":
         return self if scope is self.scope else Evidence(scope, self.catalog)
 
     @cached_property
@@ -283,7 +283,7 @@ class Evidence:
 
     def _may_be_true(self, node: cst.BaseExpression) -> bool:
         value = Names().meaning(self.scope, node)
-        return not (isinstance(value, Value) and isinstance(value.node, cst.Float | cst.Tuple))
+        return not (isinstance(value, Bound) and isinstance(value.node, cst.Float | cst.Tuple))
 
     def annotation(self, name: str) -> str:
         given = (p.annotation for p in self.scope.parameters if p.name.value == name and not p.star)
@@ -302,7 +302,7 @@ class Evidence:
         return [node for scope in self.module.scope.with_inner() for node in scope.nodes]
 
     @cached_property
-    def _classes(self) -> list[Scope]:
+    def _classes(self) -> list[CodeScope]:
         return [scope for scope in self.module.scope.with_inner() if isinstance(scope.node, cst.ClassDef)]
 
     @cached_property

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vmapguard_lint.findings import Fix
-from vmapguard_lint.fixes import factories, imports, inplace, tags, where
+from vmapguard_lint.events import Event
+from vmapguard_lint.fixes import add_tag, batched_factory, plain_op, torch_vmap, where
 from vmapguard_lint.fixes.editing import Surroundings
-from vmapguard_lint.flow.events import Event
+from vmapguard_lint.rule import Fix
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,22 @@ FIXERS = {
         "the gradient through a branch that is not taken.",
     ),
     "VG104": Fixer(
-        factories.use_batched_factory,
+        batched_factory.use_batched_factory,
         "turns `torch.zeros`, `ones`, `empty` and `full`, and their `_like` forms, into `new_zeros` and so "
         "on of a batched tensor. The dtype stays; the device becomes that tensor's.",
     ),
     "VG201": Fixer(
-        inplace.use_plain_op,
+        plain_op.use_plain_op,
         "replaces an in-place op by its plain form, if the catalog rules out a fallback for that call. A "
         "variable is rebound only if its tensor is new and nothing else can see it. Otherwise the result is "
         "copied back, which keeps aliases, the dtype and the gradient. Both take more memory.",
     ),
     "VG301": Fixer(
-        tags.add_pointwise_tag,
+        add_tag.add_pointwise_tag,
         "adds the tag. The linter does not see kernels that are written in C++, so check those first.",
     ),
     "VG401": Fixer(
-        imports.use_torch_vmap,
+        torch_vmap.use_torch_vmap,
         "imports or calls `torch.vmap` instead. The legacy vmap stays in a file that has code which only it "
         "can run, such as an `autograd.Function` or `backward`.",
         is_safe=True,

@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import libcst as cst
 
-from vmapguard_lint.findings import Fix
-from vmapguard_lint.fixes.branches import Term, Terms, may_choose
+from vmapguard_lint.events import Event, TruthTest
 from vmapguard_lint.fixes.editing import Surroundings, indent_of, operand, torch_name
 from vmapguard_lint.fixes.evidence import Evidence
-from vmapguard_lint.flow.events import Event, TruthTest
+from vmapguard_lint.fixes.safe_branches import Term, Terms, may_choose
 from vmapguard_lint.project import Module, lexing
-from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.project.code_scopes import CodeScope
 from vmapguard_lint.project.syntax import statements_of, walk
+from vmapguard_lint.rule import Fix
 
 _WIDTH = 88
 _BOOLEAN_CALLS = ("any", "all", "isnan", "isinf", "isfinite", "bool")
@@ -62,7 +62,7 @@ def _branch_of(event: Event) -> cst.If | None:
     return next((branch for branch in branches if branch.test is node), None)
 
 
-def _chain(first: cst.If, scope: Scope) -> _Chain | None:
+def _chain(first: cst.If, scope: CodeScope) -> _Chain | None:
     """It may go on with `elif`, with `else` or with the statement that follows."""
     branches = []
     rest: Sequence[cst.CSTNode] = [first, *_statements_after(first, scope)]
@@ -79,7 +79,7 @@ def _chain(first: cst.If, scope: Scope) -> _Chain | None:
     return _Chain(branches, rest[0]) if len(rest) == 1 and isinstance(rest[0], cst.Return) else None
 
 
-def _statements_after(statement: cst.If, scope: Scope) -> list[cst.CSTNode]:
+def _statements_after(statement: cst.If, scope: CodeScope) -> list[cst.CSTNode]:
     """Those that only this `if` leads to: after an `elif`, the earlier branches must all return."""
     for node in scope.nodes:
         if isinstance(node, cst.If) and node.orelse is statement:

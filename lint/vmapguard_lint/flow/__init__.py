@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from vmapguard_lint.flow.events import Analysis
+from vmapguard_lint.events import Analysis
+from vmapguard_lint.flow import roots
 
 if TYPE_CHECKING:
     from pytest_vmapguard.catalog import Catalog
@@ -37,18 +38,17 @@ def analyse(
     starts: Iterable[Module],
     catalog: Catalog,
     wrappers: Collection[str] = (),
-    leads: Collection[str] | None = None,
+    trigger_names: Collection[str] | None = None,
 ) -> Analysis:
     """Interpret the modules' own code, and the rest of the project as far as that calls it.
 
     `wrappers` are the dotted names of functions to be taken for vmap. `leads` are the names through which a
     start can reach a transform; without them, any name may.
     """
-    from vmapguard_lint.flow import roots
-    from vmapguard_lint.flow.interpreter import Interpreter
+    from vmapguard_lint.flow.python.evaluator import Evaluator
 
-    interpreter = Interpreter(project, catalog, wrappers)
+    interpreter = Evaluator(project, catalog, wrappers)
     own = {*TRIGGER_WORDS, *(name.rpartition(".")[2] for name in wrappers)}
     for module in starts:
-        roots.explore(interpreter, module, None if leads is None else {*own, *leads})
+        roots.explore(interpreter, module, None if trigger_names is None else {*own, *trigger_names})
     return Analysis(tuple(interpreter.events.values()), tuple(interpreter.sites.values()))

@@ -30,9 +30,9 @@ def items_of(tree: cst.Module) -> list[Item]:
     return list(_items(tree, ()))
 
 
-def widened(items: Sequence[Item], leads: Collection[str]) -> set[str]:
+def widened(items: Sequence[Item], trigger_names: Collection[str]) -> set[str]:
     """The leads, and every name that is bound by an item which mentions one."""
-    known = set(leads)
+    known = set(trigger_names)
     while (
         new := {name for item in items if not known.isdisjoint(item.mentions) for name in item.binds} - known
     ):

@@ -9,24 +9,25 @@ from itertools import islice
 
 import libcst as cst
 
+from vmapguard_lint.events import Spot
 from vmapguard_lint.flow import TRIGGER_WORDS, outline
-from vmapguard_lint.flow.context import OUTSIDE
-from vmapguard_lint.flow.events import Spot
-from vmapguard_lint.flow.library import layers, mapping, unresolved
-from vmapguard_lint.flow.machine import Budget, Frame, Machine, OutOfBudget
-from vmapguard_lint.flow.objects import (
+from vmapguard_lint.flow.core.context import OUTSIDE
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.interpreter import Budget, Frame, Interpreter, OutOfBudget
+from vmapguard_lint.flow.core.objects import (
     Class,
+    Environment,
     External,
     Function,
     Instance,
     Invocation,
     Partial,
-    Scope,
     Transformed,
     Wrapped,
 )
-from vmapguard_lint.flow.python import functions, names
-from vmapguard_lint.flow.values import NUMBER, UNKNOWN, Dict, Seq, Tensor, Unknown, Value
+from vmapguard_lint.flow.core.values import NUMBER, UNKNOWN, Unknown, Value
+from vmapguard_lint.flow.models import layers, mapping, unresolved
+from vmapguard_lint.flow.python import functions, variables
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.syntax import walk
 
@@ -36,67 +37,77 @@ MAX_LEFTOVERS = 400
 _ENTRIES = {f"torch.func.{name}": name for name in ("vmap", "jacrev", "jacfwd", "hessian")}
 
 
-def explore(m: Machine, module: Module, leads: Collection[str] | None) -> None:
+def explore(interp: Interpreter, module: Module, trigger_names: Collection[str] | None) -> None:
     everything = outline.items_of(module.tree)
     direct = outline.widened(everything, TRIGGER_WORDS)
-    known = outline.widened(everything, outline.words(module.tree) if leads is None else leads)
+    known = outline.widened(
+        everything, outline.words(module.tree) if trigger_names is None else trigger_names
+    )
     items = outline.callers_first([item for item in everything if not known.isdisjoint(item.mentions)])
     if not items:
         return
-    _run_root(m, Scope(module, "module"), partial(names.module_scope, m, module))
-    scope = m.scopes[module]
+    _run_root(interp, Environment(module, "module"), partial(variables.module_scope, interp, module))
+    scope = interp.scopes[module]
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
-            detours = FEW_DETOURS if direct.isdisjoint(item.mentions) else DETOURS
-            _run_root(m, scope, partial(_call_definition, m, item.node, item.classes, known), detours)
+            setup_calls = FEW_DETOURS if direct.isdisjoint(item.mentions) else DETOURS
+            _run_root(
+                interp, scope, partial(_call_definition, interp, item.node, item.classes, known), setup_calls
+            )
         elif item.classes:
-            _run_root(m, scope, partial(_find_class, m, item.classes))
-    for callee in islice(_leftovers(m, module, known), MAX_LEFTOVERS):
-        _run_root(m, scope, partial(_call_leftover, m, callee))
+            _run_root(interp, scope, partial(_find_class, interp, item.classes))
+    for callee in islice(_uncalled_closures(interp, module, known), MAX_LEFTOVERS):
+        _run_root(interp, scope, partial(_call_closure, interp, callee))
     for item in items:
-        _run_root(m, scope, partial(_note_unreached, m, item.node))
+        _run_root(interp, scope, partial(_note_unreached, interp, item.node))
 
 
-def _run_root(m: Machine, scope: Scope, work: Callable[[], object], detours: int = DETOURS) -> None:
-    m.budget, noted = Budget(detours), set(m.sites)
+def _run_root(
+    interp: Interpreter, scope: Environment, work: Callable[[], object], setup_calls: int = DETOURS
+) -> None:
+    interp.budget, noted = Budget(setup_calls), set(interp.sites)
     try:
-        with m.running(Frame(scope), OUTSIDE):
+        with interp.running(Frame(scope), OUTSIDE):
             work()
     except (OutOfBudget, RecursionError):
-        for site in [site for node, site in m.sites.items() if node not in noted][-1:]:
-            del m.sites[site.spot.node]
-            m.note_site(site.spot, site.entry, False, "it takes more work than the analysis allows")
+        for site in [site for node, site in interp.sites.items() if node not in noted][-1:]:
+            del interp.sites[site.spot.node]
+            interp.note_site(site.spot, site.entry, False, "it takes more work than the analysis allows")
 
 
-def _find_class(m: Machine, path: tuple[str, ...]) -> Value:
-    found = names.load(m, path[0], m.frame.scope)
+def _find_class(interp: Interpreter, path: tuple[str, ...]) -> Value:
+    found = variables.load(interp, path[0], interp.frame.scope)
     for name in path[1:]:
-        found = m.attribute(found, name, m.spot(m.frame.scope.module.tree))
+        found = interp.attribute(found, name, interp.spot(interp.frame.scope.module.tree))
     return found
 
 
-def _call_definition(m: Machine, node: cst.FunctionDef, classes: tuple[str, ...], leads: set[str]) -> None:
-    cls = _find_class(m, classes) if classes else None
-    scope = cls.body if isinstance(cls, Class) else m.frame.scope
-    decorated = names.load(m, node.name.value, scope)
-    if node in m.entered or (node.decorators and leads.isdisjoint(outline.words(node.body))):
+def _call_definition(
+    interp: Interpreter, node: cst.FunctionDef, classes: tuple[str, ...], trigger_names: set[str]
+) -> None:
+    cls = _find_class(interp, classes) if classes else None
+    scope = cls.body if isinstance(cls, Class) else interp.frame.scope
+    decorated = variables.load(interp, node.name.value, scope)
+    if node in interp.entered or (node.decorators and trigger_names.isdisjoint(outline.words(node.body))):
         return
-    with m.running(Frame(scope), OUTSIDE):
-        function = functions.make_function(m, node)
-    decorators = {names.dotted_name(decorator.decorator) for decorator in node.decorators}
+    with interp.running(Frame(scope), OUTSIDE):
+        function = functions.make_function(interp, node)
+    decorators = {variables.dotted_name(decorator.decorator) for decorator in node.decorators}
     receiver: list[Value] = []
     if isinstance(cls, Class) and "staticmethod" not in decorators:
-        receiver = [cls if "classmethod" in decorators else _some_instance(m, cls, m.spot(node))]
-    if node not in m.entered:
+        receiver = [cls if "classmethod" in decorators else _some_instance(interp, cls, interp.spot(node))]
+    if node not in interp.entered:
         callee = Wrapped(function, decorated.changes) if isinstance(decorated, Wrapped) else function
-        m.use(m.call(callee, _some_arguments(m, function, receiver, m.spot(node))))
+        interp.use(interp.call(callee, _some_arguments(interp, function, receiver, interp.spot(node))))
 
 
-def _leftovers(m: Machine, module: Module, leads: set[str]) -> Iterator[Function | Transformed]:
+def _uncalled_closures(
+    interp: Interpreter, module: Module, trigger_names: set[str]
+) -> Iterator[Function | Transformed]:
     """The module's closures and transformed functions that were only stored or returned, newest first."""
     seen = set()
-    while m.created:
-        callee = m.created.pop()
+    while interp.created:
+        callee = interp.created.pop()
         if isinstance(callee, Transformed):
             place, held = callee.options.spot, [callee.function]
         else:
@@ -106,46 +117,52 @@ def _leftovers(m: Machine, module: Module, leads: set[str]) -> Iterator[Function
         key = (place.node, *(function.node for function in inner))
         if is_own and not callee.was_called and key not in seen:
             seen.add(key)
-            if isinstance(callee, Transformed) or not leads.isdisjoint(outline.words(callee.node.body)):
+            if isinstance(callee, Transformed) or not trigger_names.isdisjoint(
+                outline.words(callee.node.body)
+            ):
                 yield callee
 
 
-def _call_leftover(m: Machine, callee: Function | Transformed) -> None:
+def _call_closure(interp: Interpreter, callee: Function | Transformed) -> None:
     if isinstance(callee, Function):
-        m.call(callee, _some_arguments(m, callee, [], Spot(callee.scope.module, callee.node)))
+        interp.call(callee, _some_arguments(interp, callee, [], Spot(callee.scope.module, callee.node)))
     else:
-        m.call(callee, _some_inputs(callee, *_innermost(callee)))
+        interp.call(callee, _some_inputs(callee, *_innermost(callee)))
 
 
-def _some_instance(m: Machine, cls: Class, spot: Spot) -> Value:
+def _some_instance(interp: Interpreter, cls: Class, spot: Spot) -> Value:
     """An instance at any time of its life: built as `__init__` builds it, but with no flag or mode known."""
-    instance = m.call(cls, Invocation(spot, rest=UNKNOWN, more_keywords=True))
+    instance = interp.call(cls, Invocation(spot, rest=UNKNOWN, more_keywords=True))
     unresolved.forget_state(instance)
     return instance
 
 
-def _some_arguments(m: Machine, function: Function, receiver: list[Value], spot: Spot) -> Invocation:
+def _some_arguments(interp: Interpreter, function: Function, receiver: list[Value], spot: Spot) -> Invocation:
     params = function.node.params
     positional = [*params.posonly_params, *params.params][len(receiver) :]
     return Invocation(
         spot,
-        (*receiver, *(_some_value(m, function, param, spot) for param in positional)),
-        {param.name.value: _some_value(m, function, param, spot) for param in params.kwonly_params},
+        (*receiver, *(_some_value(interp, function, param, spot) for param in positional)),
+        {param.name.value: _some_value(interp, function, param, spot) for param in params.kwonly_params},
         Unknown() if isinstance(params.star_arg, cst.Param) else None,
         params.star_kwarg is not None,
     )
 
 
-def _some_value(m: Machine, function: Function, param: cst.Param, spot: Spot) -> Value:
+def _some_value(interp: Interpreter, function: Function, param: cst.Param, spot: Spot) -> Value:
     default = function.defaults.get(param.name.value)
     if isinstance(default, (Function, Transformed)):
         return default
-    if param.annotation is None or default is not None or not names.dotted_name(param.annotation.annotation):
+    if (
+        param.annotation is None
+        or default is not None
+        or not variables.dotted_name(param.annotation.annotation)
+    ):
         return Unknown()
-    with m.running(Frame(function.scope), OUTSIDE):
-        kind = m.evaluate(param.annotation.annotation)
+    with interp.running(Frame(function.scope), OUTSIDE):
+        kind = interp.evaluate(param.annotation.annotation)
     if isinstance(kind, Class):
-        return _some_instance(m, kind, spot)
+        return _some_instance(interp, kind, spot)
     if kind == External(layers.MODULE):
         return Instance(External(layers.MODULE))
     if kind in (External("builtins.int"), External("builtins.float")):
@@ -170,22 +187,22 @@ def _some_inputs(callee: Transformed, function: Function | None, bound: int) -> 
     params = [] if function is None else [*function.node.params.posonly_params, *function.node.params.params]
     count = 1
     for param in params[bound + 1 :]:
-        annotation = names.dotted_name(param.annotation.annotation) if param.annotation else ""
+        annotation = variables.dotted_name(param.annotation.annotation) if param.annotation else ""
         if param.default is not None or not annotation.endswith("Tensor"):
             break
         count += 1
     return Invocation(spot, tuple(Unknown() for _ in range(count)), more_keywords=True)
 
 
-def _note_unreached(m: Machine, definition: cst.CSTNode) -> None:
+def _note_unreached(interp: Interpreter, definition: cst.CSTNode) -> None:
     for node in () if isinstance(definition, cst.ClassDef) else walk(definition):
         if (
             type(node) is cst.Call
-            and node not in m.sites
-            and names.dotted_name(node.func).rpartition(".")[2] in _ENTRIES.values()
+            and node not in interp.sites
+            and variables.dotted_name(node.func).rpartition(".")[2] in _ENTRIES.values()
         ):
-            callee = m.evaluate(node.func)
+            callee = interp.evaluate(node.func)
             if isinstance(callee, External) and callee.name in _ENTRIES:
-                m.note_site(
-                    m.spot(node), _ENTRIES[callee.name], False, "no path that was followed reaches it"
+                interp.note_site(
+                    interp.spot(node), _ENTRIES[callee.name], False, "no path that was followed reaches it"
                 )

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from vmapguard_lint.output import machine, sarif, text
+from vmapguard_lint.driver.running import LintResults
+from vmapguard_lint.output import readable, sarif, structured
 from vmapguard_lint.rule import Rule
-from vmapguard_lint.run import Results
 
-FORMATS: dict[str, Callable[[Results, Mapping[str, Rule]], Iterable[str]]] = {
-    "full": text.full,
-    "concise": text.concise,
-    "json": machine.as_json,
-    "github": machine.annotations,
+FORMATS: dict[str, Callable[[LintResults, Mapping[str, Rule]], Iterable[str]]] = {
+    "full": readable.full,
+    "concise": readable.concise,
+    "json": structured.as_json,
+    "github": structured.annotations,
     "sarif": sarif.log,
 }
 FOR_PEOPLE = ("full", "concise")

@@ -3,8 +3,8 @@
 import unicodedata
 from pathlib import Path
 
-from vmapguard_lint.findings import Span
-from vmapguard_lint.run import Results
+from vmapguard_lint.driver.running import LintResults
+from vmapguard_lint.project.spans import Span
 
 
 def width(text: str) -> int:
@@ -19,6 +19,6 @@ def relative(path: Path) -> Path:
     return path.relative_to(here) if path.is_relative_to(here) else path
 
 
-def place(span: Span, results: Results) -> str:
+def place(span: Span, results: LintResults) -> str:
     cell, row = results.source(span.path).cell_and_row(span.row)
     return f"{relative(span.path)}:{f'cell {cell}:' if cell else ''}{row}:{span.column}"

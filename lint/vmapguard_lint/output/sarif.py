@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from vmapguard_lint.findings import Finding, Span
+from vmapguard_lint.driver.lint_findings import LintFinding
+from vmapguard_lint.driver.running import LintResults
 from vmapguard_lint.output.places import place, relative
+from vmapguard_lint.project.spans import Span
 from vmapguard_lint.rule import Rule
-from vmapguard_lint.run import Results
 
 
-def log(results: Results, rules: Mapping[str, Rule]) -> Iterator[str]:
+def log(results: LintResults, rules: Mapping[str, Rule]) -> Iterator[str]:
     from importlib.metadata import version
 
     driver = {
@@ -39,7 +40,7 @@ def _rule(rule: Rule) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, results: Results) -> dict[str, Any]:
+def _result(finding: LintFinding, results: LintResults) -> dict[str, Any]:
     result = {
         "ruleId": finding.code,
         "level": "error",
@@ -58,7 +59,7 @@ def _message(text: str) -> dict[str, str]:
     return {"text": text.replace("[", "\\[").replace("]", "\\]") if "](" in text else text}
 
 
-def _location(span: Span, results: Results) -> dict[str, Any]:
+def _location(span: Span, results: LintResults) -> dict[str, Any]:
     path = relative(span.path)
     uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
     physical: dict[str, Any] = {"artifactLocation": {"uri": uri}}

@@ -14,8 +14,8 @@ from vmapguard_lint.project.source import MAX_CODE_BYTES, Source, Unreadable, de
 if TYPE_CHECKING:
     import libcst as cst
 
+    from vmapguard_lint.project.code_scopes import CodeScope
     from vmapguard_lint.project.positions import Positions
-    from vmapguard_lint.project.scopes import Scope
 
 
 class Module:
@@ -84,10 +84,10 @@ class Module:
         return Positions(self)
 
     @cached_property
-    def scope(self) -> Scope:
-        from vmapguard_lint.project.scopes import Scope
+    def scope(self) -> CodeScope:
+        from vmapguard_lint.project.code_scopes import CodeScope
 
-        return Scope(self, self.tree)
+        return CodeScope(self, self.tree)
 
     @property
     def is_parsed(self) -> bool:

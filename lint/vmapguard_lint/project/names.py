@@ -7,27 +7,27 @@ from dataclasses import dataclass
 
 import libcst as cst
 
+from vmapguard_lint.project.code_scopes import Binding, CodeScope, FunctionNode, Imported
 from vmapguard_lint.project.module import Module
 from vmapguard_lint.project.project import Project
-from vmapguard_lint.project.scopes import Binding, Function, Imported, Scope
 
 _NEVER_IN_THE_PROJECT = ("torch", "functorch", "pytest_vmapguard")
 _MAX_TEXT = 5_000
 
 
 @dataclass(frozen=True)
-class Value:
+class Bound:
     """A definition, or an expression that is no mere name, with the scope in which it stands."""
 
-    scope: Scope
+    scope: CodeScope
     node: cst.CSTNode
 
     @property
-    def inner(self) -> Scope:
+    def inner(self) -> CodeScope:
         return self.scope.children[self.node]
 
 
-Meaning = str | Module | Value | None
+Meaning = str | Module | Bound | None
 """A string is the dotted name of something outside the project; None is unknown."""
 
 
@@ -36,10 +36,10 @@ class Names:
 
     def __init__(self, project: Project | None = None) -> None:
         self._project = project
-        self._open: set[tuple[Scope, str]] = set()
-        self._texts: dict[Value, str | None] = {}
+        self._open: set[tuple[CodeScope, str]] = set()
+        self._texts: dict[Bound, str | None] = {}
 
-    def meaning(self, scope: Scope, node: cst.CSTNode | None) -> Meaning:
+    def meaning(self, scope: CodeScope, node: cst.CSTNode | None) -> Meaning:
         match node:
             case cst.Name(name):
                 home = scope.home_of(name)
@@ -49,36 +49,38 @@ class Names:
             case cst.Call(cst.Name("getattr"), [cst.Arg(owner), cst.Arg(key), *_]):
                 text = self.text(scope, key)
                 return self._member(self.meaning(scope, owner), text) if text else None
-        return None if node is None else Value(scope, node)
+        return None if node is None else Bound(scope, node)
 
-    def dotted(self, scope: Scope, node: cst.CSTNode | None) -> str:
+    def dotted(self, scope: CodeScope, node: cst.CSTNode | None) -> str:
         """The name outside the project, or nothing."""
         meaning = self.meaning(scope, node)
         return meaning if isinstance(meaning, str) else ""
 
-    def function(self, scope: Scope, node: cst.CSTNode | None) -> Value | None:
+    def function(self, scope: CodeScope, node: cst.CSTNode | None) -> Bound | None:
         meaning = self.meaning(scope, node)
-        return meaning if isinstance(meaning, Value) and isinstance(meaning.node, Function) else None
+        return meaning if isinstance(meaning, Bound) and isinstance(meaning.node, FunctionNode) else None
 
-    def text(self, scope: Scope, node: cst.CSTNode | None) -> str | None:
+    def text(self, scope: CodeScope, node: cst.CSTNode | None) -> str | None:
         """The value of a string that is made of literals and constants."""
         value = self.meaning(scope, node)
-        if not isinstance(value, Value):
+        if not isinstance(value, Bound):
             return None
         if value not in self._texts:
             self._texts[value] = None  # What a constant that is made of itself finds.
             self._texts[value] = self._literal(value.scope, value.node)
         return self._texts[value]
 
-    def elements(self, scope: Scope, node: cst.CSTNode | None) -> list[tuple[Scope, cst.CSTNode]] | None:
+    def elements(
+        self, scope: CodeScope, node: cst.CSTNode | None
+    ) -> list[tuple[CodeScope, cst.CSTNode]] | None:
         """Of a tuple, list or set display."""
         value = self.meaning(scope, node)
-        if isinstance(value, Value) and isinstance(value.node, cst.Tuple | cst.List | cst.Set):
+        if isinstance(value, Bound) and isinstance(value.node, cst.Tuple | cst.List | cst.Set):
             items = value.node.elements
             return [(value.scope, item.value if isinstance(item, cst.Element) else item) for item in items]
         return None
 
-    def _literal(self, scope: Scope, node: cst.CSTNode) -> str | None:
+    def _literal(self, scope: CodeScope, node: cst.CSTNode) -> str | None:
         match node:
             case cst.SimpleString():
                 return node.raw_value
@@ -95,7 +97,7 @@ class Names:
         text = "".join(filter(None, pieces))
         return None if None in pieces or len(text) > _MAX_TEXT else text
 
-    def _bound(self, scope: Scope, name: str) -> Meaning:
+    def _bound(self, scope: CodeScope, name: str) -> Meaning:
         if (scope, name) in self._open:
             return None
         self._open.add((scope, name))
@@ -125,7 +127,7 @@ class Names:
                     pending.append(source)
         return f"builtins.{name}" if hasattr(builtins, name) else outside
 
-    def _imported(self, scope: Scope, imported: Imported) -> Meaning:
+    def _imported(self, scope: CodeScope, imported: Imported) -> Meaning:
         source: Meaning = "." * imported.level + imported.module
         if self._project and (
             imported.level or imported.module.partition(".")[0] not in _NEVER_IN_THE_PROJECT
@@ -143,7 +145,7 @@ class Names:
                 else None
             )
             return own or self._project.submodule(owner, name) or self._unbound(owner, name)
-        if isinstance(owner, Value) and isinstance(owner.node, cst.ClassDef) and name in owner.inner.bindings:
+        if isinstance(owner, Bound) and isinstance(owner.node, cst.ClassDef) and name in owner.inner.bindings:
             return self._bound(owner.inner, name)
         return None
 

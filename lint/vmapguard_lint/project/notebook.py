@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vmapguard_lint.findings import Edit
 from vmapguard_lint.project import lexing
 from vmapguard_lint.project.source import (
     MAX_CODE_BYTES,
@@ -20,6 +19,7 @@ from vmapguard_lint.project.source import (
     refuse_size,
     with_plain_line_ends,
 )
+from vmapguard_lint.project.spans import Edit
 
 MAX_NOTEBOOK_BYTES = 100 * MEGABYTE
 

@@ -23,7 +23,7 @@ _MAIN_GUARD = re.compile(r"if __name__\b")
 
 
 @dataclass(frozen=True)
-class Binding:
+class Definition:
     """Names, and the statement that binds them."""
 
     names: frozenset[str]
@@ -40,18 +40,18 @@ class Binding:
         """Whether it is an import, an assignment or the head of a subclass."""
         return self.owner is None and b"def" not in self.words
 
-    def wraps(self, lead: bytes) -> bool:
-        """Whether it is a function that calls a parameter, or gives one to the lead as its first argument."""
+    def wraps(self, trigger: bytes) -> bool:
+        """Whether it is a function that calls a parameter, or gives one to `trigger` as its first argument."""
         signatures = () if self.code[0].isspace() else _SIGNATURE.findall(self.code)
         names = {name for signature in signatures for name in _PARAMETER.findall(signature)}
         given = f"(?:{'|'.join(sorted(names))})"
-        uses = rf"(?<![.\w]){given}\(|\b{lead.decode()}[(,]\s*(?:[\w.]+\(\s*|\w+=|\*)*{given}\s*[,)]"
+        uses = rf"(?<![.\w]){given}\(|\b{trigger.decode()}[(,]\s*(?:[\w.]+\(\s*|\w+=|\*)*{given}\s*[,)]"
         return bool(names and re.search(uses, self.code))
 
 
-def bindings_of(text: str) -> list[Binding]:
+def bindings_of(text: str) -> list[Definition]:
     """It errs towards too many names and words."""
-    found: list[Binding] = []
+    found: list[Definition] = []
     for statement in _statements(lexing.code_only(text), ""):
         is_definition = statement.startswith(("def ", "class ", "async ", "@"))
         definition = _DEFINITION.search(statement) if is_definition else None
@@ -64,21 +64,21 @@ def bindings_of(text: str) -> list[Binding]:
     return found
 
 
-def _binding(targets: list[str], code: str, owner: str | None = None) -> Binding:
+def _binding(targets: list[str], code: str, owner: str | None = None) -> Definition:
     names = re.findall(r"\w+", " ".join(targets))
-    return Binding(
+    return Definition(
         frozenset(n for n in names if not n.endswith("__") and not keyword.iskeyword(n)), code, owner
     )
 
 
-def _of_plain_statement(statement: str) -> Iterator[Binding]:
+def _of_plain_statement(statement: str) -> Iterator[Definition]:
     for imported in _FROM_IMPORT.findall(statement):
         yield from (_binding([alias or name], name) for name, alias in _IMPORTED.findall(imported))
     patterns = (_DEFINITION, _ASSIGNED, _ANNOTATED)
     yield _binding([target for pattern in patterns for target in pattern.findall(statement)], statement)
 
 
-def _of_class(name: str, statement: str) -> Iterator[Binding]:
+def _of_class(name: str, statement: str) -> Iterator[Definition]:
     """Method by method, since a large class with one use of vmap would else lead all its users there."""
     first = _FIRST_MEMBER.search(statement)
     for part in _statements(statement, first[1]) if first else [statement]:

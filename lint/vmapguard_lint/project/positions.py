@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from vmapguard_lint.findings import Edit, Span
+from vmapguard_lint.project.spans import Edit, Span
 
 if TYPE_CHECKING:
     from vmapguard_lint.project.module import Module

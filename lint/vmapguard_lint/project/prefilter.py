@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from vmapguard_lint.project.module import Module
-from vmapguard_lint.project.outline import Binding, bindings_of
+from vmapguard_lint.project.outline import Definition, bindings_of
 from vmapguard_lint.project.project import Project
 
 MAX_WRAPPER_LINES = 150_000
@@ -32,7 +32,7 @@ def reaching(project: Project, words: Iterable[str]) -> dict[Module, frozenset[s
 @dataclass
 class _Use:
     module: Module
-    binding: Binding
+    binding: Definition
     words: set[bytes]
 
     @cached_property
@@ -46,7 +46,7 @@ class _Search:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._importers = _Importers(project)
-        self._leads: dict[Module, set[str]] = defaultdict(set)
+        self._trigger_names: dict[Module, set[str]] = defaultdict(set)
         self._pending: dict[Module, set[str]] = defaultdict(set)
         self._outline = cache(lambda module: bindings_of(module.source.text))
         self._users_of = cache(self._users)
@@ -69,10 +69,10 @@ class _Search:
         return found
 
     def _found(self) -> dict[Module, frozenset[str]]:
-        return {module: frozenset(leads) for module, leads in self._leads.items()}
+        return {module: frozenset(trigger_names) for module, trigger_names in self._trigger_names.items()}
 
     def _lines(self) -> int:
-        return sum(len(module.source.lines) for module in self._leads)
+        return sum(len(module.source.lines) for module in self._trigger_names)
 
     def _spread(self) -> list[_Use]:
         """Pass the pending names on to their aliases, and return their other users."""
@@ -88,15 +88,15 @@ class _Search:
                     uses.append(_Use(module, binding, used))
         return uses
 
-    def _mark(self, module: Module, binding: Binding) -> None:
+    def _mark(self, module: Module, binding: Definition) -> None:
         self._offer(module, binding.names)
         for user in self._users_of(module, binding.owner):
             self._offer(user, binding.names)
 
     def _offer(self, module: Module, names: Iterable[str]) -> None:
         used = {name for name in names if name.encode() in module.code_words}
-        if used and (news := used - self._leads[module]):
-            self._leads[module] |= news
+        if used and (news := used - self._trigger_names[module]):
+            self._trigger_names[module] |= news
             self._pending[module] |= news
 
     def _users(self, module: Module, owner: str | None) -> set[Module]:

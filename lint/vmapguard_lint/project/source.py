@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vmapguard_lint.findings import Edit
+from vmapguard_lint.project.spans import Edit
 
 MEGABYTE = 1_000_000
 MAX_CODE_BYTES = 2 * MEGABYTE

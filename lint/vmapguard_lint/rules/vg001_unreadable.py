@@ -1,4 +1,4 @@
-from vmapguard_lint.findings import UNREADABLE
+from vmapguard_lint.driver.lint_findings import UNREADABLE
 from vmapguard_lint.rule import Example, Rule
 
 unreadable_file = Rule(

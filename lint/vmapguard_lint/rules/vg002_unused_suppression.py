@@ -1,4 +1,4 @@
-from vmapguard_lint.findings import UNUSED_SUPPRESSION
+from vmapguard_lint.driver.lint_findings import UNUSED_SUPPRESSION
 from vmapguard_lint.rule import Example, Rule
 
 unused_suppression = Rule(

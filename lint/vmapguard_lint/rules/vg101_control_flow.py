@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from vmapguard_lint.flow.events import TruthTest
+from vmapguard_lint.events import TruthTest
 from vmapguard_lint.rule import Context, Example, Report, rule
 
 _HELP = {

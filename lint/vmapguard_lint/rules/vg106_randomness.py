@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from vmapguard_lint.flow.events import RandomDraw
+from vmapguard_lint.events import RandomDraw
 from vmapguard_lint.rule import Context, Example, Report, rule
 
 _DRAW_OUTSIDE = "draw the numbers outside, and pass them in as an argument."

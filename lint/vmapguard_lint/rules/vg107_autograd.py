@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from vmapguard_lint.flow.events import AutogradCall
+from vmapguard_lint.events import AutogradCall
 from vmapguard_lint.rule import Context, Example, Report, rule
 
 _USE_TORCH_FUNC = "Take the derivative with `torch.func.grad`, `vjp` or `jacrev`, which compose with vmap."

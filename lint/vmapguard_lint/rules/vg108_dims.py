@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from vmapguard_lint.flow.events import DimsMismatch
+from vmapguard_lint.events import DimsMismatch
 from vmapguard_lint.rule import Context, Example, Report, rule
 
 _HELP = {

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from pytest_vmapguard.catalog import remedy
-from vmapguard_lint.flow.events import UnmappableModule
+from vmapguard_lint.events import UnmappableModule
 from vmapguard_lint.rule import Context, Example, Report, rule
 
 

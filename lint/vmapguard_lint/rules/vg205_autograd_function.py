@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from vmapguard_lint.flow.events import FunctionApply
+from vmapguard_lint.events import FunctionApply
 from vmapguard_lint.rule import Context, Example, Report, rule
 
 _ADD_RULE = "set `generate_vmap_rule = True` if it uses only torch ops, or else write a `vmap` static method."

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from pytest_vmapguard.guarding import capture
-from vmapguard_lint.engine import lint_folder
+from vmapguard_lint.driver.engine import lint_folder
 
 MARK = re.compile(r"  # (VG\d{3})$")
 TORCH = ".".join(torch.__version__.split(".")[:2])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.lint.flow import programs
-from vmapguard_lint.registry import load_registry
+from vmapguard_lint.driver.registry import load_registry
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="the examples are written for torch 2.9")
 

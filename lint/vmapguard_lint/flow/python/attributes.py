@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from vmapguard_lint.flow import library
-from vmapguard_lint.flow.containers import set_attribute
-from vmapguard_lint.flow.events import Escape, Spot
-from vmapguard_lint.flow.hierarchy import all_fields, find_member
-from vmapguard_lint.flow.lattice import join_all, vague
-from vmapguard_lint.flow.library import layers, tensor_members
-from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.objects import (
+from vmapguard_lint.events import Escape, Spot
+from vmapguard_lint.flow.core.containers import set_attribute
+from vmapguard_lint.flow.core.data import Seq, Tensor
+from vmapguard_lint.flow.core.hierarchy import all_fields, find_member
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join_all, widen
+from vmapguard_lint.flow.core.objects import (
     Class,
     Descriptor,
     Either,
@@ -24,71 +23,74 @@ from vmapguard_lint.flow.objects import (
     Transformed,
     Wrapped,
 )
-from vmapguard_lint.flow.python import names
-from vmapguard_lint.flow.values import NONE, TEXT, Seq, Tensor, Value
+from vmapguard_lint.flow.core.values import NONE, TEXT, Value
+from vmapguard_lint.flow.models import externals, layers, tensor_members
+from vmapguard_lint.flow.python import variables
 
 
-def read(m: Machine, owner: Value, name: str, spot: Spot) -> Value:
+def read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
     match owner:
         case Namespace() | External():
-            return names.member(m, owner, name)
+            return variables.member(interp, owner, name)
         case Instance() | Function() if name in owner.attributes:
             return owner.attributes[name]
         case Instance() if name == "__class__":
             return owner.cls
         case Instance() if name == "__dict__":
-            return m.call(External("builtins.vars"), Invocation(spot, (owner,)))
+            return interp.call(External("builtins.vars"), Invocation(spot, (owner,)))
         case Descriptor(kind="property") if name == "setter":
             return Native(lambda call: replace(owner, setter=call.get(0)))
         case Instance() | Seq() if owner.cls is not None:
             if isinstance(owner, Seq) and name in (fields := all_fields(owner.cls)[: len(owner.items)]):
                 return owner.items[fields.index(name)]
             if (found := find_member(owner.cls, name)) is not None:
-                value = _bind(m, found, owner, spot)
+                value = _bind(interp, found, owner, spot)
                 if (
                     isinstance(owner, Instance)
                     and isinstance(found, Descriptor)
                     and found.kind == "cached_property"
                 ):
-                    set_attribute(m, owner, name, value, spot)
+                    set_attribute(interp, owner, name, value, spot)
                 return value
         case Class() if (found := find_member(owner, name)) is not None:
-            return _bind(m, found, owner, spot)
+            return _bind(interp, found, owner, spot)
         case Class() | Function() if name == "__name__":
             return TEXT
         case Super(receiver=receiver):
             cls = receiver.cls if isinstance(receiver, Instance) else receiver
             found = find_member(cls, name, after=owner.after)
             return (
-                library.member(m, receiver, name, spot) if found is None else _bind(m, found, receiver, spot)
+                externals.member(interp, receiver, name, spot)
+                if found is None
+                else _bind(interp, found, receiver, spot)
             )
         case Either():
-            return join_all(read(m, option, name, spot) for option in owner.options if option != NONE)
-    return library.member(m, owner, name, spot)
+            return join_all(read(interp, option, name, spot) for option in owner.options if option != NONE)
+    return externals.member(interp, owner, name, spot)
 
 
-def write(m: Machine, owner: Value, name: str, value: Value, spot: Spot) -> None:
+def write(interp: Interpreter, owner: Value, name: str, value: Value, spot: Spot) -> None:
     match owner:
         case Instance() if name == "__class__":
             owner.cls = value if isinstance(value, Class) else External("an unknown class")
         case Instance() if (setter := _setter(owner, name)) is not None:
-            m.call(setter, Invocation(spot, (owner, value)))
+            interp.call(setter, Invocation(spot, (owner, value)))
         case Instance():
-            layers.note_change(m, owner, name, value)
-            set_attribute(m, owner, name, value, spot)
+            layers.note_change(interp, owner, name, value)
+            set_attribute(interp, owner, name, value, spot)
         case Function():
             escape = Escape(spot=spot, place=f"the attribute `{name}`")
-            owner.attributes[name] = m.stored(vague(value), owner.scope.born, escape)
+            owner.attributes[name] = interp.stored(widen(value), owner.scope.created_in, escape)
         case Tensor():
-            tensor_members.write(m, owner, name, value, spot)
+            tensor_members.write(interp, owner, name, value, spot)
         case Class() | Namespace():
-            scope = owner.body if isinstance(owner, Class) else names.module_scope(m, owner.module)
-            value = m.stored(value, scope.born, Escape(spot=spot, place=f"the attribute `{name}`"))
-            scope.names[name] = m.overwritten(scope.born, scope.names.get(name), value)
+            scope = owner.body if isinstance(owner, Class) else variables.module_scope(interp, owner.module)
+            value = interp.stored(value, scope.created_in, Escape(spot=spot, place=f"the attribute `{name}`"))
+            scope.names[name] = interp.overwritten(scope.created_in, scope.names.get(name), value)
         case Either():
-            with m.within(guesses=m.guess()):
+            with interp.within(open_branches=interp.with_new_branch()):
                 for option in owner.options:
-                    write(m, option, name, value, spot)
+                    write(interp, option, name, value, spot)
 
 
 def _setter(owner: Instance, name: str) -> Value | None:
@@ -96,7 +98,7 @@ def _setter(owner: Instance, name: str) -> Value | None:
     return found.setter if isinstance(found, Descriptor) else None
 
 
-def _bind(m: Machine, found: Value, receiver: Value, spot: Spot) -> Value:
+def _bind(interp: Interpreter, found: Value, receiver: Value, spot: Spot) -> Value:
     """What a member of a class becomes when it is read from the class or from an instance."""
     on_class = isinstance(receiver, Class)
     match found:
@@ -106,7 +108,7 @@ def _bind(m: Machine, found: Value, receiver: Value, spot: Spot) -> Value:
             cls = receiver.cls if isinstance(receiver, Instance) else receiver
             return Partial(found.function, Invocation(spot, (cls,)))
         case Descriptor() if not on_class:
-            return m.call(found.function, Invocation(spot, (receiver,)))
+            return interp.call(found.function, Invocation(spot, (receiver,)))
         case Function() | Transformed() | Wrapped() if not on_class:
             return Partial(found, Invocation(spot, (receiver,)))
     return found

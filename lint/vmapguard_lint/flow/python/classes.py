@@ -4,42 +4,44 @@ from functools import partial
 
 import libcst as cst
 
-from vmapguard_lint.flow import library
-from vmapguard_lint.flow.events import Spot
-from vmapguard_lint.flow.hierarchy import all_fields, external_bases, find_member, is_fully_known
-from vmapguard_lint.flow.library import dataclass_fields
-from vmapguard_lint.flow.machine import Frame, Machine
-from vmapguard_lint.flow.objects import Class, External, Instance, Invocation, Scope
+from vmapguard_lint.events import Spot
+from vmapguard_lint.flow.core.data import Seq
+from vmapguard_lint.flow.core.hierarchy import all_fields, external_bases, find_member, is_fully_known
+from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
+from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
+from vmapguard_lint.flow.core.values import Const, Value
+from vmapguard_lint.flow.models import dataclass_fields, externals
 from vmapguard_lint.flow.python.functions import bind_definition, decorate
-from vmapguard_lint.flow.python.names import dotted_name
-from vmapguard_lint.flow.values import Const, Seq, Value
+from vmapguard_lint.flow.python.variables import dotted_name
 from vmapguard_lint.project.syntax import statements_of
 
 
-def run_definition(m: Machine, node: cst.ClassDef) -> None:
-    bind_definition(m, node, partial(_define, m, node))
+def run_definition(interp: Interpreter, node: cst.ClassDef) -> None:
+    bind_definition(interp, node, partial(_define, interp, node))
 
 
-def instantiate(m: Machine, cls: Class, call: Invocation) -> Value:
+def instantiate(interp: Interpreter, cls: Class, call: Invocation) -> Value:
     bases = external_bases(cls)
     if "typing.NamedTuple" in bases:
-        return Seq("tuple", list(dataclass_fields.given_to(m, cls, call).values()), None, m.context, cls)
+        return Seq(
+            "tuple", list(dataclass_fields.given_to(interp, cls, call).values()), None, interp.context, cls
+        )
     if "typing.TypedDict" in bases:
-        return m.call(External("builtins.dict"), call)
+        return interp.call(External("builtins.dict"), call)
     if _is_enum(cls):
-        return _member_with(m, cls, call.get(0))
+        return _member_with(interp, cls, call.get(0))
     if find_member(cls, "__new__") and not find_member(cls, "__init__"):
-        return m.unknown()
-    instance = Instance(cls, m.context)
+        return interp.unknown()
+    instance = Instance(cls, interp.context)
     if find_member(cls, "__init__"):
-        m.call_method(instance, "__init__", call)
+        interp.call_method(instance, "__init__", call)
         return instance
     # A constructor that cannot be seen, as in attrs and pydantic, overwrites the defaults.
     for name in all_fields(cls):
         if name in call.keywords or call.positional or not call.is_complete:
-            instance.attributes[name] = call.keywords.get(name) or m.unknown()
+            instance.attributes[name] = call.keywords.get(name) or interp.unknown()
     if is_fully_known(cls):
-        m.call(library.member(m, instance, "__init__", call.spot), call)
+        interp.call(externals.member(interp, instance, "__init__", call.spot), call)
     return instance
 
 
@@ -47,23 +49,26 @@ def _is_enum(cls: Class) -> bool:
     return any(base.startswith("enum.") for base in external_bases(cls))
 
 
-def _member_with(m: Machine, cls: Class, value: Value) -> Value:
+def _member_with(interp: Interpreter, cls: Class, value: Value) -> Value:
     """A member of an enum is known by its value."""
-    return value if isinstance(value, Const) and value in cls.body.names.values() else m.unknown()
+    return value if isinstance(value, Const) and value in cls.body.names.values() else interp.unknown()
 
 
-def _define(m: Machine, node: cst.ClassDef) -> Value:
-    body = Scope(m.frame.scope.module, "class", m.frame.scope, m.context)
+def _define(interp: Interpreter, node: cst.ClassDef) -> Value:
+    body = Environment(interp.frame.scope.module, "class", interp.frame.scope, interp.context)
     cls = Class(
-        node.name.value, Spot(body.module, node.name), body, [m.evaluate(base.value) for base in node.bases]
+        node.name.value,
+        Spot(body.module, node.name),
+        body,
+        [interp.evaluate(base.value) for base in node.bases],
     )
     _read_fields(cls, node)
-    with m.running(Frame(body, caller=m.frame), m.context):
-        m.execute(node.body.body)
+    with interp.running(Frame(body, caller=interp.frame), interp.context):
+        interp.execute(node.body.body)
     if _is_enum(cls):
         _number_members(cls, node)
     # A class decorator all but always returns the class, though it may have registered it somewhere.
-    cls.is_altered = decorate(m, node.decorators, cls) is not cls or bool(node.keywords)
+    cls.is_altered = decorate(interp, node.decorators, cls) is not cls or bool(node.keywords)
     return cls
 
 

@@ -6,32 +6,29 @@ from typing import Any
 
 import libcst as cst
 
-from vmapguard_lint.flow.containers import MAX_ITEMS, concatenate
-from vmapguard_lint.flow.events import Spot
-from vmapguard_lint.flow.hierarchy import find_member
-from vmapguard_lint.flow.identity import as_key, is_equal, is_known_class, is_same
-from vmapguard_lint.flow.lattice import join, join_all, leaves, possible_levels, vague
-from vmapguard_lint.flow.library import tensors
-from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.objects import Class, External, Instance, Invocation
-from vmapguard_lint.flow.protocols import read_on_host, special_method, truth
-from vmapguard_lint.flow.values import (
+from vmapguard_lint.events import Spot
+from vmapguard_lint.flow.core.containers import MAX_ITEMS, concatenate
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
+from vmapguard_lint.flow.core.hierarchy import find_member
+from vmapguard_lint.flow.core.identity import as_key, is_equal, is_known_class, is_same
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join, join_all, leaves, possible_levels, widen
+from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
+from vmapguard_lint.flow.core.protocols import read_on_host, special_method, truth
+from vmapguard_lint.flow.core.values import (
     ARRAY,
     NUMBER,
     OTHER,
     TEXT,
     Const,
-    Dict,
-    Plain,
-    Seq,
-    Tensor,
+    NonTensor,
     Unknown,
     Value,
     flag,
     integer,
-    is_batched,
     text,
 )
+from vmapguard_lint.flow.models import tensors
 
 _ARITHMETIC = {
     "Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "truediv", "FloorDivide": "floordiv",
@@ -51,74 +48,82 @@ _LARGEST_EXPONENT = 64
 
 
 def condition(
-    m: Machine, node: cst.BaseExpression, construct: str, statement: cst.If | None = None
+    interp: Interpreter, node: cst.BaseExpression, construct: str, statement: cst.If | None = None
 ) -> bool | None:
     """Evaluate a condition. None means that it can go either way."""
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
-        answer = condition(m, node.expression, construct, statement)
+        answer = condition(interp, node.expression, construct, statement)
         return None if answer is None else not answer
     if not isinstance(node, cst.BooleanOperation):
-        return truth(m, m.evaluate(node), m.spot(node), construct, statement)
+        return truth(interp, interp.evaluate(node), interp.spot(node), construct, statement)
     decisive = isinstance(node.operator, cst.Or)
-    left = condition(m, node.left, construct, statement)
+    left = condition(interp, node.left, construct, statement)
     if left is decisive:
         return left
-    right = condition(m, node.right, construct, statement)
+    right = condition(interp, node.right, construct, statement)
     return right if left is not None or right is decisive else None
 
 
-def boolean_operation(m: Machine, node: cst.BooleanOperation) -> Value:
+def boolean_operation(interp: Interpreter, node: cst.BooleanOperation) -> Value:
     decisive = isinstance(node.operator, cst.Or)
-    left = m.evaluate(node.left)
-    answer = truth(m, left, m.spot(node.left), "`or`" if decisive else "`and`")
+    left = interp.evaluate(node.left)
+    answer = truth(interp, left, interp.spot(node.left), "`or`" if decisive else "`and`")
     if answer is not None:
-        return left if answer is decisive else m.evaluate(node.right)
-    with m.within(guesses=m.guess()):
-        right = m.evaluate(node.right)
-    return m.unknown() if is_batched(left) else join(left, right)
+        return left if answer is decisive else interp.evaluate(node.right)
+    with interp.within(open_branches=interp.with_new_branch()):
+        right = interp.evaluate(node.right)
+    return interp.unknown() if is_batched(left) else join(left, right)
 
 
-def conditional(m: Machine, node: cst.IfExp) -> Value:
-    answer = condition(m, node.test, "`if`")
+def conditional(interp: Interpreter, node: cst.IfExp) -> Value:
+    answer = condition(interp, node.test, "`if`")
     if answer is not None:
-        return m.evaluate(node.body if answer else node.orelse)
-    with m.within(guesses=m.guess()):
-        return join(m.evaluate(node.body), m.evaluate(node.orelse))
+        return interp.evaluate(node.body if answer else node.orelse)
+    with interp.within(open_branches=interp.with_new_branch()):
+        return join(interp.evaluate(node.body), interp.evaluate(node.orelse))
 
 
-def unary_operation(m: Machine, node: cst.UnaryOperation) -> Value:
+def unary_operation(interp: Interpreter, node: cst.UnaryOperation) -> Value:
     if isinstance(node.operator, cst.Not):
-        answer = condition(m, node.expression, "`not`")
+        answer = condition(interp, node.expression, "`not`")
         return flag(None if answer is None else not answer)
-    name, operand = _UNARY[type(node.operator)], m.evaluate(node.expression)
+    name, operand = _UNARY[type(node.operator)], interp.evaluate(node.expression)
     if isinstance(operand, Tensor):
-        return tensors.call(m, f"torch.Tensor.__{name}__", Invocation(m.spot(node), (operand,)))
+        return tensors.call(interp, f"torch.Tensor.__{name}__", Invocation(interp.spot(node), (operand,)))
     if isinstance(operand, Const):
         return _fold(getattr(operator, name), operand.value)
-    if isinstance(operand, (Plain, Unknown)):
+    if isinstance(operand, (NonTensor, Unknown)):
         return operand
-    return special_method(m, operand, f"__{name}__", m.spot(node)) or m.unknown()
+    return special_method(interp, operand, f"__{name}__", interp.spot(node)) or interp.unknown()
 
 
-def binary_operation(m: Machine, node: cst.BinaryOperation) -> Value:
-    return binary(m, BINARY[type(node.operator)], m.evaluate(node.left), m.evaluate(node.right), m.spot(node))
+def binary_operation(interp: Interpreter, node: cst.BinaryOperation) -> Value:
+    return binary(
+        interp,
+        BINARY[type(node.operator)],
+        interp.evaluate(node.left),
+        interp.evaluate(node.right),
+        interp.spot(node),
+    )
 
 
-def binary(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Value:
-    if vague(left) == TEXT:
-        return _text_operation(m, name, left, right, spot)
+def binary(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot) -> Value:
+    if widen(left) == TEXT:
+        return _text_operation(interp, name, left, right, spot)
     if name == "or" and _is_type(right) and _is_type(left):
         return Seq("tuple", [*leaves(left), *leaves(right)])  # To `isinstance`, a union of types is the same.
     if isinstance(left, (Seq, Dict)) or isinstance(right, (Seq, Dict)):
-        return _container_operation(m, name, left, right, spot)
+        return _container_operation(interp, name, left, right, spot)
     for owner, other, method in ((left, right, f"__{name}__"), (right, left, f"__r{name}__")):
         if isinstance(owner, Instance):
             known = find_member(owner.cls, method)
-            return m.call_method(owner, method, Invocation(spot, (other,))) if known else m.unknown()
-    if right == ARRAY and read_on_host(m, left, spot, "arithmetic with a numpy array"):
-        return m.unknown()
+            return (
+                interp.call_method(owner, method, Invocation(spot, (other,))) if known else interp.unknown()
+            )
+    if right == ARRAY and read_on_host(interp, left, spot, "arithmetic with a numpy array"):
+        return interp.unknown()
     if isinstance(left, Tensor) or isinstance(right, Tensor):
-        return _tensor_operation(m, f"__{name}__", f"__r{name}__", left, right, spot)
+        return _tensor_operation(interp, f"__{name}__", f"__r{name}__", left, right, spot)
     if isinstance(left, Const) and isinstance(right, Const):
         if name in ("pow", "lshift") and (integer(right) or 0) > _LARGEST_EXPONENT:
             return NUMBER
@@ -127,30 +132,30 @@ def binary(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Valu
     return OTHER if name == "matmul" and result == ARRAY else result  # Two vectors give a scalar.
 
 
-def comparison(m: Machine, node: cst.Comparison) -> Value:
-    left, spot = m.evaluate(node.left), m.spot(node)
+def comparison(interp: Interpreter, node: cst.Comparison) -> Value:
+    left, spot = interp.evaluate(node.left), interp.spot(node)
     results: list[Value] = []
     for link in node.comparisons:
-        if results and truth(m, results[-1], spot, "a chained comparison") is False:
+        if results and truth(interp, results[-1], spot, "a chained comparison") is False:
             break
-        right = m.evaluate(link.comparator)
-        results.append(compare(m, COMPARISONS[type(link.operator)], left, right, spot))
+        right = interp.evaluate(link.comparator)
+        results.append(compare(interp, COMPARISONS[type(link.operator)], left, right, spot))
         left = right
     return join_all(results)
 
 
-def compare(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Value:
+def compare(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot) -> Value:
     if name not in _MIRRORED:
-        answer = is_same(left, right) if name.startswith("is") else _contains(m, right, left, spot)
+        answer = is_same(left, right) if name.startswith("is") else _contains(interp, right, left, spot)
         return flag(None if answer is None else answer != ("not" in name))
     if isinstance(left, Const) and isinstance(right, Const):
         return _fold(getattr(operator, name), left.value, right.value)
     for one, other in ((left, right), (right, left)):
         if isinstance(one, Tensor):
             # Equality with None or a string is plain False, and a pytree's keys may be strings.
-            is_numeric = isinstance(other, Tensor) or vague(other) == NUMBER
+            is_numeric = isinstance(other, Tensor) or widen(other) == NUMBER
             if is_numeric or name not in ("eq", "ne") or (isinstance(other, Unknown) and not one.opaque):
-                return _tensor_operation(m, f"__{name}__", f"__{_MIRRORED[name]}__", left, right, spot)
+                return _tensor_operation(interp, f"__{name}__", f"__{_MIRRORED[name]}__", left, right, spot)
     if name in ("eq", "ne") and (answer := is_equal(left, right)) is not None:
         return Const(answer == (name == "eq"))
     return _python_result(left, right)
@@ -166,12 +171,14 @@ def _is_type(value: Value) -> bool:
     return isinstance(value, Class) or is_known_class(value)
 
 
-def _tensor_operation(m: Machine, method: str, mirrored: str, left: Value, right: Value, spot: Spot) -> Value:
-    if TEXT in (vague(left), vague(right)):
+def _tensor_operation(
+    interp: Interpreter, method: str, mirrored: str, left: Value, right: Value, spot: Spot
+) -> Value:
+    if TEXT in (widen(left), widen(right)):
         return TEXT
     if isinstance(left, Tensor):
-        return tensors.call(m, f"torch.Tensor.{method}", Invocation(spot, (left, right)))
-    return tensors.call(m, f"torch.Tensor.{mirrored}", Invocation(spot, (right, left)))
+        return tensors.call(interp, f"torch.Tensor.{method}", Invocation(spot, (left, right)))
+    return tensors.call(interp, f"torch.Tensor.{mirrored}", Invocation(spot, (right, left)))
 
 
 def _fold(function: Callable[..., Any], *operands: Any) -> Value:
@@ -185,45 +192,45 @@ def _fold(function: Callable[..., Any], *operands: Any) -> Value:
 
 
 def _python_result(left: Value, right: Value) -> Value:
-    kinds = (vague(left), vague(right))
-    if all(isinstance(kind, Plain) for kind in kinds):
+    kinds = (widen(left), widen(right))
+    if all(isinstance(kind, NonTensor) for kind in kinds):
         return ARRAY if ARRAY in kinds else NUMBER if kinds == (NUMBER, NUMBER) else OTHER
     return Unknown(maybe=possible_levels(left, right))
 
 
-def _text_operation(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Value:
+def _text_operation(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot) -> Value:
     template, tail = text(left), text(right)
     if name == "add" and template is not None and tail is not None and len(template + tail) < 256:
         return Const(template + tail)
     if name == "mod" and template is not None and "%s" not in template and "%r" not in template:
         for value in right.members if isinstance(right, Seq) else [right]:
-            read_on_host(m, value, spot, "`%` formatting")
+            read_on_host(interp, value, spot, "`%` formatting")
     return TEXT
 
 
-def _container_operation(m: Machine, name: str, left: Value, right: Value, spot: Spot) -> Value:
+def _container_operation(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot) -> Value:
     if isinstance(left, Dict) and name == "or":
-        merged = Dict(dict(left.entries), left.rest, m.context)
-        m.call_method(merged, "update", Invocation(spot, (right,)))
+        merged = Dict(dict(left.entries), left.rest, interp.context)
+        interp.call_method(merged, "update", Invocation(spot, (right,)))
         return merged
     if isinstance(left, Seq) and name == "add":
-        joined = Seq(left.kind, list(left.items), left.rest, m.context)
-        concatenate(joined, right if isinstance(right, Seq) else Seq("list", [], m.unknown()))
+        joined = Seq(left.kind, list(left.items), left.rest, interp.context)
+        concatenate(joined, right if isinstance(right, Seq) else Seq("list", [], interp.unknown()))
         return joined
     sequence, count = (left, integer(right)) if isinstance(left, Seq) else (right, integer(left))
     if not isinstance(sequence, Seq) or name != "mul":
-        return m.unknown()
+        return interp.unknown()
     for factor in (left, right):
-        read_on_host(m, factor, spot, "repeating a sequence")
+        read_on_host(interp, factor, spot, "repeating a sequence")
     if count is not None and sequence.rest is None and count * len(sequence.items) <= MAX_ITEMS:
-        return Seq(sequence.kind, sequence.items * max(count, 0), None, m.context)
-    return Seq(sequence.kind, [], join_all(sequence.members), m.context)
+        return Seq(sequence.kind, sequence.items * max(count, 0), None, interp.context)
+    return Seq(sequence.kind, [], join_all(sequence.members), interp.context)
 
 
-def _contains(m: Machine, container: Value, item: Value, spot: Spot) -> bool | None:
-    if isinstance(container, Tensor) and not container.opaque and vague(item) != TEXT:
+def _contains(interp: Interpreter, container: Value, item: Value, spot: Spot) -> bool | None:
+    if isinstance(container, Tensor) and not container.opaque and widen(item) != TEXT:
         for side in (container, item):
-            read_on_host(m, side, spot, "`in`")
+            read_on_host(interp, side, spot, "`in`")
     elif isinstance(container, Dict) and isinstance(key := as_key(item), Const):
         return key.value in container.entries or (False if container.rest is None else None)
     elif (whole := text(container)) is not None and (part := text(item)) is not None:
@@ -232,6 +239,6 @@ def _contains(m: Machine, container: Value, item: Value, spot: Spot) -> bool | N
         answers = {is_equal(item, member) for member in container.items}
         if True in answers or (None not in answers and container.rest is None):
             return True in answers
-        if container.kind != "set" and any(vague(member) == NUMBER for member in container.members):
-            truth(m, item, spot, "`in`")
+        if container.kind != "set" and any(widen(member) == NUMBER for member in container.members):
+            truth(interp, item, spot, "`in`")
     return None

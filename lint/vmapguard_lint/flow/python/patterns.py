@@ -4,37 +4,40 @@ from collections.abc import Iterable
 
 import libcst as cst
 
-from vmapguard_lint.flow.hierarchy import all_fields, find_member
-from vmapguard_lint.flow.identity import is_same
-from vmapguard_lint.flow.library.introspection import is_instance
-from vmapguard_lint.flow.machine import Machine, Names
-from vmapguard_lint.flow.objects import Class
-from vmapguard_lint.flow.protocols import truth
-from vmapguard_lint.flow.values import Const, Dict, Seq, Tensor, Value, any_of
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.hierarchy import all_fields, find_member
+from vmapguard_lint.flow.core.identity import is_same
+from vmapguard_lint.flow.core.interpreter import Interpreter, Variables
+from vmapguard_lint.flow.core.objects import Class
+from vmapguard_lint.flow.core.protocols import truth
+from vmapguard_lint.flow.core.values import Const, Value, any_of
+from vmapguard_lint.flow.models.introspection import is_instance
 
 
-def fits(m: Machine, subject: Value, pattern: cst.MatchPattern, captured: Names) -> bool | None:
+def fits(interp: Interpreter, subject: Value, pattern: cst.MatchPattern, captured: Variables) -> bool | None:
     """None if it is not known. A name that is not put into `captured` holds an unknown value."""
-    spot = m.spot(pattern)
+    spot = interp.spot(pattern)
     match pattern:
         case cst.MatchAs():
             if pattern.name is not None:
                 captured[pattern.name.value] = subject
-            return pattern.pattern is None or fits(m, subject, pattern.pattern, captured)
+            return pattern.pattern is None or fits(interp, subject, pattern.pattern, captured)
         case cst.MatchValue():
-            return truth(m, m.operate("eq", subject, m.evaluate(pattern.value), spot), spot, "`case`")
+            return truth(
+                interp, interp.operate("eq", subject, interp.evaluate(pattern.value), spot), spot, "`case`"
+            )
         case cst.MatchSingleton():
-            return is_same(subject, m.evaluate(pattern.value))
+            return is_same(subject, interp.evaluate(pattern.value))
         case cst.MatchOr():
-            return any_of({fits(m, subject, option.pattern, {}) for option in pattern.patterns})
+            return any_of({fits(interp, subject, option.pattern, {}) for option in pattern.patterns})
         case cst.MatchClass():
-            return _fits_class(m, subject, pattern, captured)
+            return _fits_class(interp, subject, pattern, captured)
         case cst.MatchList() | cst.MatchTuple() | cst.MatchMapping() if _is_single(subject):
             return False
         case cst.MatchList() | cst.MatchTuple() if isinstance(subject, Seq):
-            return _fits_sequence(m, subject, pattern, captured)
+            return _fits_sequence(interp, subject, pattern, captured)
         case cst.MatchMapping() if isinstance(subject, Dict):
-            return _all(_fits_entry(m, subject, element, captured) for element in pattern.elements)
+            return _all(_fits_entry(interp, subject, element, captured) for element in pattern.elements)
     return None
 
 
@@ -51,8 +54,10 @@ def _all(answers: Iterable[bool | None]) -> bool | None:
     return None if None in found else True
 
 
-def _fits_class(m: Machine, subject: Value, pattern: cst.MatchClass, captured: Names) -> bool | None:
-    cls = m.evaluate(pattern.cls)
+def _fits_class(
+    interp: Interpreter, subject: Value, pattern: cst.MatchClass, captured: Variables
+) -> bool | None:
+    cls = interp.evaluate(pattern.cls)
     belongs = is_instance(subject, cls)
     if belongs is False or (belongs is None and isinstance(subject, Tensor)):
         return belongs
@@ -60,12 +65,15 @@ def _fits_class(m: Machine, subject: Value, pattern: cst.MatchClass, captured: N
     named = [*zip(fields, (each.value for each in pattern.patterns), strict=False)]
     are_all_named = len(named) == len(pattern.patterns)
     named += [(each.key.value, each.pattern) for each in pattern.kwds]
-    parts = (fits(m, m.attribute(subject, name, m.spot(part)), part, captured) for name, part in named)
+    parts = (
+        fits(interp, interp.attribute(subject, name, interp.spot(part)), part, captured)
+        for name, part in named
+    )
     return _all([belongs, are_all_named or None, _all(parts)])
 
 
 def _fits_sequence(
-    m: Machine, subject: Seq, pattern: cst.MatchList | cst.MatchTuple, captured: Names
+    interp: Interpreter, subject: Seq, pattern: cst.MatchList | cst.MatchTuple, captured: Variables
 ) -> bool | None:
     if subject.rest is not None or subject.kind not in ("tuple", "list"):
         return None
@@ -74,19 +82,21 @@ def _fits_sequence(
     for index, part in enumerate(parts):
         if isinstance(part, cst.MatchStar) and spare >= -1:
             items[index : index + spare + 1] = [
-                Seq("list", items[index : index + spare + 1], None, m.context)
+                Seq("list", items[index : index + spare + 1], None, interp.context)
             ]
             if part.name is not None:
                 captured[part.name.value] = items[index]
     return len(items) == len(parts) and _all(
-        fits(m, item, part.value, captured)
+        fits(interp, item, part.value, captured)
         for item, part in zip(items, parts, strict=True)
         if isinstance(part, cst.MatchSequenceElement)
     )
 
 
-def _fits_entry(m: Machine, subject: Dict, element: cst.MatchMappingElement, captured: Names) -> bool | None:
-    key = m.evaluate(element.key)
+def _fits_entry(
+    interp: Interpreter, subject: Dict, element: cst.MatchMappingElement, captured: Variables
+) -> bool | None:
+    key = interp.evaluate(element.key)
     if isinstance(key, Const) and key.value in subject.entries:
-        return fits(m, subject.entries[key.value], element.pattern, captured)
+        return fits(interp, subject.entries[key.value], element.pattern, captured)
     return False if isinstance(key, Const) and subject.rest is None else None

@@ -2,114 +2,113 @@
 
 import libcst as cst
 
-from vmapguard_lint.flow.containers import forget_order, has_index, selected, set_item
-from vmapguard_lint.flow.events import Spot
-from vmapguard_lint.flow.identity import as_key
-from vmapguard_lint.flow.lattice import join_all, possible_levels, vague
-from vmapguard_lint.flow.library import indexing, unresolved
-from vmapguard_lint.flow.machine import Machine
-from vmapguard_lint.flow.objects import Class, External, Instance, Invocation
-from vmapguard_lint.flow.protocols import any_item, read_on_host
-from vmapguard_lint.flow.values import (
+from vmapguard_lint.events import Spot
+from vmapguard_lint.flow.core.containers import forget_order, has_index, selected, set_item
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
+from vmapguard_lint.flow.core.identity import as_key
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join_all, possible_levels, widen
+from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
+from vmapguard_lint.flow.core.protocols import any_item, read_on_host
+from vmapguard_lint.flow.core.values import (
     ARRAY,
     NONE,
     OTHER,
     Const,
-    Dict,
-    Plain,
-    Seq,
+    NonTensor,
     Slice,
-    Tensor,
     Unknown,
     Value,
     integer,
-    is_batched,
 )
+from vmapguard_lint.flow.models import tensor_keys, unresolved
 
 
-def read(m: Machine, node: cst.Subscript) -> Value:
-    return get_item(m, m.evaluate(node.value), _key(m, node), m.spot(node))
+def read(interp: Interpreter, node: cst.Subscript) -> Value:
+    return get_item(interp, interp.evaluate(node.value), _key(interp, node), interp.spot(node))
 
 
-def write(m: Machine, node: cst.Subscript, value: Value) -> None:
-    owner, key, spot = m.evaluate(node.value), _key(m, node), m.spot(node)
+def write(interp: Interpreter, node: cst.Subscript, value: Value) -> None:
+    owner, key, spot = interp.evaluate(node.value), _key(interp, node), interp.spot(node)
     if isinstance(owner, Tensor):
-        indexing.write(m, owner, key, value, spot)
+        tensor_keys.write(interp, owner, key, value, spot)
     elif isinstance(owner, Seq) and isinstance(key, Slice):
-        if key.span == slice(None) and m.context.surely_follows(owner.born):
+        if key.span == slice(None) and interp.context.surely_follows(owner.created_in):
             owner.items, owner.rest = [], None
-        set_item(m, owner, key, any_item(m, value, spot), spot)
+        set_item(interp, owner, key, any_item(interp, value, spot), spot)
     elif isinstance(owner, (Seq, Dict)):
         if isinstance(owner, Seq):
-            read_on_host(m, key, spot, "indexing a list")
-        set_item(m, owner, key, value, spot)
+            read_on_host(interp, key, spot, "indexing a list")
+        set_item(interp, owner, key, value, spot)
     elif isinstance(owner, Instance):
-        m.call_method(owner, "__setitem__", Invocation(spot, (key, value)))
+        interp.call_method(owner, "__setitem__", Invocation(spot, (key, value)))
     elif owner == ARRAY:
-        read_on_host(m, value, spot, "writing into a numpy array")
+        read_on_host(interp, value, spot, "writing into a numpy array")
 
 
-def delete(m: Machine, node: cst.Subscript) -> None:
-    owner = m.evaluate(node.value)
+def delete(interp: Interpreter, node: cst.Subscript) -> None:
+    owner = interp.evaluate(node.value)
     if isinstance(owner, Dict):
-        m.call_method(owner, "pop", Invocation(m.spot(node), (_key(m, node),)))
+        interp.call_method(owner, "pop", Invocation(interp.spot(node), (_key(interp, node),)))
     elif isinstance(owner, Seq):
         forget_order(owner)
     else:
         unresolved.forget_state(owner)
 
 
-def get_item(m: Machine, owner: Value, key: Value, spot: Spot) -> Value:
+def get_item(interp: Interpreter, owner: Value, key: Value, spot: Spot) -> Value:
     match owner:
         case Tensor():
-            return indexing.read(m, owner, key, spot)
+            return tensor_keys.read(interp, owner, key, spot)
         case Seq():
-            read_on_host(m, key, spot, f"indexing a {'list' if owner.kind == 'list' else 'tuple'}")
-            return _from_sequence(m, owner, key)
+            read_on_host(interp, key, spot, f"indexing a {'list' if owner.kind == 'list' else 'tuple'}")
+            return _from_sequence(interp, owner, key)
         case Dict() if isinstance(constant := as_key(key), Const):
-            return owner.entries.get(constant.value) or owner.rest or m.unknown()
+            return owner.entries.get(constant.value) or owner.rest or interp.unknown()
         case Dict():
             return join_all(owner.members)
         case Instance():
-            return m.call_method(owner, "__getitem__", Invocation(spot, (key,)))
+            return interp.call_method(owner, "__getitem__", Invocation(spot, (key,)))
         case Class() | External() if not is_batched(key):  # A generic type.
             return owner if isinstance(owner, Class) or owner.name.startswith("typing.") else Unknown()
-        case Plain(kind="array"):
-            read_on_host(m, key, spot, "indexing a numpy array")
+        case NonTensor(kind="array"):
+            read_on_host(interp, key, spot, "indexing a numpy array")
             return OTHER
         case Const(value=str()):
-            read_on_host(m, key, spot, "indexing a string")
-            return vague(owner)
-        case Const() | Plain():
-            return vague(owner)
+            read_on_host(interp, key, spot, "indexing a string")
+            return widen(owner)
+        case Const() | NonTensor():
+            return widen(owner)
         case Unknown() if isinstance(key, Tensor) and key.levels and key.boolean:
-            return indexing.read(m, Tensor(maybe=owner.maybe), key, spot)
-    return Unknown(maybe=possible_levels(owner, key)) if isinstance(owner, Unknown) else m.unknown()
+            return tensor_keys.read(interp, Tensor(maybe=owner.maybe), key, spot)
+    return Unknown(maybe=possible_levels(owner, key)) if isinstance(owner, Unknown) else interp.unknown()
 
 
-def _key(m: Machine, node: cst.Subscript) -> Value:
-    parts = [_key_part(m, element.slice) for element in node.slice]
+def _key(interp: Interpreter, node: cst.Subscript) -> Value:
+    parts = [_key_part(interp, element.slice) for element in node.slice]
     is_tuple = len(parts) > 1 or isinstance(node.slice[0].comma, cst.Comma)
     return Seq("tuple", parts) if is_tuple else parts[0]
 
 
-def _key_part(m: Machine, node: cst.BaseSlice) -> Value:
+def _key_part(interp: Interpreter, node: cst.BaseSlice) -> Value:
     if isinstance(node, cst.Index):
-        return m.unknown() if node.star else m.evaluate(node.value)
+        return interp.unknown() if node.star else interp.evaluate(node.value)
     assert isinstance(node, cst.Slice)
-    bounds = [NONE if bound is None else m.evaluate(bound) for bound in (node.lower, node.upper, node.step)]
+    bounds = [
+        NONE if bound is None else interp.evaluate(bound) for bound in (node.lower, node.upper, node.step)
+    ]
     for bound in bounds:
-        read_on_host(m, bound, m.spot(node), "a slice bound")
+        read_on_host(interp, bound, interp.spot(node), "a slice bound")
     return Slice.of(bounds)
 
 
-def _from_sequence(m: Machine, sequence: Seq, key: Value) -> Value:
+def _from_sequence(interp: Interpreter, sequence: Seq, key: Value) -> Value:
     if isinstance(key, Slice):
         span = key.span
         if span is not None and sequence.rest is None:
-            return Seq(sequence.kind, sequence.items[span], None, m.context)
+            return Seq(sequence.kind, sequence.items[span], None, interp.context)
         rest = selected(join_all(sequence.members)) if sequence.members else None
-        return Seq(sequence.kind, [], rest, m.context)
+        return Seq(sequence.kind, [], rest, interp.context)
     index = integer(key)
     if index is not None and has_index(sequence, index):
         return sequence.items[index]

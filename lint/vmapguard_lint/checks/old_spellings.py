@@ -1,0 +1,38 @@
+"""Finds the old spellings of vmap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from vmapguard_lint.events import OldVmap, Spot
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.code_scopes import CodeScope, imported_module
+from vmapguard_lint.project.names import Names
+
+_OLD = ("functorch.vmap", "torch._vmap_internals.vmap")
+
+
+def old_vmaps(module: Module) -> Iterator[OldVmap]:
+    """At each import of one by name, and at each use through its module or a star import."""
+    for scope in module.scope.with_inner() if module.mentions("vmap") else ():
+        for node in scope.nodes:
+            yield from _in_node(scope, node)
+
+
+def _in_node(scope: CodeScope, node: cst.CSTNode) -> Iterator[OldVmap]:
+    match node:
+        case cst.ImportFrom(names=[*aliases], relative=[]) if (
+            name := f"{imported_module(node)}.vmap"
+        ) in _OLD:
+            for alias in aliases:
+                if alias.evaluated_name == "vmap":
+                    yield OldVmap(
+                        spot=Spot(scope.module, alias.name), spelling=name, scope=scope, statement=node
+                    )
+        case cst.Attribute(attr=cst.Name("vmap")) if (name := Names().dotted(scope, node)) in _OLD:
+            yield OldVmap(spot=Spot(scope.module, node), spelling=name, scope=scope)
+        case cst.Call(cst.Name("vmap") as callee) if not scope.home_of("vmap"):
+            if (name := Names().dotted(scope, callee)) in _OLD:
+                yield OldVmap(spot=Spot(scope.module, callee), spelling=name, scope=scope)

@@ -1,0 +1,1 @@
+"""The commands `vmapguard lint` and `vmapguard rule`."""

@@ -1,0 +1,1 @@
+"""From paths to findings: settings, jobs, the cache, suppressions and the baseline."""

@@ -1,0 +1,65 @@
+"""One job from start to end: lint, fix, and compare with the baseline."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_vmapguard.formats.baseline import Entry
+from vmapguard_lint.driver.engine import lint
+from vmapguard_lint.driver.jobs import Job
+from vmapguard_lint.driver.known_findings import KnownFindings
+from vmapguard_lint.driver.lint_findings import Coverage, LintFinding, in_order, unreadable
+from vmapguard_lint.driver.registry import Registry
+from vmapguard_lint.driver.rewrites import Rewrite, Rewrites
+from vmapguard_lint.project.source import Source
+
+# A fix can overlap another, or uncover a fault that lay behind it.
+_MAX_PASSES = 20
+
+
+@dataclass
+class LintResults:
+    """Of all jobs together."""
+
+    findings: list[LintFinding] = field(default_factory=list)
+    sites: list[Coverage] = field(default_factory=list)
+    sources: dict[Path, Source] = field(default_factory=dict)
+    rewrites: list[Rewrite] = field(default_factory=list)
+    file_count: int = 0
+    fixable: int = 0
+    unsafely_fixable: int = 0
+    known: int = 0
+    gone: list[Entry] = field(default_factory=list)
+    updates: list[tuple[Path, int, int]] = field(default_factory=list)
+    """Each baseline that was written, with the number of entries added and dropped."""
+
+    def source(self, path: Path) -> Source:
+        return self.sources.get(path) or Source()
+
+
+def run_job(job: Job, registry: Registry, results: LintResults, *, fix: bool, update_baseline: bool) -> None:
+    """Add the job's share to `results`. Fixes are made in memory: saving them is for the caller."""
+    settings = job.settings
+    baseline = KnownFindings(settings.baseline, job) if settings.baseline else None
+    rewrites = Rewrites(settings.unsafe_fixes)
+    for remaining in reversed(range(_MAX_PASSES)):
+        project = job.project(rewrites.contents())
+        outcome = lint(project, job.targets, settings, registry)
+        found = [*outcome.findings, *(unreadable(*folder) for folder in job.unreadable_folders.items())]
+        new = baseline.new(found, project) if baseline else found
+        if not (
+            fix and remaining and rewrites.apply([f for f in new if f.span.path in job.targets], project)
+        ):
+            break
+    if baseline and update_baseline:
+        results.updates.append((baseline.path, *baseline.update(found, project)))
+        new = baseline.new(found, project)
+    results.gone += baseline.gone(found, project) if baseline else []
+    results.known += len(found) - len(new)
+    results.findings = in_order([*results.findings, *new])
+    results.sites += outcome.sites
+    results.sources.update((module.path, module.source) for module in project.modules)
+    results.rewrites += rewrites.files.values()
+    results.file_count += len(job.targets)
+    fixes = [f.fix for f in new if f.fix and f.span.path in job.targets]
+    results.fixable += sum(map(rewrites.allows, fixes))
+    results.unsafely_fixable += sum(not rewrites.allows(fix) for fix in fixes)

@@ -1,0 +1,44 @@
+"""Adds `torch.Tag.pointwise` to an op's declaration."""
+
+import libcst as cst
+
+from vmapguard_lint.events import MissingTag
+from vmapguard_lint.fixes.editing import Surroundings, add_argument, torch_name
+from vmapguard_lint.project.code_scopes import Application
+from vmapguard_lint.project.names import Names
+from vmapguard_lint.project.spans import Edit
+from vmapguard_lint.rule import Fix
+
+
+def add_pointwise_tag(event: MissingTag, _: Surroundings) -> Fix | None:
+    call = event.declaration
+    torch = torch_name(call.scope, call.node)
+    edit = torch and _adding(f"{torch[0]}.Tag.pointwise", call)
+    return Fix("Add `torch.Tag.pointwise`", (*torch[1], edit)) if torch and edit else None
+
+
+def _adding(tag: str, call: Application) -> Edit | None:
+    module, given = call.scope.module, call.argument(None, "tags")
+    assert isinstance(call.node, cst.Call)
+    match given:
+        case None if any(arg.star == "**" for arg in call.args):  # These may hold tags already.
+            return None
+        case None:
+            return add_argument(module, call.node, f"tags=({tag},)")
+        case cst.Name("None"):
+            return module.positions.replace(given, f"({tag},)")
+        case cst.Tuple([*_, last]) | cst.List([*_, last]) | cst.Set([*_, last]):
+            return module.positions.insert_after(last.value, f", {tag}") if not last.value.rpar else None
+        case cst.Tuple():
+            return module.positions.insert_after(given.lpar[-1], f"{tag},")
+        case cst.List():
+            return module.positions.insert_after(given.lbracket, tag)
+    # A constant may serve other ops too, so it stays as it is.
+    text = module.positions.text(given)
+    if Names().elements(call.scope, given) is not None:
+        return module.positions.replace(given, f"(*{text}, {tag})")
+    return (
+        module.positions.replace(given, f"({text}, {tag})")
+        if ".Tag." in Names().dotted(call.scope, given)
+        else None
+    )

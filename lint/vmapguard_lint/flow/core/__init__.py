@@ -1,0 +1,1 @@
+"""The interpreter's values and state. It knows neither Python's syntax nor any library."""

@@ -1,0 +1,75 @@
+"""Changing lists, dicts and objects, where the change may not be sure to happen."""
+
+from dataclasses import replace
+
+from vmapguard_lint.events import Escape, Spot
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.identity import as_key
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join_all, map_leaves, tensors
+from vmapguard_lint.flow.core.objects import Instance
+from vmapguard_lint.flow.core.values import Const, Value, integer
+
+MAX_ITEMS = 64
+
+
+def concatenate(target: Seq, more: Seq) -> None:
+    if target.rest is None and len(target.items) + len(more.items) <= MAX_ITEMS:
+        target.items, target.rest = target.items + more.items, more.rest
+    elif more.members:
+        target.rest = join_all([*target.members[len(target.items) :], *more.members])
+
+
+def forget_order(target: Seq | Dict, *added: Value) -> None:
+    """Keep what the members are like, but not how many there are or where."""
+    members = [*target.members, *added]
+    target.rest = join_all(members) if members else None
+    if isinstance(target, Seq):
+        target.items = []
+    else:
+        target.entries = {}
+
+
+def selected(value: Value) -> Value:
+    """A member of a collection after a filter, which no longer stands for all of a module's state."""
+    if not any(tensor.role for tensor in tensors(value)):
+        return value
+    return map_leaves(
+        lambda v: replace(v, role="selection") if isinstance(v, Tensor) and v.role else v, value
+    )
+
+
+def extend(interp: Interpreter, target: Seq, more: Seq, spot: Spot) -> None:
+    escape = Escape(spot=spot, place="a list")
+    items = [interp.stored(item, target.created_in, escape) for item in more.items]
+    added = Seq(
+        "list", items, None if more.rest is None else interp.stored(more.rest, target.created_in, escape)
+    )
+    if not interp.context.surely_follows(target.created_in):
+        forget_order(added)
+    concatenate(target, added)
+
+
+def set_item(interp: Interpreter, target: Seq | Dict, key: Value, value: Value, spot: Spot) -> None:
+    place = "a list" if isinstance(target, Seq) else "a dict"
+    value = interp.stored(value, target.created_in, Escape(spot=spot, place=place))
+    index, key = integer(key), as_key(key)
+    if isinstance(target, Seq) and index is not None and has_index(target, index):
+        target.items[index] = interp.overwritten(target.created_in, target.items[index], value)
+    elif isinstance(target, Seq) or not isinstance(key, Const):
+        forget_order(target, value)
+    elif key.value in target.entries or interp.context.surely_follows(target.created_in):
+        target.entries[key.value] = interp.overwritten(
+            target.created_in, target.entries.get(key.value), value
+        )
+    else:
+        target.rest = value if target.rest is None else join_all([target.rest, value])
+
+
+def has_index(sequence: Seq, index: int) -> bool:
+    return 0 <= index < len(sequence.items) or (sequence.rest is None and -len(sequence.items) <= index < 0)
+
+
+def set_attribute(interp: Interpreter, target: Instance, name: str, value: Value, spot: Spot) -> None:
+    value = interp.stored(value, target.created_in, Escape(spot=spot, place=f"the attribute `{name}`"))
+    target.attributes[name] = interp.overwritten(target.created_in, target.attributes.get(name), value)

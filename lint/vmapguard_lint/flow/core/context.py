@@ -1,0 +1,77 @@
+"""The setting in which code runs: the transforms around it, and how sure it is to run at all."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from vmapguard_lint.events import Step
+
+
+class Mode(Enum):
+    """What a transform does to the function under it."""
+
+    VMAP = auto()
+    LEGACY_VMAP = auto()
+    GRAD = auto()  # grad and vjp
+    JVP = auto()
+    JACREV = auto()  # As GRAD, and the backward pass is batched.
+    JACFWD = auto()  # As JVP, and the tangents are batched.
+    AUTOGRAD = auto()  # torch.autograd.functional, which wraps no tensor and forbids nothing.
+
+
+MAPPING = frozenset({Mode.VMAP, Mode.LEGACY_VMAP})
+REVERSE = frozenset({Mode.GRAD, Mode.JACREV})
+DIFFERENTIATING = REVERSE | {Mode.JVP, Mode.JACFWD}
+FUNCTORCH_BATCHING = frozenset({Mode.VMAP, Mode.JACREV, Mode.JACFWD})
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """One running transform."""
+
+    mode: Mode
+    name: str
+    randomness: str | None = None
+    """None if it is not known."""
+
+
+Levels = frozenset[Level]
+NO_LEVELS: Levels = frozenset()
+
+
+@dataclass(frozen=True)
+class RunContext:
+    levels: tuple[Level, ...] = ()
+    """Outermost first."""
+    chain: tuple[Step, ...] = ()
+    open_branches: tuple[object, ...] = ()
+    """A token for each enclosing branch or loop that may or may not run."""
+    no_grad: bool = False
+    errors_caught: bool = False
+    """Whether the code around expects a RuntimeError and deals with it."""
+    avoided: tuple[str, ...] = ()
+    """Patterns of the ops that a `with` block has repaired, or that torch is steered away from."""
+    is_functionalized: bool = False
+    """Whether `functionalize` takes the in-place ops out before the innermost vmap sees them."""
+    is_traced: bool = False
+    """Whether Dynamo traces this code, as it does under `torch.compile` and in flex attention."""
+    callee_is_unsure: bool = False
+    """Whether this runs within one of several callables that a variable may hold."""
+    seeded: bool = False
+    """Whether the mapped function has seeded Python's or numpy's generator, as each pass of a loop would."""
+
+    @property
+    def mapping(self) -> Levels:
+        """The levels at which a value can be batched."""
+        return frozenset(level for level in self.levels if level.mode in MAPPING)
+
+    def has(self, modes: frozenset[Mode], inside: Level | None = None) -> bool:
+        """Whether such a transform is running, or was entered after `inside`."""
+        start = self.levels.index(inside) + 1 if inside in self.levels else 0
+        return any(level.mode in modes for level in self.levels[start:])
+
+    def surely_follows(self, earlier: "RunContext") -> bool:
+        """Whether this code runs whenever the earlier code did, so that it may overwrite what that made."""
+        return not self.open_branches or self.open_branches[-1] in earlier.open_branches
+
+
+OUTSIDE = RunContext()

@@ -1,0 +1,111 @@
+"""Tensors, and the containers that hold them.
+
+Containers are mutable and have identity, as those that they stand for do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from vmapguard_lint.events import Spot, Step
+from vmapguard_lint.flow.core.context import NO_LEVELS, OUTSIDE, Levels, RunContext
+from vmapguard_lint.flow.core.objects import Class, Instance
+from vmapguard_lint.flow.core.values import Const, Data, Value
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tensor(Data):
+    levels: Levels = NO_LEVELS
+    """It is surely batched at these, which are also in `maybe`."""
+    opaque: bool = False
+    """It may also be a pytree of such tensors: all that is known of an unknown argument that vmap maps."""
+    shape: Shape | None = None
+    """As the mapped function sees it."""
+    boolean: bool | None = None
+    origin: Step | None = None
+    sources: frozenset[object] = frozenset()
+    """The differentiating levels, and the leaves that require grad, on which it depends."""
+    tape: tuple[Record, ...] = ()
+    wrapped: bool = False
+    """Whether grad or jvp has wrapped it, which hides from torch's Python layer that it is batched."""
+    role: Literal["parameter", "buffer", "selection"] | None = None
+    """A selection stands for those of a module's parameters or buffers that have passed a filter."""
+    module: Instance | None = None
+    """The one for whose parameters or buffers it stands."""
+    factory: Factory | None = None
+    fill: Const | None = None
+    """The number in each element of a `linspace` whose ends are equal, as rates of dropout often are."""
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    def detached(self) -> Tensor:
+        return replace(self, sources=frozenset(), tape=())
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A differentiable call, kept until a backward pass reaches it."""
+
+    inputs: tuple[Tensor, ...]
+    replay: Callable[[Backward], None]
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A backward pass whose gradients are batched."""
+
+    wanted: frozenset[object]
+    """The sources with respect to which it differentiates."""
+    no_grad: bool = False
+    legacy_at: Spot | None = None
+    """The call that asks for the legacy vmap, if that is what batches it."""
+    is_plain: bool = True
+    """False for a vectorized Hessian or forward mode, which run only some of a backward pass's ops."""
+
+
+@dataclass(frozen=True)
+class Factory:
+    """The call that made a tensor from sizes alone, and the batched variables then in scope."""
+
+    spot: Spot
+    batched: tuple[tuple[str, Levels, bool], ...]
+    """Each with its levels, and whether it is opaque."""
+
+
+@dataclass(eq=False)
+class Seq(Value):
+    """Known leading items, then, unless `rest` is None, any number of others like `rest`."""
+
+    kind: Literal["tuple", "list", "set", "iterator", "results"]
+    items: list[Value]
+    rest: Value | None = None
+    created_in: RunContext = OUTSIDE
+    cls: Class | None = None
+    """The class of a named tuple."""
+
+    @property
+    def members(self) -> list[Value]:
+        return self.items if self.rest is None else [*self.items, self.rest]
+
+
+@dataclass(eq=False)
+class Dict(Value):
+    """Entries under constant keys, and, unless `rest` is None, any number of others like `rest`."""
+
+    entries: dict[Hashable, Value]
+    rest: Value | None = None
+    created_in: RunContext = OUTSIDE
+
+    @property
+    def members(self) -> list[Value]:
+        return [*self.entries.values(), *([] if self.rest is None else [self.rest])]
+
+
+def is_batched(value: Value) -> bool:
+    return isinstance(value, Tensor) and bool(value.levels)

@@ -1,0 +1,209 @@
+"""The interpreter's state, and the few operations through which its parts call one another."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from vmapguard_lint.events import CustomOpCall, Event, OpProblem, SilentDifference, Site, Spot
+from vmapguard_lint.flow.core.context import MAPPING, OUTSIDE, Level, RunContext
+from vmapguard_lint.flow.core.data import Seq, Tensor
+from vmapguard_lint.flow.core.lattice import join, leaves, map_leaves, sure_levels, tensors
+from vmapguard_lint.flow.core.objects import Environment, Function, Instance, Invocation, Transformed
+from vmapguard_lint.flow.core.values import Data, Unknown, Value
+
+if TYPE_CHECKING:
+    import libcst as cst
+
+    from pytest_vmapguard.catalog import Catalog
+    from vmapguard_lint.events import Escape
+    from vmapguard_lint.project import Module, Project
+
+Variables = dict[str, Value]
+
+
+class OutOfBudget(Exception):
+    """The work allowed for one root is spent."""
+
+
+@dataclass
+class Exits:
+    """The variables at each `break` and `continue` of a loop."""
+
+    breaks: list[Variables] = field(default_factory=list)
+    continues: list[Variables] = field(default_factory=list)
+
+
+@dataclass
+class Frame:
+    scope: Environment
+    function: Function | None = None
+    receiver: Value | None = None
+    caller: Frame | None = None
+    called_at: Spot | None = None
+    returns: list[tuple[Value, Spot]] = field(default_factory=list)
+    yields: Seq | None = None
+    at_yield: Callable[[Value], None] | None = None
+    """Runs the `with` block that this generator manages."""
+    loops: list[Exits] = field(default_factory=list)
+
+    def stack(self) -> Iterator[Frame]:
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.caller
+
+
+@dataclass
+class Budget:
+    """The work of one root."""
+
+    setup_calls_left: int = 0
+    """How many more calls may be followed that are outside any transform, and not on the way to one."""
+    steps: int = 0
+    calls: Counter[Hashable] = field(default_factory=Counter)
+    results: dict[Hashable, Value] = field(default_factory=dict)
+
+
+class Interpreter(ABC):
+    frame: Frame
+
+    def __init__(self, project: Project, catalog: Catalog, wrappers: Collection[str]) -> None:
+        self.project = project
+        self.catalog = catalog
+        self.wrappers = wrappers
+        self.context = OUTSIDE
+        self.budget = Budget()
+        self.scopes: dict[Module, Environment] = {}
+        self.events: dict[object, Event] = {}
+        self.sites: dict[cst.CSTNode, Site] = {}
+        self.entered: set[cst.CSTNode] = set()
+        """The functions whose bodies have run."""
+        self.has_trigger: dict[cst.CSTNode, bool] = {}
+        self.created: list[Function | Transformed] = []
+        """Closures and transformed functions, which become roots if nothing calls them."""
+        self.last_returns: list[tuple[Value, Spot]] = []
+        """Each `return` of the function that ended last."""
+        self.entry_call: Spot | None = None
+        """The call through which the innermost transform was entered."""
+        self.validates_distributions = True
+        self.has_frozen_parameters = False
+        self.avoided: list[str] = []
+        """As `RunContext.avoided`, for settings that stay."""
+
+    @abstractmethod
+    def evaluate(self, node: cst.BaseExpression) -> Value: ...
+
+    @abstractmethod
+    def execute(self, statements: Sequence[cst.CSTNode]) -> bool:
+        """Run a block, and tell whether its end can be reached."""
+
+    @abstractmethod
+    def call(self, callee: Value, call: Invocation) -> Value: ...
+
+    @abstractmethod
+    def attribute(self, owner: Value, name: str, spot: Spot) -> Value: ...
+
+    @abstractmethod
+    def set_attribute(self, owner: Value, name: str, value: Value, spot: Spot) -> None: ...
+
+    @abstractmethod
+    def operate(self, name: str, left: Value, right: Value, spot: Spot) -> Value:
+        """Apply a binary operator, by its name in the module `operator`."""
+
+    def call_method(self, owner: Value, name: str, call: Invocation) -> Value:
+        return self.call(self.attribute(owner, name, call.spot), call)
+
+    def spot(self, node: cst.CSTNode) -> Spot:
+        return Spot(self.frame.scope.module, node)
+
+    def unknown(self) -> Unknown:
+        """A value that could be anything, and batched by any running vmap."""
+        return Unknown(maybe=self.context.mapping)
+
+    def emit(self, event: Event, *culprits: Value) -> None:
+        """Record an event, with the way here and the origin of the batched value among `culprits`."""
+        if self.context.errors_caught and _raises(event):
+            return
+        origin = event.origin or next((t.origin for t in tensors(*culprits) if t.levels and t.origin), None)
+        key = (event.spot.node, type(event), event.problem if isinstance(event, OpProblem) else None)
+        if key not in self.events:
+            self.events[key] = replace(event, chain=event.chain or self.context.chain, origin=origin)
+
+    def note_site(self, spot: Spot, entry: str, analysed: bool, reason: str) -> None:
+        known = self.sites.get(spot.node)
+        if known is None or not known.analysed:
+            self.sites[spot.node] = Site(spot, entry, analysed, reason)
+
+    @contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        """Change some fields of the context for a while."""
+        before = self.context
+        self.context = replace(before, **changes)
+        try:
+            yield
+        finally:
+            self.context = replace(self.context, **{name: getattr(before, name) for name in changes})
+
+    @contextmanager
+    def running(self, frame: Frame, context: RunContext) -> Iterator[None]:
+        before = getattr(self, "frame", frame), self.context
+        self.frame, self.context = frame, context
+        try:
+            yield
+        finally:
+            self.frame, self.context = before
+
+    def with_new_branch(self) -> tuple[object, ...]:
+        """The guesses of code that may or may not run from here."""
+        return (*self.context.open_branches, object())
+
+    def overwritten(self, created_in: RunContext, old: Value | None, new: Value) -> Value:
+        """What a place in an object holds after a write that may not be sure to happen."""
+        return new if old is None or self.context.surely_follows(created_in) else join(old, new)
+
+    def stored(self, value: Value, created_in: RunContext, escape: Escape) -> Value:
+        """The value as kept in an object. If that outlives the value's vmap, later uses are errors."""
+        for level in reversed(self.context.levels):
+            if level.mode in MAPPING and level not in created_in.levels:
+                value = self._escaped(value, level, escape)
+        return value
+
+    def _escaped(self, value: Value, level: Level, escape: Escape) -> Value:
+        depth, seen = self.context.levels.index(level) + 1, set()
+
+        def mark(leaf: Value) -> Value:
+            if isinstance(leaf, Instance) and level in leaf.created_in.levels and leaf not in seen:
+                seen.add(leaf)
+                leaf.attributes = {name: map_leaves(mark, held) for name, held in leaf.attributes.items()}
+            if (
+                not isinstance(leaf, Tensor)
+                or level not in leaf.levels
+                or (leaf.escape and leaf.escape[0] > depth)
+            ):
+                return leaf
+            event = replace(escape, chain=self.context.chain, origin=leaf.origin)
+            return replace(leaf, escape=(depth, event))
+
+        return (
+            map_leaves(mark, value) if level in sure_levels(value) or isinstance(value, Instance) else value
+        )
+
+    def use(self, *values: Value) -> None:
+        """Note that these values are computed with, which fails for one that has escaped its vmap."""
+        for value in values:
+            for leaf in leaves(value):
+                if isinstance(leaf, Data) and leaf.escape and leaf.escape[0] > len(self.context.levels):
+                    self.emit(leaf.escape[1])
+
+
+def _raises(event: Event) -> bool:
+    if isinstance(event, OpProblem):
+        return event.problem == "unsupported"
+    if isinstance(event, CustomOpCall):
+        return not event.can_loop
+    return not isinstance(event, SilentDifference)

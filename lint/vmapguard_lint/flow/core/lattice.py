@@ -1,0 +1,157 @@
+"""Merging what is known of a value on different paths."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
+
+from vmapguard_lint.flow.core.context import NO_LEVELS, Levels
+from vmapguard_lint.flow.core.data import Dict, Seq, Shape, Tensor
+from vmapguard_lint.flow.core.objects import Either, Lazy, force
+from vmapguard_lint.flow.core.values import (
+    NONE,
+    NUMBER,
+    OTHER,
+    TEXT,
+    UNKNOWN,
+    Const,
+    Data,
+    NonTensor,
+    Unknown,
+    Value,
+)
+
+MAX_OPTIONS = 4
+MAX_NESTING = 6  # Containers can hold themselves.
+_DATA = (Data, Const, NonTensor, Seq, Dict)
+
+
+def leaves(value: Value) -> Iterator[Value]:
+    """The values in nested containers."""
+    pending, seen = [value], set()
+    while pending:
+        value = pending.pop()
+        if not isinstance(value, (Seq, Dict)):
+            yield value
+        elif value not in seen:
+            seen.add(value)
+            pending += reversed(value.members)
+
+
+def tensors(*values: Value) -> list[Tensor]:
+    return [leaf for value in values for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def sure_levels(*values: Value) -> Levels:
+    return NO_LEVELS.union(*(tensor.levels for tensor in tensors(*values)))
+
+
+def possible_levels(*values: Value) -> Levels:
+    return NO_LEVELS.union(
+        *(leaf.maybe for value in values for leaf in leaves(value) if isinstance(leaf, Data))
+    )
+
+
+def map_leaves(change: Callable[[Value], Value], value: Value) -> Value:
+    """A copy of nested containers, with each other value changed."""
+    copies: dict[Value, Value] = {}
+
+    def copy(node: Value) -> Value:
+        if not isinstance(node, (Seq, Dict)):
+            return change(node)
+        if node not in copies:
+            copies[node] = UNKNOWN
+            rest = None if node.rest is None else copy(node.rest)
+            if isinstance(node, Seq):
+                copies[node] = replace(node, items=[copy(item) for item in node.items], rest=rest)
+            else:
+                copies[node] = replace(node, entries={k: copy(v) for k, v in node.entries.items()}, rest=rest)
+        return copies[node]
+
+    return copy(value)
+
+
+def widen(value: Value) -> Value:
+    """The same kind of value, less its constant or its sizes."""
+    if isinstance(value, Const):
+        return TEXT if isinstance(value.value, str) else NUMBER if _is_number(value.value) else OTHER
+    return replace(value, shape=None) if isinstance(value, Tensor) else value
+
+
+def join_all(values: Iterable[Value]) -> Value:
+    found = list(values)
+    return reduce(join, found) if found else UNKNOWN
+
+
+def join(a: Value, b: Value, depth: int = 0) -> Value:
+    """What holds of a value that is either `a` or `b`."""
+    if a == b:
+        return a
+    if isinstance(a, Lazy) or isinstance(b, Lazy):
+        return Lazy(lambda: join(force(a), force(b)))
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return _join_tensors(a, b)
+    if isinstance(a, (Const, NonTensor)) and isinstance(b, (Const, NonTensor)):
+        return widen(a) if widen(a) == widen(b) else UNKNOWN
+    if isinstance(a, Seq) and isinstance(b, Seq) and a.kind == b.kind and depth < MAX_NESTING:
+        return _join_sequences(a, b, depth + 1)
+    if isinstance(a, Dict) and isinstance(b, Dict) and depth < MAX_NESTING:
+        shared = {key: join(v, b.entries[key], depth + 1) for key, v in a.entries.items() if key in b.entries}
+        others = [v for side in (a, b) for key, v in side.entries.items() if key not in shared]
+        return Dict(shared, _join_rest([*others, a.rest, b.rest], depth + 1), a.created_in)
+    return _join_unlike(a, b)
+
+
+def advance(before: Value, after: Value) -> Value:
+    """A variable in the later passes of a loop. What the first pass batched stays batched."""
+    if isinstance(after, Tensor) and before is not after:
+        known = before.shape if isinstance(before, Tensor) else None
+        return replace(after, shape=_join_shapes(known, after.shape))
+    return join(before, after)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float, complex))
+
+
+def _join_shapes(a: Shape | None, b: Shape | None) -> Shape | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(m if m == n else None for m, n in zip(a, b, strict=True))
+
+
+def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
+    return Tensor(
+        levels=a.levels & b.levels,
+        maybe=a.maybe | b.maybe,
+        escape=a.escape or b.escape,
+        opaque=a.opaque or b.opaque,
+        shape=_join_shapes(a.shape, b.shape),
+        boolean=a.boolean if a.boolean == b.boolean else None,
+        origin=a.origin or b.origin,
+        sources=a.sources | b.sources,
+        tape=tuple(dict.fromkeys(a.tape + b.tape)),
+        wrapped=a.wrapped and b.wrapped,
+        role=a.role if a.role == b.role else None,
+        module=a.module if a.module is b.module else None,
+        factory=a.factory if a.factory is b.factory else None,
+    )
+
+
+def _join_rest(values: list[Value | None], depth: int) -> Value | None:
+    found = [value for value in values if value is not None]
+    return reduce(lambda a, b: join(a, b, depth), found) if found else None
+
+
+def _join_sequences(a: Seq, b: Seq, depth: int) -> Seq:
+    items = [join(m, n, depth) for m, n in zip(a.items, b.items, strict=False)]
+    rest = _join_rest([*a.items[len(items) :], *b.items[len(items) :], a.rest, b.rest], depth)
+    return Seq(a.kind, items, rest, a.created_in, a.cls if a.cls is b.cls else None)
+
+
+def _join_unlike(a: Value, b: Value) -> Value:
+    sides = (side.options if isinstance(side, Either) else (side,) for side in (a, b))
+    options = tuple(dict.fromkeys(option for side in sides for option in side))
+    if len(options) <= MAX_OPTIONS and all(o == NONE or not isinstance(o, _DATA) for o in options):
+        return Either(options)
+    escapes = (leaf.escape for side in (a, b) for leaf in leaves(side) if isinstance(leaf, Data))
+    return Unknown(maybe=possible_levels(a, b), escape=next(filter(None, escapes), None))

@@ -1,0 +1,220 @@
+"""The values that make up a program: modules, functions, classes, instances, and calls of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from vmapguard_lint.events import Spot
+from vmapguard_lint.flow.core.context import OUTSIDE, RunContext
+from vmapguard_lint.flow.core.values import UNKNOWN, Unknown, Value
+
+if TYPE_CHECKING:
+    import libcst as cst
+
+    from vmapguard_lint.project import Module
+
+
+@dataclass(eq=False)
+class Environment:
+    module: Module
+    kind: Literal["module", "class", "function"]
+    parent: Environment | None = None
+    created_in: RunContext = OUTSIDE
+    names: dict[str, Value] = field(default_factory=dict)
+    declared: dict[str, Environment] = field(default_factory=dict)
+    """Where the names of `global` and `nonlocal` statements live."""
+    stars: list[Value] = field(default_factory=list)
+    """The modules of `from ... import *`."""
+
+    def chain(self) -> Iterator[Environment]:
+        scope: Environment | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+@dataclass(frozen=True)
+class External(Value):
+    """Something outside the project, by its dotted name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Namespace(Value):
+    """A module of the project."""
+
+    module: Module
+
+
+@dataclass(eq=False)
+class Function(Value):
+    node: cst.FunctionDef | cst.Lambda
+    name: str
+    scope: Environment
+    defaults: dict[str, Value]
+    owner: Environment | None = None
+    """The body of the class that defines it."""
+    attributes: dict[str, Value] = field(default_factory=dict)
+    was_called: bool = False
+    is_cached: bool = False
+    makes_manager: bool = False
+    """Whether it is a generator under `contextlib.contextmanager`."""
+
+
+@dataclass(eq=False)
+class Class(Value):
+    name: str
+    spot: Spot
+    body: Environment
+    bases: list[Value]
+    fields: list[str] = field(default_factory=list)
+    keyword_fields: set[str] = field(default_factory=set)
+    """Those that take no position in a call of the class."""
+    init_variables: set[str] = field(default_factory=set)
+    lineage: list[Value] = field(default_factory=list)
+    is_dataclass: bool = False
+    is_altered: bool = False
+    """Whether code that cannot be seen, such as a decorator, has had its hands on it."""
+
+
+@dataclass(eq=False)
+class Instance(Value):
+    cls: Class | External
+    created_in: RunContext = OUTSIDE
+    attributes: dict[str, Value] = field(default_factory=dict)
+    constructor: Invocation | None = None
+    """The arguments that its external class, or base class, was initialised with."""
+
+
+@dataclass(frozen=True, eq=False)
+class Descriptor(Value):
+    kind: str  # staticmethod, classmethod, property or cached_property
+    function: Value
+    setter: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Partial(Value):
+    """A bound method, or a `functools.partial`."""
+
+    function: Value
+    bound: Invocation
+
+
+@dataclass(frozen=True, eq=False)
+class Manager(Value):
+    """A context manager, by the fields of the context that it changes."""
+
+    changes: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class GeneratorManager(Value):
+    """A call of a function under `contextlib.contextmanager`, which runs when a block is entered."""
+
+    function: Function
+    call: Invocation
+
+
+@dataclass(frozen=True, eq=False)
+class Wrapped(Value):
+    """A function under a decorator such as `torch.no_grad()`. Unlike a `Native`, it binds as a method."""
+
+    function: Value
+    changes: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Native(Value):
+    """A callable that the interpreter itself implements."""
+
+    run: Callable[[Invocation], Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Super(Value):
+    receiver: Value
+    after: Environment
+
+
+@dataclass(eq=False)
+class Transformed(Value):
+    """What vmap, grad and their like return."""
+
+    entry: str
+    function: Value
+    options: Invocation
+    is_declared: bool = False
+    """A wrapper named in the config, whose checks of its arguments are not known."""
+    was_called: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Either(Value):
+    """One of a few callables or objects, or None."""
+
+    options: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Lazy(Value):
+    """An import or a definition, put off until its name is read, since that may mean parsing a file."""
+
+    compute: Callable[[], Value] | None
+    value: Value = field(default_factory=Unknown)
+
+    def force(self) -> Value:
+        compute, self.compute = self.compute, None  # A cycle finds the value unknown.
+        if compute is not None:
+            self.value = compute()
+        return self.value
+
+
+@dataclass(frozen=True, eq=False)
+class Invocation:
+    """A call's place and arguments."""
+
+    spot: Spot
+    positional: tuple[Value, ...] = ()
+    keywords: dict[str, Value] = field(default_factory=dict)
+    rest: Value | None = None
+    """What any further positional arguments are like."""
+    more_keywords: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        return self.rest is None and not self.more_keywords
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.positional, *self.keywords.values(), *([] if self.rest is None else [self.rest])]
+
+    def get(self, index: int | None, *names: str, default: Value | None = None) -> Value:
+        """The argument at this position or under one of these names. It is unknown without a default."""
+        if index is not None and index < len(self.positional):
+            return self.positional[index]
+        for name in names:
+            if name in self.keywords:
+                return self.keywords[name]
+        if index is not None and self.rest is not None:
+            return self.rest if default is None else UNKNOWN
+        return UNKNOWN if default is None or self.more_keywords else default
+
+    def given(self, *positional: Value) -> Invocation:
+        """A call at the same place with these arguments alone."""
+        return Invocation(self.spot, positional)
+
+    def after(self, *leading: Value) -> Invocation:
+        return Invocation(self.spot, leading + self.positional, self.keywords, self.rest, self.more_keywords)
+
+    def without(self, count: int, *names: str) -> Invocation:
+        """The same, less the first `count` arguments and these keywords."""
+        keywords = {name: value for name, value in self.keywords.items() if name not in names}
+        return Invocation(self.spot, self.positional[count:], keywords, self.rest, self.more_keywords)
+
+
+def force(value: Value) -> Value:
+    return value.force() if isinstance(value, Lazy) else value

@@ -1,0 +1,90 @@
+"""What Python asks of any value: whether it is true, and what iterating over it gives."""
+
+from dataclasses import replace
+
+import libcst as cst
+
+from vmapguard_lint.events import HostRead, Spot, TruthTest
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.hierarchy import external_base, find_member
+from vmapguard_lint.flow.core.identity import from_key
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join_all
+from vmapguard_lint.flow.core.objects import Class, Function, Instance, Invocation, Partial, Transformed
+from vmapguard_lint.flow.core.values import OTHER, TEXT, Const, NonTensor, Unknown, Value
+
+MAX_ROWS = 6  # A tensor with more is iterated as if their number were unknown.
+
+
+def truth(
+    interp: Interpreter, value: Value, spot: Spot, construct: str, statement: cst.If | None = None
+) -> bool | None:
+    """Whether the value is true, or None if that is not known."""
+    match value:
+        case Tensor(opaque=False):
+            interp.use(value)
+            if value.levels & interp.context.mapping:
+                interp.emit(TruthTest(spot=spot, construct=construct, statement=statement), value)
+        case Const():
+            return bool(value.value)
+        case Seq(kind="tuple" | "list" | "set") | Dict():
+            known = value.items if isinstance(value, Seq) else value.entries
+            return bool(known) if known or value.rest is None else None
+        case Function() | Class() | Transformed() | Partial(function=Function()):
+            return True
+        case Instance():
+            answer = special_method(interp, value, "__bool__", spot) or special_method(
+                interp, value, "__len__", spot
+            )
+            return bool(answer.value) if isinstance(answer, Const) else None
+    return None
+
+
+def special_method(interp: Interpreter, value: Value, name: str, spot: Spot) -> Value | None:
+    """The result of a method such as `__len__`, if the value's class in the project has it."""
+    has_it = isinstance(value, Instance) and find_member(value.cls, name)
+    return interp.call_method(value, name, Invocation(spot)) if has_it else None
+
+
+def read_on_host(interp: Interpreter, value: Value, spot: Spot, reader: str) -> bool:
+    """Note that Python needs the value as a number or an array. True if that fails."""
+    interp.use(value)
+    fails = isinstance(value, Tensor) and bool(value.levels & interp.context.mapping)
+    if fails:
+        interp.emit(HostRead(spot=spot, reader=reader), value)
+    return fails
+
+
+def items_of(interp: Interpreter, value: Value, spot: Spot) -> Seq:
+    """A new sequence of what a `for` loop over the value sees."""
+    items, rest = _iterate(interp, value, spot)
+    return Seq("iterator", list(items), rest, interp.context)
+
+
+def any_item(interp: Interpreter, value: Value, spot: Spot) -> Value:
+    return join_all(items_of(interp, value, spot).members)
+
+
+def _iterate(interp: Interpreter, value: Value, spot: Spot) -> tuple[list[Value], Value | None]:
+    match value:
+        case Seq(kind="set"):
+            return [], join_all(value.members) if value.members else None
+        case Seq():
+            return value.items, value.rest
+        case Dict():
+            return [from_key(key) for key in value.entries], None if value.rest is None else OTHER
+        case Tensor():
+            count = value.shape[0] if value.shape else None
+            row = replace(value, shape=value.shape[1:] if value.shape else None)
+            return ([row] * count, None) if count is not None and count <= MAX_ROWS else ([], row)
+        case Const(value=str()):
+            return [], TEXT
+        case NonTensor():
+            return [], OTHER
+        case Unknown():
+            return [], value
+        case Instance() if find_member(value.cls, "__iter__") or external_base(value).startswith("torch.nn."):
+            iterator = interp.call_method(value, "__iter__", Invocation(spot))
+            if isinstance(iterator, Seq):
+                return iterator.items, iterator.rest
+    return [], interp.unknown()

@@ -1,0 +1,1 @@
+"""Guesses at what code intends. Each one only withholds findings that would mostly be false alarms."""

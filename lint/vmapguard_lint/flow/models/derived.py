@@ -1,0 +1,107 @@
+"""The tensors that operations give: batched and differentiated as their inputs are."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+
+from vmapguard_lint.events import Spot, Step, UnbatchedWrite
+from vmapguard_lint.flow.core.context import DIFFERENTIATING, Mode
+from vmapguard_lint.flow.core.data import Backward, Record, Shape, Tensor
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import possible_levels, sure_levels, tensors
+from vmapguard_lint.flow.core.values import UNKNOWN, Value
+
+
+def derive(
+    interp: Interpreter,
+    inputs: Sequence[Value],
+    shape: Shape | None = None,
+    *,
+    boolean: bool | None = None,
+    differentiable: bool = True,
+    replay: Callable[[Backward], None] = lambda _: None,
+) -> Tensor:
+    """A tensor computed from these values. `replay` is called if a batched backward pass reaches it."""
+    found, context = tensors(*inputs), interp.context
+    tracked = tuple(t for t in found if t.sources) if differentiable and not context.no_grad else ()
+    return Tensor(
+        levels=sure_levels(*inputs) & context.mapping,
+        maybe=possible_levels(*inputs) & context.mapping,
+        shape=shape,
+        boolean=boolean,
+        origin=next((t.origin for t in found if t.levels and t.origin), None),
+        sources=frozenset().union(*(t.sources for t in tracked)),
+        tape=(Record(tracked, replay),) if tracked else (),
+        wrapped=bool(context.levels) and context.levels[-1].mode in DIFFERENTIATING,
+        role=found[0].role if found and _passes_on_role(interp, found[0]) else None,
+        module=found[0].module if found else None,
+    )
+
+
+def _passes_on_role(interp: Interpreter, tensor: Tensor) -> bool:
+    """What a module computes from one of its own parameters while it is built is a plain attribute."""
+    return (
+        tensor.module is not None or interp.frame.function is None or interp.frame.function.name != "__init__"
+    )
+
+
+def drawn(interp: Interpreter, tensor: Tensor, spot: Spot, surely: bool) -> Tensor:
+    """The result of a random op: batched wherever `randomness="different"`, whatever its inputs are."""
+    mapping = [level for level in interp.context.levels if level.mode is Mode.VMAP]
+    different = frozenset(level for level in mapping if level.randomness == "different" and surely)
+    maybe = tensor.maybe | {level for level in mapping if level.randomness != "same"}
+    origin = tensor.origin or Step(spot, 'is batched, since `randomness="different"`')
+    return replace(
+        tensor, levels=tensor.levels | different, maybe=maybe, origin=origin if different else tensor.origin
+    )
+
+
+def check_write(
+    interp: Interpreter, target: Tensor, written: Sequence[Value], spot: Spot, operation: str
+) -> bool:
+    """Report a write of values that have a batch dimension which the target lacks. True if there is one."""
+    levels = sure_levels(*written) & interp.context.mapping
+    if levels <= target.maybe:
+        return False
+    event = UnbatchedWrite(spot=spot, operation=operation)
+    if target.factory is not None:
+        fitting = tuple((name, opaque) for name, has, opaque in target.factory.batched if levels <= has)
+        name = fitting[0][0] if fitting else None
+        event = replace(event, factory=target.factory.spot, batched_name=name, candidates=fitting)
+    interp.emit(event, *written)
+    return True
+
+
+def rebind(interp: Interpreter, old: Value, new: Value) -> None:
+    """Let the local variables that hold a tensor see a change made to it in place."""
+    names = interp.frame.scope.names
+    if old is not UNKNOWN:
+        names.update({name: new for name, value in names.items() if value is old})
+
+
+def run_backward(outputs: Value, backward: Backward, ends: Sequence[Tensor] = ()) -> None:
+    """Replay every call between the outputs and the sources that the pass wants, or else the `ends`."""
+    pending, records = tensors(outputs), dict[Record, None]()
+    while pending:
+        tensor = pending.pop()
+        for record in tensor.tape if tensor.sources & backward.wanted else ():
+            if record not in records:
+                records[record] = None
+                pending += record.inputs
+    needed = _computed_from(ends, records) if ends else records
+    for record in records:
+        if record in needed:
+            record.replay(backward)
+
+
+def _computed_from(ends: Sequence[Tensor], records: Iterable[Record]) -> Collection[Record]:
+    users = defaultdict(list)
+    for record in records:
+        for earlier in (earlier for tensor in record.inputs for earlier in tensor.tape):
+            users[earlier].append(record)
+    pending, found = [record for tensor in ends for record in tensor.tape], set[Record]()
+    while pending:
+        later = users.pop(pending.pop(), [])
+        found.update(later)
+        pending += later
+    return found

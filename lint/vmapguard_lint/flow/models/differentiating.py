@@ -1,0 +1,147 @@
+"""Running a function under grad, vjp, jvp, jacrev and jacfwd."""
+
+from dataclasses import replace
+
+from vmapguard_lint.flow.core.context import Level, Mode
+from vmapguard_lint.flow.core.data import Backward, Seq, Tensor
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import leaves, map_leaves, sure_levels, tensors
+from vmapguard_lint.flow.core.objects import Invocation, Native, Transformed
+from vmapguard_lint.flow.core.values import FALSE, TRUE, Const, Unknown, Value, integer
+from vmapguard_lint.flow.models import derived
+from vmapguard_lint.flow.models.declaring import model
+from vmapguard_lint.flow.models.entering import run_under
+
+
+def run(interp: Interpreter, transformed: Transformed, level: Level, call: Invocation) -> Value:
+    """Call what grad, grad_and_value, jacrev or jacfwd returned."""
+    options = transformed.options
+    argnums, has_aux = options.get(0, "argnums", default=Const(0)), options.get(1, "has_aux", default=FALSE)
+    chosen = {integer(number) for number in leaves(argnums)}
+    count = len(call.positional)
+    tracked = [
+        track(interp, v, level, index in chosen or index - count in chosen)
+        for index, v in enumerate(call.positional)
+    ]
+    rest = call.rest and track(interp, call.rest, level, False)
+    result = run_under(interp, transformed, level, replace(call, positional=tuple(tracked), rest=rest))
+    if has_aux not in (TRUE, FALSE):
+        return interp.unknown()
+    output, aux = _split(interp, result, has_aux)
+    if level.mode is Mode.JACREV or (level.mode is Mode.GRAD and sure_levels(output)):
+        no_grad = interp.context.no_grad and transformed.entry == "jacrev"
+        derived.run_backward(output, Backward(frozenset({level}), no_grad))
+    is_gradient = transformed.entry.startswith("grad")
+    derivative = map_leaves(
+        lambda n: _derivative(interp, level, _argument(interp, call, n), output, is_gradient), argnums
+    )
+    output, aux = untrack(output, level), untrack(aux, level)
+    if transformed.entry == "grad_and_value":
+        return Seq("tuple", [derivative, Seq("tuple", [output, aux]) if has_aux == TRUE else output])
+    return Seq("tuple", [derivative, aux]) if has_aux == TRUE else derivative
+
+
+@model("torch.func", "vjp")
+def _vjp(interp: Interpreter, call: Invocation) -> Value:
+    level, primals = Level(Mode.GRAD, "vjp"), call.without(1, "has_aux")
+    has_aux = call.get(None, "has_aux", default=FALSE)
+    tracked = replace(
+        primals, positional=tuple(track(interp, value, level, True) for value in primals.positional)
+    )
+    output, aux = _split(
+        interp, run_under(interp, Transformed("vjp", call.get(0), call), level, tracked), has_aux
+    )
+
+    def pull_back(cotangents: Invocation) -> Value:
+        if sure_levels(*cotangents.values) & interp.context.mapping:
+            derived.run_backward(output, Backward(frozenset({level}), no_grad=interp.context.no_grad))
+        inputs = Seq("tuple", list(primals.positional), primals.rest)
+        return _derivative(interp, level, inputs, Seq("tuple", cotangents.values), True)
+
+    items = [untrack(output, level), Native(pull_back), *([untrack(aux, level)] if has_aux == TRUE else [])]
+    return Seq("tuple", items) if has_aux in (TRUE, FALSE) else interp.unknown()
+
+
+@model("torch.func", "jvp")
+def _jvp(interp: Interpreter, call: Invocation) -> Value:
+    primals, tangents = call.get(1, "primals"), call.get(2, "tangents")
+    if not isinstance(primals, Seq):
+        return interp.unknown()
+    # With batched tangents alone, this is what jacfwd does. Randomness is the outer vmap's business.
+    only_tangents = bool(sure_levels(tangents)) and not sure_levels(primals)
+    level = Level(Mode.JACFWD if only_tangents else Mode.JVP, "jvp")
+    tracked = Invocation(
+        call.spot, tuple(track(interp, value, level, True) for value in primals.items), rest=primals.rest
+    )
+    has_aux = call.get(None, "has_aux", default=FALSE)
+    output, aux = _split(
+        interp, run_under(interp, Transformed("jvp", call.get(0), call), level, tracked), has_aux
+    )
+    derivative = _derivative(interp, level, output, tangents, True)
+    return Seq(
+        "tuple", [untrack(output, level), derivative, *([untrack(aux, level)] if has_aux == TRUE else [])]
+    )
+
+
+@model("torch.func", "linearize")
+def _linearize(interp: Interpreter, call: Invocation) -> Value:
+    output = interp.call(call.get(0, "func"), call.without(1))
+    level = Level(Mode.JVP, "linearize")
+    linear = Native(lambda tangents: _derivative(interp, level, output, Seq("tuple", tangents.values), True))
+    return Seq("tuple", [output, linear])
+
+
+def track(interp: Interpreter, value: Value, level: Level, is_differentiated: bool) -> Value:
+    """An argument as the function under a differentiating transform sees it."""
+
+    def change(leaf: Value) -> Value:
+        if isinstance(leaf, Unknown) and is_differentiated:
+            leaf = Tensor(maybe=leaf.maybe, opaque=True)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        sources = leaf.sources | {level} if is_differentiated else leaf.sources
+        return replace(leaf, sources=sources, wrapped=leaf.wrapped or level.mode is not Mode.AUTOGRAD)
+
+    interp.use(value)
+    return map_leaves(change, value) if is_differentiated or tensors(value) else value
+
+
+def untrack(value: Value, level: Level) -> Value:
+    return map_leaves(
+        lambda v: replace(v, sources=v.sources - {level}, wrapped=False) if isinstance(v, Tensor) else v,
+        value,
+    )
+
+
+def _split(interp: Interpreter, result: Value, has_aux: Value) -> tuple[Value, Value]:
+    if has_aux == FALSE:
+        return result, interp.unknown()
+    if has_aux == TRUE and isinstance(result, Seq) and len(result.items) == 2:
+        return result.items[0], result.items[1]
+    return interp.unknown(), interp.unknown()
+
+
+def _argument(interp: Interpreter, call: Invocation, number: Value) -> Value:
+    index = integer(number)
+    return (
+        call.positional[index]
+        if index is not None and 0 <= index < len(call.positional)
+        else interp.unknown()
+    )
+
+
+def _derivative(
+    interp: Interpreter, level: Level, like: Value, batched_as: Value, keeps_shape: bool
+) -> Value:
+    """Tensors in the structure of `like`. A Jacobian of several outputs has a structure of its own."""
+
+    def one(leaf: Value) -> Value:
+        is_tensor = isinstance(leaf, Tensor) and not leaf.opaque
+        shape = leaf.shape if isinstance(leaf, Tensor) and keeps_shape else None
+        tensor = derived.derive(interp, [batched_as], shape)
+        return replace(
+            tensor, maybe=interp.context.mapping, opaque=not is_tensor, sources=tensor.sources - {level}
+        )
+
+    has_one_output = keeps_shape or (isinstance(batched_as, Tensor) and not batched_as.opaque)
+    return map_leaves(one, like) if has_one_output else one(interp.unknown())

@@ -1,0 +1,184 @@
+"""Matching `in_dims` with arguments and `out_dims` with results, as vmap does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from vmapguard_lint.events import Step
+from vmapguard_lint.flow.core.context import Level
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.hierarchy import external_bases, is_fully_known, own_classes
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import leaves, map_leaves, widen
+from vmapguard_lint.flow.core.objects import Class, Function, Instance
+from vmapguard_lint.flow.core.values import (
+    ARRAY,
+    NONE,
+    NUMBER,
+    TEXT,
+    Const,
+    Data,
+    NonTensor,
+    Unknown,
+    Value,
+    integer,
+)
+
+_KINDS: dict[Value, str] = {NUMBER: "a Python number", TEXT: "a string", ARRAY: "a numpy array"}
+_REGISTRARS = (
+    "register_pytree_node",
+    "_register_pytree_node",
+    "register_dataclass",
+    "register_pytree_node_class",
+)
+
+
+class WrongStructure(Exception):
+    """The dims have another structure than the value."""
+
+
+def pair_up(dims: Value, value: Value, change: Callable[[Value, Value], Value]) -> Value:
+    """A copy of `value` with `change(leaf, its dim)` for each leaf."""
+    if not isinstance(dims, (Seq, Dict)):
+        return map_leaves(lambda leaf: change(leaf, dims), value)
+    if isinstance(value, Unknown) or (isinstance(value, Tensor) and value.opaque):
+        return map_leaves(lambda dim: change(value, dim), dims)
+    if isinstance(dims, Seq) and isinstance(value, Seq):
+        return _pair_sequences(dims, value, change)
+    if isinstance(dims, Dict) and isinstance(value, Dict):
+        return _pair_dicts(dims, value, change)
+    if isinstance(value, (Tensor, Const, Seq, Dict)):
+        raise WrongStructure(f"has {_named(dims)} where there is {_named(value)}")
+    return change(value, Unknown())
+
+
+def _pair_sequences(dims: Seq, value: Seq, change: Callable[[Value, Value], Value]) -> Value:
+    if {dims.kind, value.kind} == {"list", "tuple"} or (value.cls and not dims.cls and not dims.rest):
+        raise WrongStructure(f"has {_named(dims)} where there is {_named(value)}")
+    wanted, found = len(dims.items), len(value.items)
+    if (dims.rest is None and found > wanted) or (value.rest is None and wanted > found):
+        raise WrongStructure(f"has {wanted} {'entry' if wanted == 1 else 'entries'} for {found}")
+    items = [pair_up(_at(dims, index), _at(value, index), change) for index in range(max(wanted, found))]
+    is_open = dims.rest is not None and value.rest is not None
+    return replace(
+        value, items=items, rest=pair_up(_at(dims, wanted), _at(value, found), change) if is_open else None
+    )
+
+
+def _at(sequence: Seq, index: int) -> Value:
+    return sequence.items[index] if index < len(sequence.items) else sequence.rest or Unknown()
+
+
+def _pair_dicts(dims: Dict, value: Dict, change: Callable[[Value, Value], Value]) -> Value:
+    if dims.rest is None and value.rest is None and dims.entries.keys() != value.entries.keys():
+        raise WrongStructure(f"has the keys {list(dims.entries)} for a dict with {list(value.entries)}")
+    entries = {
+        key: pair_up(
+            dims.entries.get(key) or dims.rest or Unknown(),
+            value.entries.get(key) or value.rest or Unknown(),
+            change,
+        )
+        for key in {**value.entries, **dims.entries}
+    }
+    return replace(
+        value, entries=entries, rest=dims.rest and value.rest and pair_up(dims.rest, value.rest, change)
+    )
+
+
+def _named(value: Value) -> str:
+    if isinstance(value, Seq):
+        return f"a `{value.cls.name}`" if value.cls else "a list" if value.kind == "list" else "a tuple"
+    return "a dict" if isinstance(value, Dict) else "a single value"
+
+
+def non_tensor(interp: Interpreter, value: Value) -> str | None:
+    """A description of a leaf that is surely no tensor."""
+    if value == NONE:
+        return "`None`"
+    if isinstance(value, (Const, NonTensor)):
+        return _KINDS.get(widen(value), "a Python value")
+    if isinstance(value, Function):
+        return "a function"
+    if not isinstance(value, Instance):
+        return None
+    if not isinstance(value.cls, Class):
+        return f"a `{value.cls.name.rpartition('.')[2]}`"
+    return None if _may_be_pytree(interp, value.cls) else f"a `{value.cls.name}`, which is no pytree"
+
+
+def _may_be_pytree(interp: Interpreter, cls: Class) -> bool:
+    if not is_fully_known(cls) or any(not base.startswith("torch.nn.") for base in external_bases(cls)):
+        return True
+    if any(c.is_altered or "__init_subclass__" in c.body.names for c in own_classes(cls)):
+        return True
+    return not set(interp.project.mentioning(*_REGISTRARS)).isdisjoint(interp.project.mentioning(cls.name))
+
+
+@dataclass
+class Batching:
+    """Adds one vmap's batch dimension to its arguments, and takes it off its results."""
+
+    interp: Interpreter
+    level: Level
+    origin: Step
+    sizes: set[int] = field(default_factory=set)
+    problems: list[str] = field(default_factory=list)
+
+    def lift(self, leaf: Value, dim: Value) -> Value:
+        if dim == NONE:
+            return leaf
+        is_mapped = widen(dim) == NUMBER
+        if isinstance(leaf, Data):
+            return self._lift_data(leaf, dim) if is_mapped else self._perhaps(leaf)
+        if is_mapped and (described := non_tensor(self.interp, leaf)):
+            self.problems.append(f"maps {described}; only tensors can be mapped")
+        elif isinstance(leaf, Instance) and isinstance(leaf.cls, Class):  # A registered pytree.
+            fields = {name: map_leaves(self._perhaps, value) for name, value in leaf.attributes.items()}
+            if is_mapped and leaf.cls.is_dataclass:
+                fields |= {
+                    n: self._lift_data(v, dim) for n, v in leaf.attributes.items() if isinstance(v, Tensor)
+                }
+            return Instance(leaf.cls, self.interp.context, fields, leaf.constructor)
+        return leaf
+
+    def lower(self, leaf: Value, dim: Value) -> Value:
+        if not isinstance(leaf, Data):
+            return leaf if dim == NONE else Unknown(maybe=self.interp.context.mapping)
+        if not isinstance(leaf, Tensor):
+            return Unknown(maybe=leaf.maybe - {self.level})
+        shape, at = leaf.shape, integer(dim)
+        if dim == NONE and self.level in leaf.levels:
+            self.problems.append("is None for a result that is batched")
+        elif dim != NONE and shape is not None:
+            if at is not None and not -len(shape) - 1 <= at <= len(shape):
+                self.problems.append(
+                    f"is {at} for a result that has {len(shape) + 1} dimensions with the batch"
+                )
+            size = next(iter(self.sizes), None)
+            shape = None if at is None else (*shape[: (at := at % (len(shape) + 1))], size, *shape[at:])
+        levels, maybe = leaf.levels - {self.level}, leaf.maybe - {self.level}
+        return replace(leaf, levels=levels, maybe=maybe, shape=shape, escape=None, factory=None)
+
+    def _perhaps(self, leaf: Value) -> Value:
+        if isinstance(leaf, Tensor):
+            return replace(leaf, maybe=leaf.maybe | {self.level}, shape=None)
+        return Unknown(maybe=leaf.maybe | {self.level}) if isinstance(leaf, Data) else leaf
+
+    def _lift_data(self, leaf: Data, dim: Value) -> Tensor:
+        tensor = leaf if isinstance(leaf, Tensor) else Tensor(maybe=leaf.maybe, opaque=True)
+        shape, at = tensor.shape, integer(dim)
+        if shape is None or at is None:
+            shape = None
+        elif -len(shape) <= at < len(shape):
+            self.sizes.update(size for size in [shape[at]] if size is not None)
+            shape = shape[:at] + shape[at:][1:]
+        else:
+            self.problems.append(f"maps dimension {at} of a tensor that has {len(shape)}")
+            shape = None
+        levels, maybe = tensor.levels | {self.level}, tensor.maybe | {self.level}
+        return replace(
+            tensor, levels=levels, maybe=maybe, shape=shape, origin=self.origin, wrapped=False, factory=None
+        )
+
+
+def is_known(dims: Value) -> bool:
+    return all(leaf == NONE or widen(leaf) == NUMBER for leaf in leaves(dims))

@@ -1,0 +1,77 @@
+"""Entering a transform, and keeping count of the sites that could be followed."""
+
+from dataclasses import replace
+
+from vmapguard_lint.events import Step
+from vmapguard_lint.flow.core.context import MAPPING, REVERSE, Level, Mode
+from vmapguard_lint.flow.core.hierarchy import find_member
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.objects import (
+    Class,
+    Either,
+    External,
+    Function,
+    Instance,
+    Invocation,
+    Native,
+    Partial,
+    Transformed,
+    Wrapped,
+)
+from vmapguard_lint.flow.core.values import Value
+from vmapguard_lint.flow.models import layers
+
+NO_SITES = frozenset({"grad", "grad_and_value", "vjp", "jvp"})
+"""Transforms that batch nothing."""
+
+
+def run_under(
+    interp: Interpreter, transformed: Transformed, level: Level, call: Invocation, doubt: str | None = None
+) -> Value:
+    """Call the function with the level running. `doubt` is why its batched values cannot be told."""
+    name, spot = name_of(transformed.function), transformed.options.spot
+    if transformed.entry not in NO_SITES:
+        reason = doubt if name else "the function that it is given cannot be resolved"
+        interp.note_site(spot, transformed.entry, reason is None, reason or f"followed into `{name}`")
+    verb = "maps" if level.mode in MAPPING else "differentiates"
+    chain = (*interp.context.chain, Step(spot, f"{level.name} {verb} `{name or 'a function'}`"))
+    no_grad = interp.context.no_grad and level.mode not in REVERSE | {Mode.AUTOGRAD}
+    inner = replace(
+        interp.context, levels=(*interp.context.levels, level), chain=chain, no_grad=no_grad, seeded=False
+    )
+    if level.mode in MAPPING:
+        inner = replace(inner, is_functionalized=False)
+    interp.last_returns = []
+    with interp.running(interp.frame, inner):
+        interp.entry_call = call.spot
+        result = interp.call(transformed.function, call)
+    if not _returns_are_its_own(transformed.function):
+        interp.last_returns = []
+    return result
+
+
+def name_of(callee: Value) -> str | None:
+    """The name of a callable that the interpreter can follow."""
+    match callee:
+        case Function() | Class():
+            return callee.name
+        case Partial() | Wrapped() | Transformed():
+            return name_of(callee.function)
+        case External():
+            return (
+                callee.name if callee.name.startswith(("torch.", "builtins.", "operator.", "math.")) else None
+            )
+        case Instance() if layers.is_module(callee) or find_member(callee.cls, "__call__"):
+            return None if callee.cls == External("torch.nn.Module") else callee.cls.name
+        case Either():
+            return next(filter(None, map(name_of, callee.options)), None)
+    return "<built-in>" if isinstance(callee, Native) else None
+
+
+def _returns_are_its_own(callee: Value) -> bool:
+    """Whether the function that ended last is the one whose result the callable hands on."""
+    if isinstance(callee, (Partial, Wrapped)):
+        return _returns_are_its_own(callee.function)
+    if isinstance(callee, Instance):
+        return bool(find_member(callee.cls, "forward") or find_member(callee.cls, "__call__"))
+    return isinstance(callee, Function)

@@ -1,0 +1,144 @@
+"""Names outside the project: finds the model for each call and attribute."""
+
+import builtins
+import math
+import pkgutil
+import re
+from functools import partial
+from importlib import import_module
+
+from vmapguard_lint.events import Spot
+from vmapguard_lint.flow import models
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.hierarchy import external_base
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation, Native, Partial
+from vmapguard_lint.flow.core.values import FALSE, NUMBER, Const, NonTensor, Unknown, Value
+from vmapguard_lint.flow.models import (
+    builtin_containers,
+    distributions,
+    host,
+    layers,
+    stdlib,
+    strings,
+    tensor_members,
+    tensors,
+    torch_ops,
+    transforms,
+    unresolved,
+)
+from vmapguard_lint.flow.models.declaring import MODELS
+from vmapguard_lint.flow.models.transforms import apply_declared_wrapper
+
+# Importing a module declares its models.
+for _module in pkgutil.iter_modules(models.__path__):
+    import_module(f"{models.__name__}.{_module.name}")
+
+_PACKAGES = frozenset({"torch", "functorch", "numpy", "scipy", "jax", "math", "functools", "typing"})
+_SPELLINGS = tuple(
+    (re.compile(pattern), canonical)
+    for pattern, canonical in (
+        (r"torch\._vmap_internals\._?vmap", transforms.LEGACY_VMAP),
+        (r"torch\.vmap", "torch.func.vmap"),
+        (r"(?:functorch(?:\.experimental|\._src\.\w+)?|torch\._functorch\.\w+)\.(\w+)", r"torch.func.\1"),
+        (r"torch\.nn\.(?:modules(?:\.[a-z_]+)?|parameter)\.([A-Z]\w+)", r"torch.nn.\1"),
+        (r"torch\.distributions\.[a-z_]+\.([A-Z]\w+)", r"torch.distributions.\1"),
+        (r"torch\.nn\.utils\.stateless\.functional_call", "torch.func.functional_call"),
+        (r"torch\.autograd\.function\.Function", "torch.autograd.Function"),
+        (r"torch\.(?:functional|_VF)\.(\w+)", r"torch.\1"),
+        (r"(?:optree|torch\.utils\._(?:cxx_)?pytree)\.(\w+)", r"pytree.\1"),
+    )
+)
+_CONSTANTS = {
+    f"{package}.{name}" for package in ("math", "numpy", "torch") for name in ("pi", "e", "inf", "nan")
+}
+
+
+def is_modelled_package(path: str) -> bool:
+    """Whether an import means this library, even in a project that is the library."""
+    return path.partition(".")[0] in _PACKAGES
+
+
+def builtin(name: str) -> Value | None:
+    return External(f"builtins.{name}") if hasattr(builtins, name) else None
+
+
+def external(interp: Interpreter, name: str) -> Value:
+    """Something outside the project, under the one name by which it is modelled."""
+    if name in interp.wrappers:
+        return Native(partial(apply_declared_wrapper, interp, name))
+    if name in _CONSTANTS:
+        return NUMBER
+    if name in ("typing.TYPE_CHECKING", "typing_extensions.TYPE_CHECKING"):
+        return FALSE
+    if name.rpartition(".")[2] not in ("experimental", "_src"):
+        for pattern, canonical in _SPELLINGS:
+            if found := pattern.fullmatch(name):
+                return External(found.expand(canonical))
+    return External(name)
+
+
+def exports(interp: Interpreter, package: str, name: str) -> bool:
+    """Whether `from package import *` brings in this name."""
+    found = external(interp, f"{package}.{name}")
+    if package == "math":
+        return hasattr(math, name)
+    return isinstance(found, External) and (
+        found.name in MODELS or interp.catalog.spelling(found.name) is not None
+    )
+
+
+def likely(either: Either) -> list[Value]:
+    """The options, less a legacy vmap that only stands in for the real one on an old torch."""
+    has_vmap = External("torch.func.vmap") in either.options
+    return [
+        option for option in either.options if not (has_vmap and option == External(transforms.LEGACY_VMAP))
+    ]
+
+
+def call(interp: Interpreter, name: str, given: Invocation) -> Value:
+    if name in MODELS:
+        return MODELS[name](interp, given)
+    package, _, last = name.rpartition(".")
+    if package == "torch.nn" and last[:1].isupper():
+        return layers.construct(interp, name, given)
+    if package == "torch.distributions" and last[:1].isupper():
+        return distributions.construct(interp, name, given)
+    if name.startswith("torch.ops."):
+        return torch_ops.call_by_name(interp, name.removeprefix("torch.ops."), given)
+    if (
+        package == "torch"
+        and interp.catalog.spelling(name) is None
+        and interp.catalog.overloads(f"aten::{last}")
+    ):
+        return torch_ops.call_by_name(interp, f"aten.{last}", given)
+    if name.startswith("torch."):
+        return tensors.call(interp, name, given)
+    return host.call(interp, name, given) or stdlib.call(interp, name, given)
+
+
+def call_instance(interp: Interpreter, instance: Instance, given: Invocation) -> Value:
+    if layers.is_module(instance):
+        return layers.call(interp, instance, given)
+    return unresolved.call(interp, given.after(instance))
+
+
+def member(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
+    """An attribute that the project's own code does not define."""
+    found: Value | None = None
+    match owner:
+        case Tensor() | Unknown():
+            return tensor_members.read(interp, owner, name, spot)
+        case Seq() | Dict() | Const() | NonTensor():
+            found = strings.member(owner, name) or builtin_containers.member(owner, name, spot)
+        case Class() if name == "apply":
+            found = torch_ops.function_apply(interp, owner)
+        case Instance() if layers.is_module(owner):
+            found = layers.member(interp, owner, name, spot)
+        case Instance() if distributions.is_distribution(owner):
+            found = distributions.member(interp, owner, name)
+        case Instance() if host.is_generator(owner):
+            found = Native(partial(host.draw_from, interp, owner, name))
+        case Instance() if (method := f"{external_base(owner)}.{name}") in MODELS:
+            found = Partial(External(method), Invocation(spot, (owner,)))
+    return found or interp.unknown()

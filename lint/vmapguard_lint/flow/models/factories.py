@@ -1,0 +1,162 @@
+"""Making tensors: from sizes, after another tensor, and from Python data."""
+
+from dataclasses import replace
+
+from vmapguard_lint.events import OpProblem
+from vmapguard_lint.flow.core.data import Factory, Seq, Shape, Tensor
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import tensors as tensors_in
+from vmapguard_lint.flow.core.lattice import widen
+from vmapguard_lint.flow.core.objects import External, Invocation
+from vmapguard_lint.flow.core.protocols import read_on_host
+from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Unknown, Value, integer
+from vmapguard_lint.flow.models import derived, shapes, tensors
+from vmapguard_lint.flow.models.declaring import model, named_model
+
+_FILLED = ("zeros", "ones", "empty", "full", "rand", "randn", "randint")
+
+
+@named_model("torch", *_FILLED, "eye", "arange", "linspace", "randperm")
+def _from_sizes(name: str, interp: Interpreter, call: Invocation) -> Value:
+    if name == "arange" and any(
+        read_on_host(interp, v, call.spot, "`torch.arange`") for v in call.positional
+    ):
+        return interp.unknown()
+    made = tensors.call(interp, f"torch.{name}", call)
+    if not isinstance(made, Tensor):
+        return made
+    if name != "linspace" and "rand" not in name:  # A tensor among the arguments is read as a number.
+        made = derived.derive(interp, [])
+    if (
+        name == "linspace"
+        and isinstance(start := call.get(0, "start"), Const)
+        and start == call.get(1, "end")
+    ):
+        made = replace(made, fill=start)
+    made = replace(made, shape=_requested_shape(name, call), factory=_factory(interp, call))
+    return _finished(made, call, False)
+
+
+@named_model("torch", *(f"{name}_like" for name in _FILLED))
+def _like(name: str, interp: Interpreter, call: Invocation) -> Value:
+    made, template = tensors.call(interp, f"torch.{name}", call), call.get(0, "input")
+    if not isinstance(made, Tensor):
+        return made
+    if "rand" in name:  # With randomness="same" there is one draw for all samples.
+        levels = frozenset(level for level in made.levels if level.randomness == "different")
+        made = replace(
+            made, levels=levels, maybe=frozenset(lv for lv in made.maybe if lv.randomness != "same")
+        )
+    known = template if isinstance(template, Tensor) else Tensor()
+    made = replace(made.detached(), shape=known.shape, factory=_factory(interp, call))
+    return _finished(made, call, known.boolean)
+
+
+@named_model("torch.Tensor", "new_zeros", "new_ones", "new_empty", "new_full")
+def _new(name: str, interp: Interpreter, call: Invocation) -> Value:
+    if not isinstance(tensors.call(interp, f"torch.Tensor.{name}", call), Tensor):
+        return interp.unknown()
+    shape = _requested_shape(name.removeprefix("new_"), call.without(1))
+    return _finished(derived.derive(interp, [call.get(0)], shape, differentiable=False), call, None)
+
+
+@named_model("torch", "tensor", "as_tensor", "asarray", "Tensor", "FloatTensor", "DoubleTensor", "LongTensor")
+def _from_data(name: str, interp: Interpreter, call: Invocation) -> Value:
+    data = call.get(0, "data", "obj")
+    if isinstance(data, Seq):
+        for tensor in tensors_in(data):
+            read_on_host(interp, tensor, call.spot, f"`torch.{name}` of a list")
+        shape = _shape_of_data(data)
+        return _finished(derived.derive(interp, [], shape), call, _holds_bools(data))
+    if not isinstance(data, Tensor):  # For the legacy constructors, a number is a size.
+        made = derived.derive(interp, [data], _shape_of_data(data) if name.islower() else None)
+        return _finished(made, call, None)
+    if name == "tensor" and data.levels and not data.wrapped:  # It detaches its copy in place.
+        event = OpProblem(spot=call.spot, spelling="torch.tensor", problem="unsupported", op="aten::detach_")
+        interp.emit(event, data)
+    made = derived.derive(interp, [data], data.shape, differentiable=name.startswith("as"))
+    return _finished(made, call, data.boolean)
+
+
+@model("torch.Tensor", "new_tensor")
+def _new_tensor(interp: Interpreter, call: Invocation) -> Value:
+    return _from_data("tensor", interp, call.without(1))
+
+
+@model("torch", "from_numpy")
+@model("torch.Tensor", "new")
+def _unbatched(interp: Interpreter, call: Invocation) -> Value:
+    return replace(derived.derive(interp, call.without(1).values, differentiable=False), levels=frozenset())
+
+
+@model("torch.nn", "Buffer")
+def _buffer(interp: Interpreter, call: Invocation) -> Value:
+    data = call.get(0, "data")
+    return replace(data if isinstance(data, Tensor) else derived.derive(interp, [data]), role="buffer")
+
+
+@model("torch.nn", "Parameter")
+def _parameter(interp: Interpreter, call: Invocation) -> Value:
+    data = call.get(0, "data")
+    made = derived.derive(
+        interp, [data], data.shape if isinstance(data, Tensor) else None, differentiable=False
+    )
+    is_trained = call.get(1, "requires_grad", default=TRUE) == TRUE
+    interp.has_frozen_parameters |= not is_trained
+    return replace(as_leaf(made) if is_trained else made, role="parameter")
+
+
+def as_leaf(tensor: Tensor | Unknown) -> Tensor:
+    """The tensor as one that requires grad."""
+    known = tensor if isinstance(tensor, Tensor) else Tensor(maybe=tensor.maybe)
+    return replace(known, sources=known.sources | {object()})
+
+
+def _factory(interp: Interpreter, call: Invocation) -> Factory | None:
+    variables = interp.frame.scope.names.items()
+    batched = [
+        (n, v.levels, v.opaque) for n, v in variables if isinstance(v, Tensor) and v.levels and not v.boolean
+    ]
+    return Factory(call.spot, tuple(batched)) if batched else None
+
+
+def _finished(tensor: Tensor, call: Invocation, boolean: bool | None) -> Tensor:
+    """Apply `dtype=` and `requires_grad=`."""
+    dtype = call.get(None, "dtype", default=NONE)
+    if dtype != NONE:
+        boolean = dtype.name in ("torch.bool", "builtins.bool") if isinstance(dtype, External) else None
+    tensor = replace(tensor, boolean=boolean)
+    return as_leaf(tensor) if call.get(None, "requires_grad", default=FALSE) == TRUE else tensor
+
+
+def _requested_shape(name: str, call: Invocation) -> Shape | None:
+    if "size" in call.keywords:
+        return shapes.sizes([call.keywords["size"]])
+    if call.rest is not None or not call.positional:
+        return None
+    match name:
+        case "eye":
+            return shapes.sizes([call.get(0), call.get(1, "m", default=call.get(0))])
+        case "arange" | "randperm":
+            return (
+                integer(call.get(0)) if len(call.positional) == 1 and "end" not in call.keywords else None,
+            )
+        case "linspace":
+            return (integer(call.get(2, "steps")),)
+        case "full" | "randint":
+            return shapes.sizes([call.positional[0 if name == "full" else -1]])
+    return shapes.sizes(call.positional)
+
+
+def _shape_of_data(data: Value, depth: int = 0) -> Shape | None:
+    if not isinstance(data, Seq) or depth > 8:
+        return () if widen(data) == NUMBER else None
+    inner = _shape_of_data(data.members[0], depth + 1) if data.members else ()
+    return None if inner is None else (len(data.items) if data.rest is None else None, *inner)
+
+
+def _holds_bools(data: Seq) -> bool | None:
+    first = data.items[0] if data.items else None
+    if isinstance(first, Seq) and first is not data:
+        return _holds_bools(first)
+    return all(item is TRUE or item is FALSE for item in data.items) if isinstance(first, Const) else None

@@ -1,0 +1,56 @@
+"""Flex attention, which runs `mask_mod` and `score_mod` under vmap, on scalar indices."""
+
+from dataclasses import replace
+
+from vmapguard_lint.events import Step
+from vmapguard_lint.flow.core.context import Level, Mode
+from vmapguard_lint.flow.core.data import Tensor
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.objects import Function, Invocation, Native, Transformed
+from vmapguard_lint.flow.core.values import NONE, Value
+from vmapguard_lint.flow.models import derived
+from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models.entering import run_under
+
+_MODULE = "torch.nn.attention.flex_attention"
+_MASK_ARGUMENTS, _SCORE_ARGUMENTS = 4, 5
+_EVERY_OP = "::"
+
+
+@named_model(_MODULE, "create_block_mask", "create_nested_block_mask", "create_mask")
+def _create_mask(entry: str, interp: Interpreter, call: Invocation) -> Value:
+    function = call.get(0, "mask_mod", "mod_fn")
+    takes_score = (
+        isinstance(function, Function)
+        and len(function.node.params.params) - len(function.defaults) == _SCORE_ARGUMENTS
+    )
+    _run(interp, Transformed(entry, function, call), _SCORE_ARGUMENTS if takes_score else _MASK_ARGUMENTS)
+    return Tensor(boolean=True) if entry == "create_mask" else interp.unknown()
+
+
+@model(_MODULE, "flex_attention")
+def _flex_attention(interp: Interpreter, call: Invocation) -> Value:
+    function = call.get(3, "score_mod", default=NONE)
+    if function != NONE:
+        # Compiled, it becomes a part of one kernel, and no op in it loops.
+        avoided = (_EVERY_OP,) if interp.context.is_traced else interp.context.avoided
+        with interp.within(is_traced=True, avoided=avoided):
+            _run(interp, Transformed("flex_attention", function, call), _SCORE_ARGUMENTS)
+    return replace(derived.derive(interp, call.positional[:3]), opaque=True)
+
+
+@model(_MODULE, "and_masks", "or_masks")
+def _combine_masks(interp: Interpreter, masks: Invocation) -> Value:
+    return Native(
+        lambda call: derived.derive(
+            interp, [interp.call(mask, call) for mask in masks.values], (), boolean=True
+        )
+    )
+
+
+def _run(interp: Interpreter, transformed: Transformed, count: int) -> None:
+    level, spot = Level(Mode.VMAP, transformed.entry, "error"), transformed.options.spot
+    batched = frozenset({level})
+    # Their rank is left unknown: flex attention itself makes indexing with these scalars work.
+    index = Tensor(levels=batched, maybe=batched, boolean=False, origin=Step(spot, "its indices are batched"))
+    run_under(interp, transformed, level, Invocation(spot, tuple(replace(index) for _ in range(count))))

@@ -1,0 +1,182 @@
+"""Asking what a value is and what it has: `type`, `isinstance`, `getattr` and their like."""
+
+from typing import Any
+
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.hierarchy import external_bases, find_member, is_fully_known, lineage
+from vmapguard_lint.flow.core.identity import SENTINEL
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import leaves
+from vmapguard_lint.flow.core.objects import (
+    Class,
+    External,
+    Function,
+    Instance,
+    Invocation,
+    Partial,
+    Transformed,
+)
+from vmapguard_lint.flow.core.values import (
+    FALSE,
+    NONE,
+    NUMBER,
+    Const,
+    NonTensor,
+    Unknown,
+    Value,
+    any_of,
+    flag,
+    text,
+)
+from vmapguard_lint.flow.models import layers, tensor_members
+from vmapguard_lint.flow.models.declaring import model
+
+_TENSOR = External("torch.Tensor")
+_SCALARS = {f"builtins.{kind.__name__}": kind for kind in (bool, int, float, complex, str)}
+_CONTAINERS = {f"builtins.{kind}" for kind in ("tuple", "list", "set", "dict")}
+_ABSTRACT_CONTAINERS = {
+    f"{home}.{kind}" for home in ("collections.abc", "typing") for kind in ("Sequence", "Mapping")
+}
+
+
+@model("builtins", "object")
+def _sentinel(interp: Interpreter, _: Invocation) -> Value:
+    return Instance(SENTINEL, interp.context)
+
+
+@model("builtins", "type")
+def _type(_: Interpreter, call: Invocation) -> Value:
+    value = call.get(0)
+    if isinstance(value, Tensor) and value.levels and not value.opaque:  # Any other may be a Parameter.
+        return _TENSOR
+    return value.cls if isinstance(value, Instance) else Unknown()
+
+
+@model("builtins", "vars")
+def _variables(interp: Interpreter, call: Invocation) -> Value:
+    owner = call.get(0)
+    if not isinstance(owner, Instance) or layers.is_module(owner):
+        return interp.unknown()
+    shared: dict[Any, Value] = owner.attributes
+    return Dict(shared, interp.unknown(), owner.created_in)
+
+
+@model("builtins", "getattr")
+def _getattr(interp: Interpreter, call: Invocation) -> Value:
+    owner, name = call.get(0), text(call.get(1))
+    if name is None:
+        return interp.unknown()
+    is_unset_flag = call.get(2) is FALSE and _lacks(interp, owner, name)
+    return FALSE if is_unset_flag else interp.attribute(owner, name, call.spot)
+
+
+@model("builtins", "setattr")
+@model("builtins.object", "__setattr__")
+def _setattr(interp: Interpreter, call: Invocation) -> Value:
+    owner, name = call.get(0), text(call.get(1))
+    if name is None and isinstance(owner, Instance):
+        name = layers.unnamed_slot(interp, owner, call.get(2))
+    interp.set_attribute(owner, name or "", call.get(2), call.spot)
+    return NONE
+
+
+@model("builtins", "hasattr")
+def _hasattr(interp: Interpreter, call: Invocation) -> Value:
+    owner, name = call.get(0), text(call.get(1))
+    if name is None:
+        return NUMBER
+    match owner:
+        case Instance() if name in owner.attributes or find_member(owner.cls, name):
+            return flag(True)
+        case Tensor() if tensor_members.has(interp, name):
+            return flag(True)
+        case External("torch") if name in ("vmap", "func"):
+            return flag(True)
+    return flag(False if _lacks(interp, owner, name) else None)
+
+
+def _lacks(interp: Interpreter, owner: Value, name: str) -> bool:
+    """Unseen code may have set the attribute, so outside a transform the way to one stays open."""
+    if not interp.context.levels or name.startswith("__"):
+        return False
+    if not isinstance(owner, Instance):
+        return isinstance(owner, Function) and name not in owner.attributes
+    is_own = isinstance(owner.cls, Class) and is_fully_known(owner.cls)
+    if not is_own or external_bases(owner.cls) not in ([], [layers.MODULE]):
+        return False
+    if any(find_member(owner.cls, each) for each in (name, "__getattr__")):
+        return False
+    has_unnamed = any(str(each).startswith("<") for each in owner.attributes)
+    is_inherited = layers.is_module(owner) and layers.has_method(name)
+    return not is_inherited and name not in owner.attributes and not has_unnamed
+
+
+@model("builtins", "callable")
+def _callable(_: Interpreter, call: Invocation) -> Value:
+    return flag(_is_instance(call.get(0), External("typing.Callable")))
+
+
+@model("numpy", "isscalar")
+def _is_scalar(_: Interpreter, call: Invocation) -> Value:
+    return flag(False if isinstance(call.get(0), Tensor) else None)
+
+
+@model("builtins", "isinstance")
+def _isinstance(_: Interpreter, call: Invocation) -> Value:
+    return flag(is_instance(call.get(0), call.get(1)))
+
+
+@model("builtins", "issubclass")
+def _issubclass(_: Interpreter, call: Invocation) -> Value:
+    cls = call.get(0)
+    return flag(is_instance(Instance(cls), call.get(1)) if isinstance(cls, Class) else None)
+
+
+def is_instance(value: Value, kinds: Value) -> bool | None:
+    return any_of({_is_instance(value, kind) for kind in leaves(kinds)})
+
+
+def _is_instance(value: Value, kind: Value) -> bool | None:
+    name = kind.name if isinstance(kind, External) else ""
+    is_container = name in _CONTAINERS or name in _ABSTRACT_CONTAINERS
+    is_builtin = name in _SCALARS or name in _CONTAINERS or name in ("torch.Tensor", "numpy.ndarray")
+    is_own = isinstance(kind, Class) and is_fully_known(kind) and not external_bases(kind)
+    match value:
+        case Function() | Partial() | Transformed() | Const() | Tensor() if name.endswith(".Callable"):
+            return not isinstance(value, (Const, Tensor))
+        case Tensor() if kind == _TENSOR:
+            return True  # Of a possible pytree, only the path for a tensor is followed.
+        case Tensor() if is_container or (is_own and _is_nominal(kind)):
+            return None if value.opaque else False
+        case Tensor() if is_builtin or name.startswith("numbers."):
+            return False
+        case Tensor(opaque=False) if "typing.NamedTuple" in external_bases(kind):
+            return False
+        case Const() if is_builtin:
+            return name in _SCALARS and isinstance(value.value, _SCALARS[name])
+        case NonTensor() if kind == _TENSOR:
+            return False
+        case Seq(cls=Class() as cls) if isinstance(kind, Class):
+            return kind in lineage(cls)
+        case Seq(kind="tuple" | "list") | Dict() if is_builtin:
+            return name == f"builtins.{value.kind if isinstance(value, Seq) else 'dict'}"
+        case Instance():
+            return _belongs_to(value, kind, name)
+    return None
+
+
+def _is_nominal(cls: Value) -> bool:
+    """A protocol, or a class with a metaclass, may take in values that do not derive from it."""
+    return not any(
+        c.is_altered if isinstance(c, Class) else c == External("typing.Protocol") for c in lineage(cls)
+    )
+
+
+def _belongs_to(instance: Instance, kind: Value, name: str) -> bool | None:
+    if kind in lineage(instance.cls) or (name == layers.MODULE and layers.is_module(instance)):
+        return True
+    if not is_fully_known(instance.cls) or instance.cls == External(layers.MODULE):
+        return None
+    # torch's public layers do not derive from one another, but for the lazy ones.
+    is_public_layer = name.startswith("torch.nn.") and name.count(".") == 2 and "Base" not in name
+    return False if isinstance(kind, Class) or kind == _TENSOR or is_public_layer else None

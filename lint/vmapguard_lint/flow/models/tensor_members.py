@@ -1,0 +1,189 @@
+"""The attributes of tensors, and the calls that look only at their metadata or read them on the host."""
+
+import math
+from dataclasses import replace
+
+from vmapguard_lint.events import AutogradCall, SilentDifference, Spot
+from vmapguard_lint.flow.core.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import possible_levels
+from vmapguard_lint.flow.core.objects import External, Invocation, Partial
+from vmapguard_lint.flow.core.protocols import read_on_host
+from vmapguard_lint.flow.core.values import (
+    ARRAY,
+    FALSE,
+    NONE,
+    NUMBER,
+    OTHER,
+    TEXT,
+    TRUE,
+    UNKNOWN,
+    Const,
+    NonTensor,
+    Unknown,
+    Value,
+    flag,
+)
+from vmapguard_lint.flow.models import derived, factories, host, shapes, tensors
+from vmapguard_lint.flow.models.declaring import MODELS, listed, model, named_model
+
+_VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+_METADATA = listed(
+    "dtype device layout names itemsize nbytes grad_dtype output_nr retains_grad is_leaf is_nested "
+    "is_quantized is_sparse is_sparse_csr is_mkldnn is_meta is_cpu is_cuda is_mps is_xpu is_xla is_mtia"
+)
+_RARE_LAYOUTS = listed("is_nested is_quantized is_sparse is_sparse_csr is_mkldnn")
+# No common class but Tensor has these, so they tell what an unknown value is.
+_ONLY_TENSORS_HAVE = frozenset({"clone", "new_zeros", "new_ones", "new_empty", "new_full", "backward"})
+
+
+def read(interp: Interpreter, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
+    if isinstance(owner, Unknown):
+        return _of_unknown(interp, owner, name, spot)
+    if name == "shape":
+        return shapes.as_value(owner.shape)
+    if name == "ndim":
+        return _rank(interp, Invocation(spot, (owner,)))
+    if name in ("requires_grad", "grad_fn"):
+        return _autograd_flag(interp, owner, name, spot)
+    if name == "data":
+        return _data(interp, owner, spot)
+    if name in _VIEWS:
+        shape = owner.shape
+        if shape and not name.islower():
+            shape = (*shape[:-2], *shape[:-3:-1]) if name.startswith("m") else shape[::-1]
+        return derived.derive(interp, [owner], shape, boolean=owner.boolean)
+    if owner.opaque and name in ("items", "values", "keys", "get"):
+        return Partial(External(f"builtins.dict.{name}"), Invocation(spot, (Dict({}, owner),)))
+    if name in _RARE_LAYOUTS and owner.levels:
+        return FALSE
+    if name in _METADATA:
+        return TEXT if name == "device" else OTHER  # A device stands where its name can.
+    is_method = name != "grad" and _is_method(interp, name)
+    return (
+        Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
+        if is_method
+        else interp.unknown()
+    )
+
+
+def write(interp: Interpreter, owner: Tensor, name: str, value: Value, spot: Spot) -> None:
+    if name == "data" and (owner.levels or is_batched(value)):
+        interp.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner, value)
+    elif name == "data":
+        derived.rebind(interp, owner, replace(owner, shape=None))
+    elif name == "requires_grad" and value != TRUE:
+        interp.has_frozen_parameters = True
+    elif name == "requires_grad" and not owner.levels:
+        derived.rebind(interp, owner, factories.as_leaf(owner))
+
+
+def has(interp: Interpreter, name: str) -> bool:
+    return name in ("shape", "ndim", "requires_grad") or name in _METADATA or _is_method(interp, name)
+
+
+def _is_method(interp: Interpreter, name: str) -> bool:
+    return f"torch.Tensor.{name}" in MODELS or interp.catalog.spelling(f"torch.Tensor.{name}") is not None
+
+
+def _of_unknown(interp: Interpreter, owner: Unknown, name: str, spot: Spot) -> Value:
+    if name == "requires_grad_":
+        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
+    if (name in _ONLY_TENSORS_HAVE or tensors.is_in_place(name)) and _is_method(interp, name):
+        receiver = Tensor(maybe=owner.maybe, escape=owner.escape, opaque=True)
+        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (receiver,)))
+    if name == "shape" or name in _METADATA:
+        return UNKNOWN
+    interp.use(owner)
+    return interp.unknown()
+
+
+def _autograd_flag(interp: Interpreter, tensor: Tensor, name: str, spot: Spot) -> Value:
+    """A batched tensor says that it needs no gradient, though the batch behind it does."""
+    is_hidden = any(level.mode is Mode.VMAP for level in tensor.levels)
+    if is_hidden and not interp.context.has(DIFFERENTIATING) and (tensor.sources or tensor.opaque):
+        interp.emit(SilentDifference(spot=spot, kind="autograd flag", operation=f"`.{name}`"), tensor)
+    if name == "grad_fn":
+        return OTHER
+    is_own_parameter = (
+        tensor.role == "parameter" and tensor.sources and not (tensor.tape or interp.context.levels)
+    )
+    return TRUE if is_own_parameter and not interp.has_frozen_parameters else NUMBER
+
+
+def _data(interp: Interpreter, tensor: Tensor, spot: Spot) -> Value:
+    if tensor.opaque and not tensor.levels:
+        return interp.unknown()
+    if tensor.levels and not tensor.wrapped and interp.context.has(FUNCTORCH_BATCHING):
+        interp.emit(AutogradCall(spot=spot, feature="data", operation="`.data`"), tensor)
+    return tensor.detached()
+
+
+def _shape_of(call: Invocation) -> tuple[int | None, ...] | None:
+    tensor = call.get(0, "input")
+    return tensor.shape if isinstance(tensor, Tensor) else None
+
+
+@model("torch.Tensor", "dim", "ndimension")
+def _rank(_: Interpreter, call: Invocation) -> Value:
+    shape = _shape_of(call)
+    return NUMBER if shape is None else Const(len(shape))
+
+
+@model("torch.Tensor", "size")
+def _size(interp: Interpreter, call: Invocation) -> Value:
+    shape, dim = shapes.as_value(_shape_of(call)), call.get(1, "dim", default=NONE)
+    return shape if dim == NONE else interp.operate("getitem", shape, dim, call.spot)
+
+
+@model("torch", "numel")
+@model("torch.Tensor", "numel", "nelement")
+def _element_count(_: Interpreter, call: Invocation) -> Value:
+    shape = _shape_of(call)
+    return NUMBER if shape is None or None in shape else Const(math.prod(size or 0 for size in shape))
+
+
+@named_model("torch.Tensor", "item", "tolist", "numpy", "data_ptr", "storage", "untyped_storage", "__array__")
+def _to_host(name: str, interp: Interpreter, call: Invocation) -> Value:
+    if read_on_host(interp, call.get(0), call.spot, f"`.{name}()`"):
+        return interp.unknown()
+    if name == "numpy":
+        host.check_conversion(interp, call.spot, "`.numpy()`")
+    if isinstance(tensor := call.get(0), Tensor) and tensor.fill and name in ("item", "tolist"):
+        return tensor.fill if name == "item" else Seq("list", [], tensor.fill, interp.context)
+    return {"item": NUMBER, "numpy": ARRAY}.get(name, OTHER)
+
+
+@model("torch", "is_tensor")
+def is_tensor(_: Interpreter, call: Invocation) -> Value:
+    value = call.get(0, "obj")
+    return (
+        FALSE if isinstance(value, (Const, NonTensor, Seq, Dict)) else flag(isinstance(value, Tensor) or None)
+    )
+
+
+@model("torch._C._functorch", "is_batchedtensor", "is_functorch_wrapped_tensor")
+def _is_batched(_: Interpreter, call: Invocation) -> Value:
+    value = call.get(0)
+    return TRUE if is_batched(value) else NUMBER if possible_levels(value) else FALSE
+
+
+@model("torch.jit", "is_scripting", "is_tracing")
+@model("torch.onnx", "is_in_onnx_export")
+@model("torch", "is_anomaly_enabled")
+def _is_in_special_mode(_: Interpreter, __: Invocation) -> Value:
+    """Neither TorchScript nor ONNX export runs under vmap, and anomaly mode is only for debugging."""
+    return FALSE
+
+
+@model("torch._C", "_are_functorch_transforms_active")
+def _transforms_active(interp: Interpreter, _: Invocation) -> Value:
+    return flag(interp.context.has(FUNCTORCH_BATCHING) or None)
+
+
+@model("torch._C._functorch", "maybe_current_level", "peek_interpreter_stack")
+def _innermost_transform(interp: Interpreter, _: Invocation) -> Value:
+    return (
+        NUMBER if interp.context.has(FUNCTORCH_BATCHING) else UNKNOWN
+    )  # What matters is that it is not None.

@@ -1,0 +1,208 @@
+"""Calls of torch's functions and of tensors' methods. What vmap does with each comes from the catalog."""
+
+from dataclasses import replace
+from functools import partial
+
+from pytest_vmapguard.catalog import Result, Spelling
+from vmapguard_lint.events import OutArgument
+from vmapguard_lint.flow.core.data import Seq, Shape, Tensor
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import sure_levels, widen
+from vmapguard_lint.flow.core.objects import External, Invocation
+from vmapguard_lint.flow.core.protocols import read_on_host
+from vmapguard_lint.flow.core.values import NONE, NUMBER, OTHER, TEXT, Const, Value
+from vmapguard_lint.flow.models import derived, effects, shapes, unresolved
+from vmapguard_lint.flow.models.declaring import listed
+from vmapguard_lint.flow.models.effects import TorchCall
+
+# These take only a shape, a dtype or a device from their other arguments.
+_FOLLOW_FIRST = frozenset({"to", "type", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
+_EACH_ON_ITS_OWN = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
+_MASKS_FROM_MASKS = listed(
+    "and or xor invert rand ror rxor bitwise_and bitwise_or bitwise_xor bitwise_not mul add maximum minimum"
+)
+_KEEP_DTYPE = listed(
+    "clone contiguous cpu cuda reshape flatten tril triu roll flip repeat repeat_interleave tile gather "
+    "index_select masked_fill pad"
+)
+_COPIES = frozenset({"clone", "contiguous", "to", "type_as", "float", "double"})
+_ARITHMETIC = listed("add sub mul truediv floordiv mod pow neg pos radd rsub rmul rtruediv rpow")
+_RESIZING = listed("resize resize_as set")
+_WITH_INDICES = frozenset({"max", "min", "median", "nanmedian"})
+_VALUES_AND_INDICES = listed("sort topk kthvalue mode cummax cummin")
+_DISCRETE = frozenset(
+    External(f"torch.{name}") for name in listed("bool uint8 int8 int16 int32 int64 int long")
+)
+_IN_PLACE_OPERATORS = frozenset(
+    f"__i{name}__" for name in listed("add sub mul truediv floordiv mod pow and or xor lshift rshift")
+)
+
+
+def is_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def call(interp: Interpreter, name: str, given: Invocation) -> Value:
+    spelling, last = interp.catalog.spelling(name), name.rpartition(".")[2]
+    first = given.get(0, "input", "self", "tensor")
+    if isinstance(first, Tensor) and first.opaque and widen(given.get(1, default=NONE)) == TEXT:
+        return (
+            replace(first, shape=None) if last == "to" else interp.unknown()
+        )  # A method of a dict-like pytree.
+    if spelling is None:
+        return unresolved.call(interp, given)
+    interp.use(*given.values)
+    if interp.context.is_functionalized and is_in_place(last) and isinstance(first, Tensor):
+        changed = call(interp, name.replace(".__i", ".__") if last.endswith("__") else name[:-1], given)
+        derived.rebind(interp, first, changed)
+        return changed
+    if _is_refused(interp, name, given) or _reads_a_bound(interp, last, given):
+        return interp.unknown()
+    op = TorchCall(spelling, given)
+    if effects.report_forward(interp, op):
+        return interp.unknown()
+    if isinstance(out := given.keywords.get("out"), Tensor):  # It is resized to fit.
+        derived.rebind(interp, out, replace(out, shape=None))
+    if is_in_place(last) and isinstance(first, Tensor):
+        return _changed_in_place(interp, op, first)
+    return _result(interp, op, last.strip("_"))
+
+
+def result_of(interp: Interpreter, op: TorchCall, inputs: list[Value], shape: Shape | None = None) -> Tensor:
+    spelling = op.spelling
+    tensor = derived.derive(
+        interp,
+        inputs,
+        shape,
+        boolean=spelling.result is Result.BOOL_TENSOR or None,
+        differentiable=spelling.differentiable,
+        replay=partial(effects.report_backward, interp, op, interp.context),
+    )
+    is_random = effects.is_random(op) if interp.context.levels else False
+    return (
+        tensor if is_random is False else derived.drawn(interp, tensor, op.call.spot, surely=bool(is_random))
+    )
+
+
+def packed(interp: Interpreter, spelling: Spelling, tensor: Tensor) -> Value:
+    """The tensor, several like it, or a Python value: whichever the spelling returns."""
+    match spelling.result:
+        case Result.PYTHON:
+            return OTHER
+        case Result.TENSORS:
+            return Seq("results", [], tensor, interp.context)
+        case Result.VARIES:
+            return replace(tensor, opaque=True, shape=None)
+    return tensor
+
+
+def _is_refused(interp: Interpreter, name: str, given: Invocation) -> bool:
+    """Report `out=` and writes into unbatched tensors, which fail alike for every op."""
+    out = given.keywords.get("out")
+    if isinstance(out, (Tensor, Seq)) and sure_levels(*given.values) & interp.context.mapping:
+        interp.emit(OutArgument(spot=given.spot, operation=name), *given.values)
+        return True
+    last, target = name.rpartition(".")[2], given.get(0)
+    if not is_in_place(last) or last in _FOLLOW_FIRST or not isinstance(target, Tensor):
+        return False
+    operation = "this in-place operator" if last.startswith("__") else f"`{last}`"
+    return derived.check_write(interp, target, given.without(1).values, given.spot, operation)
+
+
+def _reads_a_bound(interp: Interpreter, name: str, given: Invocation) -> bool:
+    """clamp takes two numbers or two tensors, so beside a number a tensor is read as one."""
+    bounds = [given.get(1, "min"), given.get(2, "max")] if name.rstrip("_") in ("clamp", "clip") else []
+    return NUMBER in map(widen, bounds) and any(
+        read_on_host(interp, bound, given.spot, f"`{name}` with a number as one bound") for bound in bounds
+    )
+
+
+def _changed_in_place(interp: Interpreter, op: TorchCall, target: Tensor) -> Tensor:
+    computed = result_of(interp, op, op.call.values)
+    name = op.spelling.name.rpartition(".")[2].removesuffix("_")
+    is_view = any("view" in overload.tags for overload in interp.catalog.overloads(f"aten::{name}"))
+    changed = replace(target, shape=None if is_view or name in _RESIZING else target.shape, fill=None)
+    if not interp.context.no_grad:
+        changed = replace(changed, sources=computed.sources, tape=computed.tape)
+    derived.rebind(interp, target, changed)
+    return changed
+
+
+def _result(interp: Interpreter, op: TorchCall, name: str) -> Value:
+    given, spelling = op.call, op.spelling
+    first = given.get(0, "input")
+    if name in _EACH_ON_ITS_OWN:
+        return _each_on_its_own(interp, op, name)
+    inputs = [first] if name in _FOLLOW_FIRST else given.values
+    tensor = result_of(interp, op, inputs, _shape(spelling, name, given))
+    if isinstance(first, Tensor):
+        tensor = _like_first(tensor, first, spelling, name, given)
+    if name == "type":
+        return tensor if len(given.values) > 1 else OTHER
+    if name in _WITH_INDICES:
+        return _extremum(interp, tensor, given)
+    if name in _VALUES_AND_INDICES:
+        return _with_indices(interp, tensor)
+    if name == "where" and len(given.values) == 3:
+        return replace(tensor, boolean=_are_masks(given.values))
+    if name in ("cat", "concat", "stack") and isinstance(parts := given.get(0, "tensors"), Seq):
+        return replace(tensor, boolean=_are_masks(parts.members))
+    if name == "unbind" and isinstance(first, Tensor) and first.shape:
+        at = shapes.axis(given.get(1, "dim", default=Const(0)), len(first.shape))
+        tensor = replace(tensor, shape=None if at is None else first.shape[:at] + first.shape[at + 1 :])
+    return packed(interp, spelling, tensor)
+
+
+def _each_on_its_own(interp: Interpreter, op: TorchCall, name: str) -> Value:
+    first = op.call.get(0)
+    parts = first if isinstance(first, Seq) else Seq("tuple", list(op.call.positional), op.call.rest)
+    each: list[Value] = [result_of(interp, op, [part]) for part in parts.items]
+    if name.startswith("atleast") and parts.members == [first]:
+        return each[0] if each else interp.unknown()
+    return Seq("tuple", each, parts.rest and interp.unknown())
+
+
+def _shape(spelling: Spelling, name: str, given: Invocation) -> Shape | None:
+    known = shapes.of_result(name, given)
+    is_elementwise = spelling.pointwise or name in _ARITHMETIC
+    if known is None and is_elementwise and given.is_complete and name not in _WITH_INDICES:
+        return shapes.broadcast(given.values)
+    return known
+
+
+def _like_first(tensor: Tensor, first: Tensor, spelling: Spelling, name: str, given: Invocation) -> Tensor:
+    """Carry over what the result shares with the op's first argument."""
+    dtypes = [value.name for value in given.values if isinstance(value, External)]
+    is_moved = name == "to" and widen(given.get(1, "device")) == TEXT
+    if "torch.bool" in dtypes:
+        tensor = replace(tensor, boolean=True)
+    elif name in _MASKS_FROM_MASKS:
+        tensor = replace(tensor, boolean=_are_masks(given.values))
+    elif not dtypes and (is_moved or name in _KEEP_DTYPE or (spelling.view and name not in _COPIES)):
+        tensor = replace(tensor, boolean=first.boolean)
+    if not _DISCRETE.isdisjoint(given.values):
+        tensor = tensor.detached()
+    if name in _COPIES or spelling.view:
+        tensor = replace(tensor, factory=first.factory)
+    stays_opaque = name in ("clone", "detach", "to", "cpu", "cuda")
+    return replace(tensor, opaque=True) if first.opaque and stays_opaque else tensor
+
+
+def _are_masks(values: list[Value]) -> bool | None:
+    return (bool(values) and all(isinstance(value, Tensor) and value.boolean for value in values)) or None
+
+
+def _extremum(interp: Interpreter, tensor: Tensor, given: Invocation) -> Value:
+    """`max(x)` and `max(x, y)` give a tensor, and `max(x, dim)` values and indices."""
+    second = given.get(1, "dim", "other", "axis", default=NONE)
+    if isinstance(second, Tensor):
+        return replace(tensor, shape=shapes.broadcast(given.values))
+    if second == NONE:
+        return tensor
+    if not isinstance(second, Const):
+        return replace(tensor, opaque=True, shape=None)
+    return _with_indices(interp, tensor)
+
+
+def _with_indices(interp: Interpreter, values: Tensor) -> Seq:
+    return Seq("results", [values, replace(values.detached(), boolean=False)], None, interp.context)

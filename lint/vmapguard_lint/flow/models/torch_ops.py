@@ -1,0 +1,211 @@
+"""`torch.ops`, the project's custom ops, and its `autograd.Function`s."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import libcst as cst
+
+from pytest_vmapguard.catalog import Outcome
+from vmapguard_lint.custom_ops.index import CustomOp, op_index
+from vmapguard_lint.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
+from vmapguard_lint.flow.core.context import (
+    DIFFERENTIATING,
+    FUNCTORCH_BATCHING,
+    REVERSE,
+    Level,
+    Mode,
+    RunContext,
+)
+from vmapguard_lint.flow.core.data import Backward, Seq, Tensor
+from vmapguard_lint.flow.core.hierarchy import external_bases, find_member, is_fully_known, own_classes
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join, map_leaves, sure_levels
+from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation, Native
+from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Value
+from vmapguard_lint.flow.models import applied_remedies, derived, tensors
+from vmapguard_lint.flow.models.declaring import model
+
+_CONTEXT = "torch.autograd.function.FunctionCtx"
+_VMAPS = frozenset({Mode.VMAP, Mode.JACFWD})
+
+
+def is_definer(value: Value) -> bool:
+    return value in (External("torch.library.custom_op"), External("torch.library.triton_op"))
+
+
+def defined_by(interp: Interpreter, node: cst.FunctionDef | cst.Call) -> Value | None:
+    """The op that this decorated function, or this call of `custom_op`, defines."""
+    op = op_index(interp.project).defined_by(interp.frame.scope.module, node)
+    return None if op is None else Native(partial(_call_custom, interp, op))
+
+
+@model("torch.library", "custom_op", "triton_op")
+def _custom_op(interp: Interpreter, call: Invocation) -> Value:
+    return (
+        defined_by(interp, call.spot.node) if isinstance(call.spot.node, cst.Call) else None
+    ) or interp.unknown()
+
+
+def call_by_name(interp: Interpreter, path: str, call: Invocation) -> Value:
+    """Call `torch.ops.<path>`."""
+    namespace, _, name = path.removesuffix(".default").partition(".")
+    if namespace == "aten":
+        return _call_aten(interp, name, call, is_overload=path.count(".") > 1)
+    op = op_index(interp.project).named(f"{namespace}::{name}") if interp.context.levels else None
+    return interp.unknown() if op is None else _call_custom(interp, op, call)
+
+
+def _call_aten(interp: Interpreter, name: str, call: Invocation, is_overload: bool) -> Value:
+    packet = name.partition(".")[0]
+    for spelling in (f"torch.{packet}", f"torch.Tensor.{packet}"):
+        if interp.catalog.spelling(spelling):
+            return tensors.call(interp, spelling, call)
+    found = [
+        op
+        for op in interp.catalog.overloads(f"aten::{packet}")
+        if not is_overload or op.name == f"aten::{name}"
+    ]
+    ops = [op for op in found if "out" not in op.name.partition(".")[2]]
+    is_batched = any(level.mode is Mode.VMAP for level in sure_levels(*call.values))
+    if ops and is_batched and not any("composite" in op.tags and interp.context.has(REVERSE) for op in ops):
+        event = OpProblem(
+            spot=call.spot, spelling=f"torch.ops.aten.{name}", problem="fallback", op=ops[0].name
+        )
+        if all(op.vmap.outcome is Outcome.FALLS_BACK for op in ops):
+            interp.emit(event, *call.values)
+        elif all(op.vmap.outcome is Outcome.RAISES for op in ops):
+            interp.emit(replace(event, problem="unsupported"), *call.values)
+    return interp.unknown()
+
+
+def _call_custom(interp: Interpreter, op: CustomOp, call: Invocation) -> Value:
+    interp.use(*call.values)
+    returns_tensors = bool(op.returns) and all(kind == "Tensor" for kind in op.returns or ())
+    # Only autograd splits a composite op into its parts before vmap sees it.
+    is_split = interp.context.has(DIFFERENTIATING) and op.is_composite
+    is_served = op.has_vmap_rule or is_split or applied_remedies.is_avoided(interp, interp.context, op.name)
+    if sure_levels(*call.values) & interp.context.mapping and not is_served:
+        can_loop = not op.mutated and (returns_tensors or op.returns is None)
+        declared = op.declaration.call
+        definition = Step(Spot(declared.scope.module, declared.node), f"`{op.name}` is defined here")
+        event = CustomOpCall(spot=call.spot, op=op.name, can_loop=can_loop, definitions=(definition,))
+        interp.emit(event, *call.values)
+    if not returns_tensors:
+        return interp.unknown()
+    return replace(derived.derive(interp, call.values), opaque=op.returns != ("Tensor",))
+
+
+def function_apply(interp: Interpreter, cls: Class) -> Value | None:
+    is_function = external_bases(cls) == ["torch.autograd.Function"] and is_fully_known(cls)
+    return Native(partial(_apply, interp, cls)) if is_function else None
+
+
+def _apply(interp: Interpreter, cls: Class, call: Invocation) -> Value:
+    interp.use(*call.values)
+    ctx = Instance(External(_CONTEXT), interp.context)
+    tracked = derived.derive(
+        interp, call.values, replay=partial(_run_backward, interp, cls, ctx, call, interp.context)
+    )
+    if not interp.context.has(FUNCTORCH_BATCHING):  # A vmap may still batch its backward pass.
+        return (
+            replace(tracked, opaque=True)
+            if tracked.sources and not interp.context.levels
+            else interp.unknown()
+        )
+    generated = find_member(cls, "generate_vmap_rule") or FALSE
+    has_rule = generated != FALSE or find_member(cls, "vmap") is not None
+    if find_member(cls, "setup_context") is None or (interp.context.has(_VMAPS) and not has_rule):
+        if not (cls.is_altered or interp.context.is_traced):  # Dynamo follows `forward` itself.
+            lacks_context = find_member(cls, "setup_context") is None
+            event = FunctionApply(
+                spot=call.spot,
+                name=cls.name,
+                lacks="setup_context" if lacks_context else "vmap",
+                definitions=tuple(Step(c.spot, f"`{c.name}` is defined here") for c in own_classes(cls)),
+            )
+            interp.emit(event, *call.values)
+        return interp.unknown()
+    output: Value = replace(derived.derive(interp, call.values, differentiable=False), opaque=True)
+    sees_arguments = generated == TRUE or not interp.context.mapping  # A rule of its own takes the batch off.
+    undifferentiated = tuple(level for level in interp.context.levels if level.mode not in DIFFERENTIATING)
+    with interp.within(no_grad=True, levels=undifferentiated) if sees_arguments else nullcontext():
+        if sees_arguments:
+            output = interp.call_method(cls, "forward", _untracked(call))
+        if sees_arguments or interp.context.levels[-1].mode in REVERSE:
+            interp.call_method(
+                cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)
+            )
+    _run_jvp(interp, cls, ctx, call)
+    return map_leaves(
+        lambda v: replace(v, sources=tracked.sources, tape=tracked.tape) if isinstance(v, Tensor) else v,
+        output,
+    )
+
+
+def _untracked(call: Invocation) -> Invocation:
+    def bare(leaf: Value) -> Value:
+        return (
+            replace(leaf, sources=frozenset(), tape=(), wrapped=False) if isinstance(leaf, Tensor) else leaf
+        )
+
+    return replace(call, positional=tuple(map_leaves(bare, value) for value in call.positional))
+
+
+def _run_jvp(interp: Interpreter, cls: Class, ctx: Instance, call: Invocation) -> None:
+    """Under jacfwd, a Function's own `jvp` gets batched tangents."""
+    forward, batch = interp.context.levels[-1], Level(Mode.VMAP, "jacfwd")
+    if forward.mode is not Mode.JACFWD or find_member(cls, "jvp") is None:
+        return
+    step = Step(call.spot, f"`{cls.name}.jvp` gets batched tangents")
+    with interp.within(levels=(*interp.context.levels[:-1], batch), chain=(*interp.context.chain, step)):
+        tangent = Tensor(levels=frozenset({batch}), maybe=interp.context.mapping, origin=step)
+        given = [
+            tangent if isinstance(v, Tensor) and forward in v.sources else interp.unknown()
+            for v in call.positional
+        ]
+        interp.call_method(
+            cls, "jvp", Invocation(call.spot, (ctx, *given), rest=call.rest and interp.unknown())
+        )
+
+
+def _run_backward(
+    interp: Interpreter, cls: Class, ctx: Instance, call: Invocation, then: RunContext, backward: Backward
+) -> None:
+    """A Function's own `backward` gets batched gradients."""
+    if backward.legacy_at is not None:
+        return
+    step = Step(call.spot, f"`{cls.name}.backward` gets batched gradients")
+    running = then.levels if then.mapping else ()
+    if any(level.mode is Mode.JACREV and level in backward.wanted for level in then.levels):
+        running += (Level(Mode.VMAP, "jacrev", "error"),)
+    inner = replace(
+        then, levels=running or (Level(Mode.VMAP, "the backward pass"),), chain=(*then.chain, step)
+    )
+    gradient = Tensor(levels=inner.mapping, maybe=inner.mapping, origin=step)
+    with interp.running(interp.frame, inner):
+        interp.call_method(cls, "backward", Invocation(call.spot, (ctx, gradient), rest=gradient))
+
+
+@model(_CONTEXT, "save_for_backward")
+def _save_for_backward(interp: Interpreter, call: Invocation) -> Value:
+    interp.set_attribute(
+        call.get(0), "saved_tensors", Seq("tuple", list(call.positional[1:]), call.rest), call.spot
+    )
+    return NONE
+
+
+@model("torch", "cond")
+@model("torch.func", "cond")
+def _cond(interp: Interpreter, call: Invocation) -> Value:
+    operands = call.get(3, "operands", default=Seq("tuple", []))
+    if not isinstance(operands, Seq):
+        return interp.unknown()
+    arguments = Invocation(call.spot, tuple(operands.items), rest=operands.rest)
+    either = join(
+        interp.call(call.get(1, "true_fn"), arguments), interp.call(call.get(2, "false_fn"), arguments)
+    )
+    inputs = [call.get(0, "pred"), either if isinstance(either, Tensor) else NONE]
+    return replace(
+        derived.derive(interp, inputs, differentiable=False), maybe=interp.context.mapping, opaque=True
+    )

@@ -1,0 +1,76 @@
+"""The entries: functions that take a function and give it back mapped or differentiated."""
+
+from dataclasses import replace
+from functools import partial
+
+from vmapguard_lint.flow.core.context import Level, Mode
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.objects import Invocation, Native, Transformed, Wrapped
+from vmapguard_lint.flow.core.values import NONE, Const, Value, text
+from vmapguard_lint.flow.models import differentiating, dims, mapping
+from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models.entering import NO_SITES
+
+LEGACY_VMAP = "torch.legacy_vmap"
+_MODES = {"grad": Mode.GRAD, "grad_and_value": Mode.GRAD, "jacrev": Mode.JACREV, "jacfwd": Mode.JACFWD}
+
+
+@named_model("torch.func", "vmap", "hessian", *_MODES)
+def _transform(entry: str, interp: Interpreter, call: Invocation) -> Value:
+    transformed = Transformed(entry, call.get(0, "func"), call.without(1, "func"))
+    if entry not in NO_SITES:
+        interp.note_site(call.spot, entry, False, "what it returns is called where that cannot be followed")
+        interp.created.append(transformed)
+    return transformed
+
+
+@model("torch.func", "chunk_vmap")
+def _chunk_vmap(interp: Interpreter, call: Invocation) -> Value:
+    return _transform("vmap", interp, call)
+
+
+@model("torch.func", "functionalize")
+def _functionalize(_: Interpreter, call: Invocation) -> Value:
+    return Wrapped(call.get(0, "func"), {"is_functionalized": True})
+
+
+@model(*LEGACY_VMAP.split("."))
+def _legacy_vmap(interp: Interpreter, call: Invocation) -> Value:
+    return _transform("legacy vmap", interp, call)
+
+
+def apply_declared_wrapper(interp: Interpreter, name: str, call: Invocation) -> Value:
+    """A wrapper from the config is called as vmap is, or with the function and its arguments at once."""
+    if not call.positional:  # As a decorator with options.
+        return Native(
+            lambda then: apply_declared_wrapper(interp, name, replace(then, keywords=call.keywords))
+        )
+    rest = call.without(1)
+    is_immediate = rest.rest is not None or not all(map(dims.is_known, rest.positional))
+    options = replace(rest, positional=(), rest=None) if is_immediate else rest
+    mapped = _transform("vmap", interp, options.after(call.get(0)))
+    assert isinstance(mapped, Transformed)
+    mapped.is_declared = True
+    return run(interp, mapped, replace(rest, keywords={})) if is_immediate else mapped
+
+
+def run(interp: Interpreter, transformed: Transformed, call: Invocation) -> Value:
+    transformed.was_called = True
+    entry, options = transformed.entry, transformed.options
+    if entry == "vmap":
+        randomness = text(options.get(2, "randomness", default=Const("error")))
+        if transformed.is_declared and "randomness" not in options.keywords:
+            randomness = None
+        return mapping.run(interp, transformed, Level(Mode.VMAP, entry, randomness), call)
+    if entry == "legacy vmap":
+        return mapping.run(interp, transformed, Level(Mode.LEGACY_VMAP, "the legacy vmap"), call)
+    if entry == "hessian":
+        inner = Native(partial(differentiating.run, interp, transformed, Level(Mode.JACREV, entry)))
+        return differentiating.run(
+            interp, Transformed("jvp", inner, options), Level(Mode.JACFWD, entry, "error"), call
+        )
+    # One row at a time needs no vmap.
+    chunk_size = options.get(None, "chunk_size", default=NONE)
+    mode = Mode.GRAD if chunk_size == Const(1) else _MODES[entry]
+    randomness = text(options.get(None, "randomness", default=Const("error")))
+    return differentiating.run(interp, transformed, Level(mode, entry, randomness), call)

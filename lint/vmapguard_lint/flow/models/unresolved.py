@@ -1,0 +1,40 @@
+"""Calls that cannot be followed."""
+
+from vmapguard_lint.flow.core.containers import forget_order
+from vmapguard_lint.flow.core.data import Dict, Seq
+from vmapguard_lint.flow.core.hierarchy import external_base
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.objects import Class, Either, Instance, Invocation
+from vmapguard_lint.flow.core.values import UNKNOWN, Const, Value
+
+
+def call(interp: Interpreter, given: Invocation, *, may_change_arguments: bool = False) -> Value:
+    interp.use(*given.values)
+    for value in given.values:
+        if isinstance(value, Class):
+            value.is_altered = True
+        elif isinstance(value, Instance) or may_change_arguments:
+            forget_state(value)
+    interp.last_returns = []
+    return interp.unknown()
+
+
+def forget_state(root: Value) -> None:
+    """Drop what unseen code may have changed: flags, modes, settings and the lengths of containers."""
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        if isinstance(value, Instance):
+            if external_base(value).startswith("torch.nn.") and "Norm" in external_base(value):
+                value.constructor = None  # As replace_all_batch_norm_modules_ would.
+            value.attributes.update({k: UNKNOWN for k, v in value.attributes.items() if isinstance(v, Const)})
+            pending += value.attributes.values()
+        elif isinstance(value, (Seq, Dict)):
+            pending += value.members
+            if not value.members and (isinstance(value, Dict) or value.kind != "tuple"):
+                forget_order(value, UNKNOWN)
+        elif isinstance(value, Either):
+            pending += value.options

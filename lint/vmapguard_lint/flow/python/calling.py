@@ -1,0 +1,111 @@
+"""Calling any value."""
+
+import libcst as cst
+
+from vmapguard_lint.flow.core.containers import concatenate
+from vmapguard_lint.flow.core.data import Dict, Seq
+from vmapguard_lint.flow.core.hierarchy import find_member
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join_all
+from vmapguard_lint.flow.core.objects import (
+    Class,
+    Descriptor,
+    Either,
+    External,
+    Function,
+    GeneratorManager,
+    Instance,
+    Invocation,
+    Manager,
+    Native,
+    Partial,
+    Transformed,
+    Wrapped,
+)
+from vmapguard_lint.flow.core.protocols import items_of
+from vmapguard_lint.flow.core.values import NONE, Value
+from vmapguard_lint.flow.models import externals, transforms, unresolved
+from vmapguard_lint.flow.python import classes, functions, with_blocks
+
+
+def evaluate_call(interp: Interpreter, node: cst.Call) -> Value:
+    callee = interp.evaluate(node.func)
+    positional, keywords, more_keywords = Seq("tuple", []), {}, False
+    for arg in node.args:
+        value = interp.evaluate(arg.value)
+        if arg.keyword is not None:
+            keywords[arg.keyword.value] = value
+        elif arg.star == "**":
+            if isinstance(value, Dict):
+                keywords.update({str(key): entry for key, entry in value.entries.items()})
+            more_keywords |= not isinstance(value, Dict) or value.rest is not None
+        elif arg.star:
+            concatenate(positional, items_of(interp, value, interp.spot(arg)))
+        else:
+            concatenate(positional, Seq("tuple", [value]))
+    return call(
+        interp,
+        callee,
+        Invocation(
+            interp.spot(_place(node, callee)),
+            tuple(positional.items),
+            keywords,
+            positional.rest,
+            more_keywords,
+        ),
+    )
+
+
+def call(interp: Interpreter, callee: Value, given: Invocation) -> Value:
+    match callee:
+        case External():
+            return externals.call(interp, callee.name, given)
+        case Native():
+            return callee.run(given)
+        case Function(makes_manager=True):
+            return GeneratorManager(callee, given)
+        case GeneratorManager():
+            return with_blocks.decorate(interp, callee, given.get(0))
+        case Function():
+            return functions.call(interp, callee, given)
+        case Partial():
+            return call(interp, callee.function, _combined(callee.bound, given))
+        case Transformed():
+            return transforms.run(interp, callee, given)
+        case Class():
+            return classes.instantiate(interp, callee, given)
+        case Instance():
+            known = find_member(callee.cls, "__call__")
+            return (
+                interp.call_method(callee, "__call__", given)
+                if known
+                else externals.call_instance(interp, callee, given)
+            )
+        case Manager():
+            return Wrapped(given.get(0), callee.changes)
+        case Wrapped():
+            with interp.within(**callee.changes):
+                return call(interp, callee.function, given)
+        case Descriptor(kind="staticmethod"):
+            return call(interp, callee.function, given)
+        case Either():
+            with interp.within(open_branches=interp.with_new_branch(), callee_is_unsure=True):
+                return join_all(
+                    call(interp, option, given) for option in externals.likely(callee) if option != NONE
+                )
+    return unresolved.call(interp, given)
+
+
+def _place(node: cst.Call, callee: Value) -> cst.CSTNode:
+    """In a chain of methods over several lines, a call is on the line of its name, as in a traceback."""
+    method = node.func
+    if isinstance(callee, Partial) and isinstance(method, cst.Attribute):
+        return method.attr if isinstance(method.dot.whitespace_before, cst.ParenthesizedWhitespace) else node
+    return node
+
+
+def _combined(bound: Invocation, given: Invocation) -> Invocation:
+    positional = Seq("tuple", list(bound.positional), bound.rest)
+    concatenate(positional, Seq("tuple", list(given.positional), given.rest))
+    keywords, more_keywords = bound.keywords | given.keywords, bound.more_keywords or given.more_keywords
+    return Invocation(given.spot, tuple(positional.items), keywords, positional.rest, more_keywords)

@@ -1,0 +1,71 @@
+"""JSON in ruff's shape, and GitHub's annotations."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_vmapguard.formats.github import annotation
+from vmapguard_lint.driver.lint_findings import LintFinding, Note
+from vmapguard_lint.driver.running import LintResults
+from vmapguard_lint.output.places import place
+from vmapguard_lint.project.source import Source
+from vmapguard_lint.project.spans import Edit, Span
+from vmapguard_lint.rule import Rule
+
+
+def as_json(results: LintResults, rules: Mapping[str, Rule]) -> Iterator[str]:
+    yield json.dumps(
+        [_finding(finding, rules[finding.code], results) for finding in results.findings], indent=2
+    )
+
+
+def _finding(finding: LintFinding, rule: Rule, results: LintResults) -> dict[str, Any]:
+    source, fix = results.source(finding.span.path), finding.fix
+    return {
+        "code": finding.code,
+        "name": rule.name,
+        "message": finding.message,
+        "filename": str(finding.span.path),
+        **_range(finding.span, source),
+        "help": finding.help,
+        "chain": [_note(note, results) for note in finding.chain],
+        "origin": finding.origin and _note(finding.origin, results),
+        "definitions": [_note(note, results) for note in finding.definitions],
+        "fix": fix
+        and {
+            "applicability": "safe" if fix.is_safe else "unsafe",
+            "message": fix.title,
+            "edits": [{"content": edit.text, **_range(edit, source)} for edit in fix.edits],
+        },
+    }
+
+
+def _note(note: Note, results: LintResults) -> dict[str, Any]:
+    path = note.span.path
+    return {"message": note.text, "filename": str(path), **_range(note.span, results.source(path))}
+
+
+def _range(where: Span | Edit, source: Source) -> dict[str, Any]:
+    cell, row = source.cell_and_row(where.row)
+    return {
+        "cell": cell or None,
+        "location": {"row": row, "column": where.column},
+        "end_location": {"row": row + where.end_row - where.row, "column": where.end_column},
+    }
+
+
+def annotations(results: LintResults, rules: Mapping[str, Rule]) -> Iterator[str]:
+    for finding in results.findings:
+        span = finding.span
+        lines = [f"{place(span, results)}: {finding.code} {finding.message}"]
+        lines += (f"  {place(note.span, results)}: {note.text}" for note in finding.notes)
+        lines.append(f"help: {finding.help}")
+        title = f"vmapguard {finding.code} ({rules[finding.code].name})"
+        yield annotation("error", "\n".join(lines), span.path, title=title, **_position(span, results))
+
+
+def _position(span: Span, results: LintResults) -> dict[str, int]:
+    if results.source(span.path).cell_and_row(span.row)[0]:
+        return {}  # GitHub counts the lines of a notebook's JSON.
+    columns = {"col": span.column, "endColumn": span.end_column} if span.row == span.end_row else {}
+    return {"line": span.row, "endLine": span.end_row, **columns}

@@ -1,0 +1,179 @@
+"""What each scope of a module binds and calls, with no regard to the order of statements."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import libcst as cst
+from libcst.helpers import get_full_name_for_node
+
+from vmapguard_lint.project.syntax import walk
+
+if TYPE_CHECKING:
+    from vmapguard_lint.project.module import Module
+
+FunctionNode = cst.FunctionDef | cst.Lambda
+_OPENS_A_SCOPE = (cst.FunctionDef, cst.ClassDef, cst.Lambda)
+
+
+@dataclass(frozen=True)
+class Imported:
+    module: str
+    level: int = 0
+    name: str | None = None
+
+
+Binding = Imported | cst.CSTNode | None
+"""An import, a definition, the assigned expression, or None for a value that the tree does not show."""
+
+
+@dataclass(frozen=True)
+class Application:
+    """A call. `@f(a) def g`, `@f def g` and `f(a)(g)` each count as one of `f`, with `g` as `subject`."""
+
+    scope: CodeScope
+    node: cst.BaseExpression
+    subject: cst.CSTNode | None = None
+
+    @property
+    def callee(self) -> cst.BaseExpression:
+        return self.node.func if isinstance(self.node, cst.Call) else self.node
+
+    @property
+    def args(self) -> Sequence[cst.Arg]:
+        return self.node.args if isinstance(self.node, cst.Call) else ()
+
+    def argument(self, position: int | None, *keywords: str) -> cst.BaseExpression | None:
+        named = (arg for arg in self.args if arg.keyword and arg.keyword.value in keywords)
+        plain = [arg for arg in self.args if not arg.keyword and not arg.star]
+        return next((arg.value for arg in (*named, *([] if position is None else plain[position:]))), None)
+
+
+class CodeScope:
+    def __init__(
+        self, module: Module, node: cst.Module | cst.ClassDef | FunctionNode, parent: CodeScope | None = None
+    ):
+        self.module, self.node, self.parent = module, node, parent
+        self.bindings: dict[str, list[Binding]] = defaultdict(list)
+        self.star_imports: list[Imported] = []
+        self.children: dict[cst.CSTNode, CodeScope] = {}
+        self.nodes: list[cst.CSTNode] = []
+        self._subjects: dict[cst.BaseExpression, cst.CSTNode | None] = {}
+        self.parameters = parameters(node) if isinstance(node, FunctionNode) else []
+        for parameter in self.parameters:
+            self.bindings[parameter.name.value].append(None)
+        self._scan(node if isinstance(node, cst.Module) else node.body)
+
+    @property
+    def name(self) -> str:
+        return self.node.name.value if isinstance(self.node, cst.FunctionDef | cst.ClassDef) else "lambda"
+
+    def with_inner(self) -> Iterator[CodeScope]:
+        yield self
+        for child in self.children.values():
+            yield from child.with_inner()
+
+    def applications(self) -> Iterator[Application]:
+        """Here and in inner scopes."""
+        for scope in self.with_inner():
+            yield from (Application(scope, node, subject) for node, subject in scope._subjects.items())
+
+    def holding(self, node: cst.CSTNode) -> CodeScope:
+        """The scope, this or an inner one, in which the node stands."""
+        return next((scope for scope in self.with_inner() if node in scope.nodes), self)
+
+    def home_of(self, name: str) -> CodeScope | None:
+        """The scope whose binding a use of the name here sees."""
+        scope: CodeScope | None = self
+        while scope and (
+            name not in scope.bindings or (scope is not self and isinstance(scope.node, cst.ClassDef))
+        ):
+            scope = scope.parent
+        return scope
+
+    def _scan(self, root: cst.CSTNode) -> None:
+        for node in [root] if isinstance(root, cst.Lambda) else walk(root, skip=_OPENS_A_SCOPE):
+            self.nodes.append(node)
+            if visit := _VISITS.get(type(node)):
+                visit(self, node)
+
+    def _call(self, node: cst.Call) -> None:
+        self._subjects.setdefault(node, None)
+        if isinstance(node.func, cst.Call) and len(node.args) == 1:
+            self._subjects[node.func] = node.args[0].value
+
+    def _definition(self, node: cst.FunctionDef | cst.ClassDef) -> None:
+        self.bindings[node.name.value].append(node)
+        self.children[node] = CodeScope(self.module, node, self)
+        for decorator in node.decorators:
+            self._subjects[decorator.decorator] = node
+            self._scan(decorator)
+        for parameter in self.children[node].parameters:
+            if parameter.default:
+                self._scan(parameter.default)
+
+    def _lambda(self, node: cst.Lambda) -> None:
+        self.children[node] = CodeScope(self.module, node, self)
+
+    def _import(self, node: cst.Import) -> None:
+        for alias in node.names:
+            name = alias.evaluated_name if alias.asname else alias.evaluated_name.partition(".")[0]
+            self.bindings[alias.evaluated_alias or name].append(Imported(name))
+
+    def _import_from(self, node: cst.ImportFrom) -> None:
+        module, level = imported_module(node), len(node.relative)
+        if isinstance(node.names, cst.ImportStar):
+            self.star_imports.append(Imported(module, level))
+            return
+        for alias in node.names:
+            name = alias.evaluated_name
+            self.bindings[alias.evaluated_alias or name].append(Imported(module, level, name))
+
+    def _bind(self, target: cst.BaseExpression, value: cst.CSTNode | None = None) -> None:
+        if isinstance(target, cst.Name):
+            self.bindings[target.value].append(value)
+        elif isinstance(target, cst.Tuple | cst.List):
+            for element in target.elements:
+                self._bind(element.value)
+
+    def _assign(self, node: cst.Assign) -> None:
+        for target in node.targets:
+            self._bind(target.target, node.value)
+
+
+_VISITS: dict[type, Callable[[CodeScope, Any], object]] = {
+    cst.Call: CodeScope._call,
+    cst.FunctionDef: CodeScope._definition,
+    cst.ClassDef: CodeScope._definition,
+    cst.Lambda: CodeScope._lambda,
+    cst.Import: CodeScope._import,
+    cst.ImportFrom: CodeScope._import_from,
+    cst.Assign: CodeScope._assign,
+    cst.AnnAssign: lambda scope, node: scope._bind(node.target, node.value) if node.value else None,
+    cst.NamedExpr: lambda scope, node: scope._bind(node.target, node.value),
+    cst.WithItem: lambda scope, node: scope._bind(node.asname.name, node.item) if node.asname else None,
+    cst.AugAssign: lambda scope, node: scope._bind(node.target, node),
+    **dict.fromkeys((cst.For, cst.CompFor), lambda scope, node: scope._bind(node.target)),
+}
+
+
+def imported_module(node: cst.ImportFrom) -> str:
+    return (node.module and get_full_name_for_node(node.module)) or ""
+
+
+def parameters(function: FunctionNode) -> list[cst.Param]:
+    """Those that take a position come first."""
+    given = function.params
+    starred = [param for param in (given.star_arg, given.star_kwarg) if isinstance(param, cst.Param)]
+    return [*given.posonly_params, *given.params, *given.kwonly_params, *starred]
+
+
+def passed(names: Sequence[str], args: Sequence[cst.Arg]) -> dict[str, cst.BaseExpression] | None:
+    """The argument for each of the parameters `names` that gets one, or None if a star hides that."""
+    if any(arg.star for arg in args):
+        return None
+    by_position = zip(names, (arg.value for arg in args if not arg.keyword), strict=False)
+    return {**dict(by_position), **{arg.keyword.value: arg.value for arg in args if arg.keyword}}

@@ -1,0 +1,1 @@
+"""What is typed in and not computed: limits, and groups of ops."""
