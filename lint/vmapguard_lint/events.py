@@ -1,4 +1,4 @@
-"""What the analyses saw. Rules read these and nothing else."""
+"""What the analyses saw. Rules tell cases apart by an event's type and kind, never by its wording."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
     from vmapguard_lint.project import Module
     from vmapguard_lint.project.code_scopes import Application, CodeScope
+
+ReadKind = Literal[
+    "slice", "range", "table", "scalar", "list", "math", "bound", "mixed", "numpy", "format", "copy", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class TruthTest(Event):
     construct: str
     statement: cst.If | None = None
     """The `if` or `elif` whose test holds the value."""
+    kind: str = ""
+    """The keyword or function that asks, such as `while` or `min`; or else `chain` or `distribution`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +59,7 @@ class HostRead(Event):
     """The numbers in a batched tensor are read into Python."""
 
     reader: str
+    kind: ReadKind = "other"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +67,7 @@ class DynamicShape(Event):
     """The shape of a result depends on the numbers in a batched tensor."""
 
     operation: str
+    kind: Literal["class count", "other"] = "other"
 
 
 @dataclass(frozen=True, kw_only=True)

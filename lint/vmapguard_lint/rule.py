@@ -1,28 +1,20 @@
-"""How a rule is declared. The declaration is also its tests, its docs page and `vmapguard rule CODE`.
-
-Another package adds rules with an entry point in the group `vmapguard_lint`, which names a module with:
-
-    @hookimpl
-    def vmapguard_rules():
-        return [my_rule]
-"""
+"""How a rule is declared. The declaration is also its tests, its docs page and `vmapguard rule CODE`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from textwrap import dedent
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pluggy
 
-from vmapguard_lint.project.spans import Edit
+from pytest_vmapguard.catalog import Catalog
+from vmapguard_lint.events import Event
+from vmapguard_lint.project import Project
+from vmapguard_lint.project.spans import Edit, Fix
 
-if TYPE_CHECKING:
-    from pytest_vmapguard.catalog import Catalog
-    from vmapguard_lint.project import Project
-
-__all__ = ["Context", "Example", "Report", "Rule", "hookimpl", "rule"]
+__all__ = ["Context", "Edit", "Example", "Fix", "Report", "Reports", "Rule", "hookimpl", "rule"]
 
 hookimpl = pluggy.HookimplMarker("vmapguard_lint")
 
@@ -31,6 +23,8 @@ hookimpl = pluggy.HookimplMarker("vmapguard_lint")
 class Context:
     project: Project
     catalog: Catalog
+    events: Sequence[Event] = ()
+    """All that the analysis saw."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +33,6 @@ class Report:
 
     message: str
     help: str
-
-
-@dataclass(frozen=True)
-class Fix:
-    """Edits to the finding's file, which are applied together or not at all."""
-
-    title: str
-    edits: tuple[Edit, ...]
-    is_safe: bool = False
 
 
 @dataclass
@@ -60,8 +45,25 @@ class Example:
     def __post_init__(self) -> None:
         self.bad, self.good = _block(self.bad), _block(self.good)
 
+    @classmethod
+    def from_diff(cls, diff: str) -> Example:
+        """From one text, in which `-` starts the lines of `bad` alone, and `+` those of `good` alone."""
+        lines = dedent(diff).splitlines()
+        bad, good = ("\n".join(line[2:] for line in lines if not line.startswith(sign)) for sign in "+-")
+        return cls(bad, good)
 
+
+Reports = Iterator[Report]
 Check = Callable[[Any, Context], Iterable[Report]]
+Propose = Callable[[Any, Context], Fix | None]
+
+
+@dataclass(frozen=True)
+class Fixer:
+    propose: Propose
+    description: str
+    """A sentence for the rule's page, whose subject is the option `--fix`."""
+    is_safe: bool
 
 
 @dataclass(eq=False)
@@ -73,9 +75,14 @@ class Rule:
     examples: Sequence[Example]
     on: type | tuple[type, ...] = ()
     check: Check = lambda event, context: ()
+    fixer: Fixer | None = None
 
     def __post_init__(self) -> None:
         self.why = _block(self.why)
+
+    def fix(self, description: str, *, is_safe: bool = False) -> Callable[[Propose], None]:
+        """Declare the function that gives the fix for a reported event, or None if it has none."""
+        return lambda propose: setattr(self, "fixer", Fixer(propose, description, is_safe))
 
 
 def rule(

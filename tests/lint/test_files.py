@@ -8,7 +8,7 @@ import pytest
 
 from tests.lint.workspace import BRANCH, CALLER, HELPER, OLD_IMPORT, notebook
 from vmapguard_lint.project import Project
-from vmapguard_lint.project.parsing import MAX_BRACKETS, MAX_CHAIN
+from vmapguard_lint.tables.limits import MAX_BRACKETS, MAX_CHAIN
 
 needs_symlinks = pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")
 

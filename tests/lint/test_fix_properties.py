@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests.lint.fixable_programs import KINDS, program
+from vmapguard_lint.tables import op_groups
 
 SEEDS = range(int(os.environ.get("VMAPGUARD_FIX_SEEDS", "1")))
 COUNTS = {"VG201": 120, "VG101": 40, "VG104": 25}
@@ -145,7 +146,7 @@ ALL_DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16,
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "op", sorted(inplace.KEEP_DTYPE | inplace.PROMOTE | inplace.WIDEN_INTEGERS | inplace.COMPARE)
+    "op", sorted(op_groups.KEEP_DTYPE | op_groups.PROMOTE | op_groups.WIDEN_INTEGERS | op_groups.COMPARE)
 )
 def test_listed_op_computes_what_its_in_place_form_does(op):
     forms = next((forms for ops, forms in OTHERS.items() if op in ops.split()), ["2", "1.5", "True", "z"])
@@ -158,7 +159,7 @@ def test_listed_op_computes_what_its_in_place_form_does(op):
         except (RuntimeError, TypeError):
             continue
         found = eval(f"y.{op}({form})", names)
-        if op in inplace.KEEP_DTYPE or (op in inplace.PROMOTE and "z" not in form):
+        if op in op_groups.KEEP_DTYPE or (op in op_groups.PROMOTE and "z" not in form):
             assert found.dtype == dtype, (form, dtype, other)
         torch.testing.assert_close(found.to(dtype), expected, equal_nan=True, msg=str((form, dtype, other)))
         ran += 1

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vmapguard_lint.custom_ops.index import op_index
+from vmapguard_lint.custom_ops.index import OpIndex
 from vmapguard_lint.custom_ops.schemas import parse_schema
 from vmapguard_lint.project import Project
 
@@ -36,7 +36,7 @@ RULES = [
 
 def index_of(workspace, files):
     workspace.write(files)
-    return op_index(Project(workspace.root))
+    return OpIndex(Project(workspace.root))
 
 
 @pytest.mark.parametrize("rule", RULES)

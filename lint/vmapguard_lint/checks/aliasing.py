@@ -8,13 +8,15 @@ import libcst as cst
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.checks.compiled import compiled_in, method
 from vmapguard_lint.checks.views import Memory, Mutation, View
-from vmapguard_lint.custom_ops.index import CustomOp, OpIndex, op_index
+from vmapguard_lint.checks.walker import Walker
+from vmapguard_lint.custom_ops.index import CustomOp, OpIndex
 from vmapguard_lint.custom_ops.registrations import op_name
 from vmapguard_lint.events import Event, Spot, Step
 from vmapguard_lint.project import Module, Project
-from vmapguard_lint.project.code_scopes import CodeScope, passed
+from vmapguard_lint.project.code_scopes import passed
 from vmapguard_lint.project.names import Bound
-from vmapguard_lint.project.syntax import statements_of, walk
+from vmapguard_lint.project.syntax import walk, words_in
+from vmapguard_lint.tables import limits
 
 
 @dataclass
@@ -25,89 +27,61 @@ class _Trace:
     catalog: Catalog
     uses_inductor: bool
     events: list[Event] = field(default_factory=list)
-    calls_left: int = 50
+    calls_left: int = limits.MAX_COMPILED_CALLS
 
 
 def aliased_mutations(module: Module, project: Project, catalog: Catalog) -> Iterator[Event]:
-    index = op_index(project)
+    index = OpIndex(project)
     for compiled in compiled_in(module, index.names):
         trace = _Trace(index, catalog, compiled.uses_inductor)
         chain = (Step(compiled.spot, f"torch.compile compiles `{compiled.function.inner.name}`"),)
-        _Frame(compiled.function.inner, {}, chain, trace).run()
+        _Views(compiled.function.inner, {}, chain, trace).run()
         yield from trace.events
 
 
-class _Frame:
-    def __init__(
-        self, scope: CodeScope, given: dict[str, View], chain: tuple[Step, ...], trace: _Trace
-    ) -> None:
-        self.scope, self.chain, self.trace = scope, chain, trace
-        self.variables: dict[str, View] = {}
-        self.integers: set[str] = set()
-        self.outdated: dict[Memory, Event] = {}
-        self.returned: list[View] = []
-        for parameter in scope.parameters:
-            name = parameter.name.value
-            kind = scope.module.code(parameter.annotation.annotation) if parameter.annotation else "Tensor"
+@dataclass
+class _Views(Walker[View]):
+    chain: tuple[Step, ...]
+    trace: _Trace
+    integers: set[str] = field(default_factory=set)
+    outdated: dict[Memory, Event] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for parameter in self.scope.parameters:
+            name, annotation = parameter.name.value, parameter.annotation
+            kind = self.scope.module.code(annotation.annotation) if annotation else "Tensor"
             is_container = bool(parameter.star) or not kind.strip("\"'").endswith("Tensor")
-            self.variables[name] = View(Memory(name, is_container))
+            self.variables.setdefault(name, View(Memory(name, is_container)))
             if kind == "int":
                 self.integers.add(name)
-        self.variables.update(given)
 
-    def run(self) -> View:
-        body = self.scope.node.body
-        if isinstance(body, cst.BaseExpression):
-            return self.value(body)
-        assert isinstance(body, cst.BaseSuite)
-        self.block(body)
-        return self.returned[0] if len(self.returned) == 1 else View()
+    def result(self, node: cst.BaseExpression) -> View:
+        for item in _items(node):
+            if isinstance(item, cst.Name):  # A clone that is only returned is made before the op runs.
+                self.outdated.pop(self.variables.get(item.value, View()).memory, None)
+        return self.value(node)
 
-    def block(self, suite: cst.BaseSuite) -> None:
-        for statement in statements_of(suite.body):
-            self.statement(statement)
-
-    def statement(self, node: cst.CSTNode) -> None:
+    def other_statement(self, node: cst.CSTNode) -> None:
         match node:
-            case cst.Assign([cst.AssignTarget(target)], value) | cst.AnnAssign(target, _, value) if value:
-                self.assign(target, value)
-            case cst.Return(value) if value:
-                # A clone that is only returned is made before the op runs.
-                for item in _items(value):
-                    if isinstance(item, cst.Name):
-                        self.outdated.pop(self.variables.get(item.value, View()).memory, None)
-                self.returned.append(self.value(value))
-            case cst.If():
-                self.branches(node)
-            case cst.With(_, body) | cst.While(_, body):
-                self.block(body)
-            case cst.For(cst.Name(name), cst.Call(cst.Name("range")), body):
+            case cst.For(cst.Name(name), cst.Call(cst.Name("range"))):
                 self.integers.add(name)
-                self.block(body)
-            case cst.For(target, _, body):
-                self.forget(target)
-                self.block(body)
             case cst.Expr() | cst.AugAssign():
                 self.made_of_operands(node)
-            case _:
-                self.forget(node)
+            case _ if not isinstance(node, cst.While):
+                for name in words_in(node.target if isinstance(node, cst.For) else node):
+                    self.variables.pop(name, None)
+        if isinstance(node, cst.For | cst.While):
+            self.block(node.body)
 
-    def branches(self, node: cst.If) -> None:
-        before = dict(self.variables), dict(self.outdated)
+    def take_branch(self, node: cst.If) -> None:
+        self.outdated = dict(self.outdated)
         self.block(node.body)
-        variables, outdated = self.variables, self.outdated
-        self.variables, self.outdated = before
-        if isinstance(node.orelse, cst.If):
-            self.branches(node.orelse)
-        elif node.orelse:
-            self.block(node.orelse.body)
-        if not isinstance(statements_of(node.body.body)[-1], cst.Return | cst.Raise):
-            self.outdated.update(outdated)
-            self.variables = {
-                name: each for name, each in variables.items() if self.variables.get(name) == each
-            }
 
-    def assign(self, target: cst.BaseExpression, source: cst.BaseExpression) -> None:
+    def merge(self, branch: "_Views") -> None:
+        self.outdated.update(branch.outdated)
+        self.variables = {name: v for name, v in branch.variables.items() if self.variables.get(name) == v}
+
+    def assignment(self, target: cst.BaseExpression, source: cst.BaseExpression) -> None:
         targets = _items(target)
         tensors = [self.value(item) for item in ([source] if targets == [target] else _items(source))]
         if len(targets) > len(tensors) == 1 and tensors[0].is_part:
@@ -120,11 +94,6 @@ class _Frame:
                 tensor.memory.name = tensor.memory.name or each.value
             elif isinstance(each, cst.Attribute):
                 self.value(each.value).memory.members[each.attr.value] = tensor
-
-    def forget(self, node: cst.CSTNode) -> None:
-        for inner in walk(node):
-            if isinstance(inner, cst.Name):
-                self.variables.pop(inner.value, None)
 
     def made_of_operands(self, node: cst.CSTNode) -> View:
         for inner in walk(node, skip=(cst.BaseExpression,)):
@@ -141,7 +110,7 @@ class _Frame:
                     self.trace.events.append(event)
                 return tensor
             case cst.Attribute(owner, cst.Name("data")):
-                return replace(self.value(owner), detached=Spot(module, node))
+                return replace(self.value(owner), detached=self.spot(node))
             case cst.Attribute(owner, cst.Name("T" | "mT")):
                 return self.value(owner)
             case cst.Attribute(owner, cst.Name(name)):
@@ -152,7 +121,7 @@ class _Frame:
                     return replace(tensor, is_part=True)
                 return View()
             case cst.Call():
-                return self.call(node, Spot(module, node))
+                return self.call(node, self.spot(node))
             case cst.Lambda():
                 return View()
         return self.made_of_operands(node)
@@ -195,10 +164,10 @@ class _Frame:
         closure = self.variables if function.scope is self.scope else {}
         seen = {name: tensor for name, tensor in closure.items() if name not in declared}
         chain = (*self.chain, Step(spot, f"calls `{function.inner.name}`"))
-        frame = _Frame(function.inner, {**seen, **given}, chain, self.trace)
-        result = frame.run()
+        frame = _Views(function.inner, {**seen, **given}, chain, self.trace)
+        results = frame.run()
         self.outdated.update(frame.outdated)
-        return result
+        return results[0] if len(results) == 1 else View()
 
     def custom_op(self, op: CustomOp, node: cst.Call, spot: Spot) -> None:
         schema = op.declaration.schema

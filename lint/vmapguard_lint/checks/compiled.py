@@ -8,7 +8,7 @@ import libcst as cst
 from vmapguard_lint.custom_ops.declarations import last_name, receiver
 from vmapguard_lint.events import Spot
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.code_scopes import Application, CodeScope, FunctionNode
+from vmapguard_lint.project.code_scopes import Application, CodeScope, FunctionNode, top_scope
 from vmapguard_lint.project.names import Bound, Meaning, Names
 
 
@@ -20,7 +20,7 @@ class Compiled:
 
 
 def compiled_in(module: Module, names: Names) -> Iterator[Compiled]:
-    for call in module.scope.applications() if module.mentions("compile") else ():
+    for call in top_scope(module).applications() if module.mentions("compile") else ():
         function = _entry(call.scope, _subject(call, names), names)
         backend = call.argument(None, "backend")
         backend_name = names.text(call.scope, backend) if backend else "inductor"

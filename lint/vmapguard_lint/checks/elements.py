@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.events import Spot
+from vmapguard_lint.tables import op_groups
 
 
 class Kind(IntEnum):
@@ -38,37 +39,7 @@ CONSTANT = Elements(Kind.CONSTANT)
 UNKNOWN = Elements(Kind.UNKNOWN)
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These keep each element in its place, although torch does not tag them, or the ops behind them, pointwise.
-COPIES = _words("""
-    bfloat16 bool byte clone contiguous cpu cuda detach double float half int long short to type type_as
-    empty_like full_like ones_like zeros_like copy_ fill_ zero_ numpy from_numpy
-""")
-_UNTAGGED = _words("""
-    complex floor_divide hardswish isclose logsigmoid polar softsign tanhshrink
-""")
-_MIXING = _words("""
-    all amax amin aminmax any argmax argmin argsort count_nonzero logsumexp max mean median min mode nanmean
-    nanmedian nansum norm prod quantile std std_mean sum var var_mean kthvalue dist trace histc bincount
-    cummax cummin cumprod cumsum logcumsumexp diff gradient sort msort topk unique nonzero tril triu
-    softmax log_softmax softmin normalize glu batch_norm group_norm instance_norm layer_norm rms_norm
-    addmm baddbmm bmm cdist cosine_similarity cross dot inner inverse linear matmul mm mv outer kron
-    tensordot scaled_dot_product_attention interpolate embedding trapezoid trapz cumulative_trapezoid
-    cov corrcoef det logdet renorm unique_consecutive scatter scatter_add scatter_reduce index_add
-    stft istft grid_sample local_response_norm pairwise_distance cross_entropy nll_loss convolve
-""")
 _MIXING_FAMILIES = ("torch.fft.", "torch.linalg.", "torch.nn.functional.conv", "torch.conv")
-_MOVING = _words("""
-    T mT t transpose permute movedim swapaxes swapdims flatten ravel flip fliplr flipud roll rot90 narrow
-    select gather index_select take take_along_dim masked_select diagonal diag pad pixel_shuffle view reshape
-    chunk split unbind
-""")
-_GROWING = _words("cat concat hstack vstack stack unsqueeze repeat repeat_interleave tile unfold diag_embed")
-_STILL_MIXED = _words("view_as reshape_as squeeze expand expand_as item")
-_POSITIONS = _words("arange linspace logspace eye")
 
 
 def combined(operands: Sequence[Elements]) -> Elements:
@@ -112,18 +83,22 @@ def applied(spelling: str, operands: Sequence[Elements], spot: Spot, catalog: Ca
     first = operands[:1]
     if plain in ("max", "min") and len(tensors) > 1:
         return combined(operands)
-    if plain in _MIXING or spelling.startswith(_MIXING_FAMILIES) or "pool" in name:
+    if plain in op_groups.MIXING or spelling.startswith(_MIXING_FAMILIES) or "pool" in name:
         # A dimension or a shape that is computed does not make the operation less evident.
         return mixed([each for each in tensors if each.inputs] if tensors[:1] != [UNKNOWN] else [], spot)
-    if plain in _MOVING or plain in _GROWING:
-        return moved(first, spot, Kind.GROWN if plain in _GROWING else Kind.MOVED)
-    if name in _STILL_MIXED:
+    if plain in op_groups.MOVING or plain in op_groups.GROWING:
+        return moved(first, spot, Kind.GROWN if plain in op_groups.GROWING else Kind.MOVED)
+    if name in op_groups.STILL_MIXED:
         return operands[0] if first and operands[0].kind is Kind.MIXED and operands[0].inputs else UNKNOWN
-    if name in _POSITIONS:
+    if name in op_groups.POSITIONS:
         return Elements(Kind.MIXED, cause=spot)
     if name in ("to", "type", "type_as"):
         return combined(first)
-    if name in COPIES or plain in _UNTAGGED or _is_tagged(spelling, plain, len(operands), catalog):
+    if (
+        name in op_groups.COPIES
+        or plain in op_groups.UNTAGGED_POINTWISE
+        or _is_tagged(spelling, plain, len(operands), catalog)
+    ):
         return combined(operands)
     return UNKNOWN
 

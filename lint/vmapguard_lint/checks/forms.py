@@ -5,9 +5,8 @@ import re
 import libcst as cst
 
 from vmapguard_lint.project.syntax import walk
+from vmapguard_lint.tables import op_groups
 
-_FROM_NUMBER = ("tensor", "as_tensor", "scalar_tensor", "new_tensor")
-_FROM_SHAPE = ("zeros", "ones", "full", "new_zeros", "new_ones", "new_full")
 _ELEMENTWISE_LOSS = re.compile("(mse|l1|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy.*")
 
 
@@ -35,9 +34,9 @@ def makes_a_scalar(name: str, call: cst.Call) -> bool:
     """As `torch.tensor(0.5)` and `x.new_zeros(())` do."""
     match call.args[0].value if call.args else None:
         case cst.Tuple([]):
-            return name in _FROM_SHAPE
+            return name in op_groups.FROM_SHAPE
         case cst.BaseNumber() | cst.UnaryOperation(expression=cst.BaseNumber()):
-            return name in _FROM_NUMBER
+            return name in op_groups.FROM_NUMBER
     return False
 
 

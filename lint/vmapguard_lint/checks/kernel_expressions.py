@@ -1,9 +1,7 @@
 """Reads a kernel's expressions: how the elements of each relate to those of the kernel's inputs."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import libcst as cst
@@ -11,17 +9,17 @@ import libcst as cst
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.checks import elements, forms
 from vmapguard_lint.checks.elements import CONSTANT, UNKNOWN, Elements, Kind, combined
-from vmapguard_lint.events import Spot
-from vmapguard_lint.project.code_scopes import CodeScope, passed
+from vmapguard_lint.checks.walker import Walker
+from vmapguard_lint.project.code_scopes import passed
 from vmapguard_lint.project.names import Bound, Names
 from vmapguard_lint.project.syntax import walk
+from vmapguard_lint.tables import limits, op_groups
 
 _ARITHMETIC = ("abs", "pow")
 _ON_NUMBERS = (
     "math.",
     *(f"builtins.{name}" for name in (*_ARITHMETIC, "float", "int", "max", "min", "range")),
 )
-_ABOUT_TYPES = ("finfo", "iinfo", "promote_types", "result_type", "is_floating_point", "is_complex")
 
 
 @dataclass
@@ -30,8 +28,7 @@ class Reading:
 
     names: Names
     catalog: Catalog
-    run: Callable[[CodeScope, dict[str, Elements], Reading], Elements]
-    steps_left: int = 100
+    steps_left: int = limits.MAX_KERNEL_STEPS
     is_all_aligned: bool = True
     computes: bool = False
     """Whether it does more than to copy."""
@@ -43,9 +40,7 @@ class Reading:
 
 
 @dataclass
-class Expressions:
-    scope: CodeScope
-    variables: dict[str, Elements]
+class Expressions(Walker[Elements]):
     reading: Reading
 
     def value(self, node: cst.BaseExpression) -> Elements:
@@ -61,7 +56,7 @@ class Expressions:
         values = self._values(operands)
         self.reading.computes |= any(value.inputs for value in values)
         if isinstance(operator, cst.MatrixMultiply | cst.MatrixMultiplyAssign):
-            return self._noted(elements.mixed(values, self._spot(node)))
+            return self._noted(elements.mixed(values, self.spot(node)))
         is_logical = isinstance(operator, cst.BitAnd | cst.BitOr | cst.BitInvert)
         return replace(combined(values), is_mask=is_logical and all(value.is_mask for value in values))
 
@@ -89,9 +84,6 @@ class Expressions:
             self.reading.is_all_aligned = False
         return value
 
-    def _spot(self, node: cst.CSTNode) -> Spot:
-        return Spot(self.scope.module, node)
-
     def _values(self, nodes: Iterable[cst.BaseExpression]) -> list[Elements]:
         return [self.value(node) for node in nodes]
 
@@ -102,7 +94,7 @@ class Expressions:
             case cst.BaseNumber() | cst.BaseString() | cst.Attribute(attr=cst.Name("dtype" | "device")):
                 return CONSTANT
             case cst.Attribute(owner, cst.Name(name)) if self._is_computed(owner):
-                return elements.attribute(self.value(owner), name, self._spot(node))
+                return elements.attribute(self.value(owner), name, self.spot(node))
             case cst.Name() | cst.Attribute():
                 return self._constant(node)
             case cst.BinaryOperation(left, operator, right):
@@ -139,9 +131,8 @@ class Expressions:
             case str(dotted) if dotted.startswith(("builtins.", "math.", "torch.")):
                 return CONSTANT
             case Bound(scope, cst.BaseExpression() as assigned) if self.reading.take_step():
-                return (
-                    CONSTANT if Expressions(scope, {}, self.reading).value(assigned) == CONSTANT else UNKNOWN
-                )
+                outside = replace(self, scope=scope, variables={})
+                return CONSTANT if outside.value(assigned) == CONSTANT else UNKNOWN
         return UNKNOWN
 
     def _indices(self, node: cst.Subscript) -> Elements | None:
@@ -164,7 +155,7 @@ class Expressions:
         if is_a_pick or (indices == UNKNOWN and not any(isinstance(i.slice, cst.Slice) for i in node.slice)):
             return UNKNOWN
         grows = any(isinstance(n, cst.Name) and n.value == "None" for item in node.slice for n in walk(item))
-        return elements.moved([owner], self._spot(node), Kind.GROWN if grows else Kind.MOVED)
+        return elements.moved([owner], self.spot(node), Kind.GROWN if grows else Kind.MOVED)
 
     def _after_writing(self, target: cst.Subscript, value: Elements, source: cst.CSTNode | None) -> Elements:
         indices, whole = self._indices(target), combined([self.value(target.value), value])
@@ -176,7 +167,7 @@ class Expressions:
         # Writes from the same slice may cover the tensor piece by piece.
         is_shifted = isinstance(source, cst.Subscript) and self._sliced(source) != self._sliced(target)
         if indices == CONSTANT and (value == CONSTANT or is_shifted):
-            return elements.mixed([whole], self._spot(target))
+            return elements.mixed([whole], self.spot(target))
         return UNKNOWN
 
     def _sliced(self, node: cst.Subscript) -> list[str]:
@@ -206,11 +197,13 @@ class Expressions:
     def _torch_call(self, node: cst.Call, spelling: str, operands: list[Elements]) -> Elements:
         name = spelling.rpartition(".")[2]
         own_operands = operands[len(operands) - len(node.args) :]
-        if name in _ABOUT_TYPES or (forms.makes_a_scalar(name, node) and set(own_operands) == {CONSTANT}):
+        if name in op_groups.ABOUT_TYPES or (
+            forms.makes_a_scalar(name, node) and set(own_operands) == {CONSTANT}
+        ):
             return CONSTANT
-        self.reading.computes |= name not in elements.COPIES
+        self.reading.computes |= name not in op_groups.COPIES
         return elements.applied(
-            forms.acts_as(spelling, node), operands, self._spot(node), self.reading.catalog
+            forms.acts_as(spelling, node), operands, self.spot(node), self.reading.catalog
         )
 
     def _helper(self, node: cst.Call) -> Elements:
@@ -219,7 +212,7 @@ class Expressions:
         given = passed([parameter.name.value for parameter in declared], node.args)
         if not function or given is None or any(p.star for p in declared) or not self.reading.take_step():
             return UNKNOWN
-        outside = Expressions(function.scope, {}, self.reading)
+        outside = replace(self, scope=function.scope, variables={})
         variables = dict(self.variables) if function.scope is self.scope else {}
         for parameter in declared:
             name, default = parameter.name.value, parameter.default
@@ -227,7 +220,7 @@ class Expressions:
                 variables[name] = self.value(given[name])
             else:
                 variables[name] = outside.value(default) if default else UNKNOWN
-        return self.reading.run(function.inner, variables, self.reading)
+        return combined(replace(self, scope=function.inner, variables=variables).run())
 
 
 def _only_index(node: cst.Subscript) -> cst.BaseExpression | None:

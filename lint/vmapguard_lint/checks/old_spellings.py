@@ -8,15 +8,16 @@ import libcst as cst
 
 from vmapguard_lint.events import OldVmap, Spot
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.code_scopes import CodeScope, imported_module
+from vmapguard_lint.project.code_scopes import CodeScope, top_scope
 from vmapguard_lint.project.names import Names
+from vmapguard_lint.project.syntax import dotted_name
 
 _OLD = ("functorch.vmap", "torch._vmap_internals.vmap")
 
 
 def old_vmaps(module: Module) -> Iterator[OldVmap]:
     """At each import of one by name, and at each use through its module or a star import."""
-    for scope in module.scope.with_inner() if module.mentions("vmap") else ():
+    for scope in top_scope(module).with_inner() if module.mentions("vmap") else ():
         for node in scope.nodes:
             yield from _in_node(scope, node)
 
@@ -24,7 +25,7 @@ def old_vmaps(module: Module) -> Iterator[OldVmap]:
 def _in_node(scope: CodeScope, node: cst.CSTNode) -> Iterator[OldVmap]:
     match node:
         case cst.ImportFrom(names=[*aliases], relative=[]) if (
-            name := f"{imported_module(node)}.vmap"
+            name := f"{dotted_name(node.module)}.vmap"
         ) in _OLD:
             for alias in aliases:
                 if alias.evaluated_name == "vmap":

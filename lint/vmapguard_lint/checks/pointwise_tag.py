@@ -2,18 +2,24 @@
 
 from collections.abc import Iterator
 
+import libcst as cst
+
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.checks.elements import Kind
-from vmapguard_lint.checks.kernel_statements import read_kernel
-from vmapguard_lint.custom_ops.index import CustomOp, op_index
+from vmapguard_lint.checks import forms
+from vmapguard_lint.checks.elements import CONSTANT, UNKNOWN, Elements, Kind, combined, mixed
+from vmapguard_lint.checks.kernel_expressions import Expressions, Reading
+from vmapguard_lint.custom_ops.index import CustomOp, OpIndex
+from vmapguard_lint.custom_ops.schemas import Schema
 from vmapguard_lint.events import Event, MissingTag, Spot, Step, WrongTag
 from vmapguard_lint.project import Module, Project
+from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project.syntax import last_statement, words_in
 
 _BEFORE_CUSTOM_OP_TOOK_TAGS = ("2.6", "2.7")
 
 
 def judge_tags(module: Module, project: Project, catalog: Catalog) -> Iterator[Event]:
-    index = op_index(project)
+    index = OpIndex(project)
     for declaration in index.declarations_in(module):
         op, schema = CustomOp(declaration, index), declaration.schema
         if schema is None or not (declaration.is_pointwise or _could_take_the_tag(op, catalog)):
@@ -39,3 +45,73 @@ def _could_take_the_tag(op: CustomOp, catalog: Catalog) -> bool:
     is_functional = not op.mutated and set(op.returns or ()) == {"Tensor"}
     # A composite op is gone before anything reads its tags.
     return takes_tags and op.declaration.is_pointwise is False and is_functional and not op.is_composite
+
+
+_NUMBERS = ("float", "int", "bool", "str", "Scalar", "SymInt", "Number", "ScalarType", "dtype")
+_HARMLESS = (cst.Assert, cst.Raise, cst.Pass, cst.Return, cst.Import, cst.ImportFrom, cst.FunctionDef)
+
+
+def read_kernel(kernel: Bound, schema: Schema, names: Names, catalog: Catalog) -> Elements:
+    """`ALIGNED` if it is evidently pointwise, and with a `cause` if it evidently is not."""
+    own_names = [parameter.name.value for parameter in kernel.inner.parameters]
+    if len(own_names) != len(schema.parameters):
+        return UNKNOWN
+    declared = dict(zip(own_names, schema.parameters, strict=True))
+    given = {name: _parameter(name, p.type.removesuffix("?")) for name, p in declared.items()}
+    reading = Reading(names, catalog)
+    walker = _Kernel(kernel.inner, dict(given), reading)
+    result = combined([*walker.run(), *(walker.variables[n] for n, p in declared.items() if p.is_mutated)])
+    if result.kind is not Kind.ALIGNED:
+        return result
+    uses_every_input = result.inputs == combined(list(given.values())).inputs
+    is_plain = reading.is_all_aligned and reading.computes and UNKNOWN not in given.values()
+    return result if is_plain and uses_every_input else UNKNOWN
+
+
+def _parameter(name: str, kind: str) -> Elements:
+    if kind == "Tensor":
+        return Elements(Kind.ALIGNED, frozenset([name]))
+    return CONSTANT if kind in _NUMBERS else UNKNOWN
+
+
+class _Kernel(Expressions):
+    def other_statement(self, node: cst.CSTNode) -> None:
+        match node:
+            case cst.AugAssign(target, operator, value):
+                self.assign(target, self.operation(node, operator, [target, value]), value)
+            case cst.Expr(value):
+                if not (isinstance(value, cst.Call) and self.spelling(value).startswith("torch._check")):
+                    self.value(value)
+            case cst.For(target, source, body):
+                self.assign(target, CONSTANT if self.value(source) == CONSTANT else UNKNOWN)
+                self.block(body)
+                if self.reading.take_step():
+                    self.block(body)
+            case _ if not isinstance(node, _HARMLESS):  # It may do anything to the variables that it names.
+                self.reading.is_all_aligned = False
+                self.variables.update(dict.fromkeys(words_in(node) & self.variables.keys(), UNKNOWN))
+
+    def assignment(self, target: cst.BaseExpression, source: cst.BaseExpression) -> None:
+        match target, source:
+            case cst.Tuple(), cst.Call(args=args) if self.spelling(source) == "torch.broadcast_tensors":
+                self.assign(target, combined([self.value(arg.value) for arg in args]))
+            case cst.Name(), cst.Tuple() | cst.List() if self.value(source).inputs:
+                self.assign(target, UNKNOWN)  # An index into it picks a tensor, and no element.
+            case cst.Subscript(owner), _ if shifted := self.shifted(forms.neighbours_read(target, source)):
+                self.assign(owner, shifted)
+            case _:
+                self.assign(target, self.value(source))
+
+    def shifted(self, reads: list[cst.Subscript]) -> Elements | None:
+        """What a recurrence makes of a tensor, if one of these reads is from the inputs."""
+        found = (mixed([self.value(read.value)], self.spot(read)) for read in reads)
+        return next((each for each in found if each.kind is Kind.MIXED), None)
+
+    def take_branch(self, node: cst.If) -> None:
+        if not isinstance(last_statement(node.body), cst.Raise):  # A check of the input shapes no result.
+            self.condition(node.test)
+            self.block(node.body)
+
+    def merge(self, branch: Expressions) -> None:
+        for name, value in branch.variables.items():
+            self.variables[name] = combined([value, self.variables.get(name, CONSTANT)])

@@ -11,9 +11,7 @@ from itertools import combinations
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.events import KeptSnapshot, SplitBase, Spot, Step
-
-_PARTS = ("chunk", "split", "tensor_split", "unbind", "narrow", "select", "diagonal")
-_VIEWS_IF_CONTIGUOUS = ("reshape", "flatten", "contiguous")
+from vmapguard_lint.tables import op_groups
 
 
 @dataclass(eq=False)
@@ -43,9 +41,9 @@ class View:
             return replace(self, detached=spot)
         if name == "clone":
             return View(clone_of=(self, spot))
-        if name in _PARTS:
+        if name in op_groups.PARTS:
             return replace(self, is_part=True)
-        is_view = (known and known.view) or (name in _VIEWS_IF_CONTIGUOUS and not self.is_part)
+        is_view = (known and known.view) or (name in op_groups.VIEWS_IF_CONTIGUOUS and not self.is_part)
         return self if is_view else View()
 
 

@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
+from pytest_vmapguard.common import terminal
+from pytest_vmapguard.common.terminal import Grid, Styled
 from pytest_vmapguard.errors import InputError, did_you_mean
 from vmapguard_lint.driver.registry import load_registry
 from vmapguard_lint.output.rule_pages import page
@@ -15,15 +17,13 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     rules = load_registry().rules
     if args.all:
-        print("\n".join(map(page, rules.values())), end="")
+        terminal.show("\n".join(map(page, rules.values())).splitlines())
     elif args.rule is None:
-        width = max(len(rule.name) for rule in rules.values())
-        for rule in rules.values():
-            print(f"{rule.code}  {rule.name:{width}}  {rule.summary}")
+        terminal.show([Grid([(Styled(r.code, "bold"), r.name, r.summary) for r in rules.values()])])
     else:
         by_name = {rule.name: rule for rule in rules.values()}
         if not (found := rules.get(args.rule.upper()) or by_name.get(args.rule)):
             hint = did_you_mean(args.rule, [*rules, *by_name])
             raise InputError(f"there is no rule {args.rule!r}.{hint} `vmapguard rule` lists them.")
-        print(page(found), end="")
+        terminal.show(page(found).splitlines())
     return 0

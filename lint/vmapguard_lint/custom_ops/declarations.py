@@ -8,7 +8,7 @@ import libcst as cst
 from vmapguard_lint.custom_ops import words
 from vmapguard_lint.custom_ops.schemas import Schema, infer_schema, parse_schema
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.code_scopes import Application, CodeScope, FunctionNode
+from vmapguard_lint.project.code_scopes import Application, CodeScope, FunctionNode, top_scope
 from vmapguard_lint.project.names import Bound, Names
 
 _LIBRARIES = ("torch.library.Library", "torch.library._scoped_library")
@@ -29,7 +29,7 @@ class Declaration:
 
 
 def declarations_in(module: Module, names: Names) -> Iterator[Declaration]:
-    for call in module.scope.applications() if words.may_declare(module) else ():
+    for call in top_scope(module).applications() if words.may_declare(module) else ():
         if declaration := declared_by(call, names):
             yield declaration
 

@@ -142,9 +142,5 @@ class OpIndex:
         return self._registrations[module]
 
 
-def op_index(project: Project) -> OpIndex:
-    return OpIndex(project)
-
-
 def _bare(name: str) -> str:
     return name.rpartition("::")[2].partition(".")[0]

@@ -8,7 +8,7 @@ import libcst as cst
 from vmapguard_lint.custom_ops import words
 from vmapguard_lint.custom_ops.declarations import declared_by, last_name, library_of, qualified, receiver
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.code_scopes import Application, CodeScope
+from vmapguard_lint.project.code_scopes import Application, CodeScope, top_scope
 from vmapguard_lint.project.names import Bound, Names
 
 COMPOSITE = "CompositeImplicitAutograd"
@@ -41,7 +41,7 @@ class Registration:
 
 
 def registrations_in(module: Module, names: Names) -> Iterator[Registration]:
-    for call in module.scope.applications():
+    for call in top_scope(module).applications():
         kind = last_name(call)
         if kind in (*words.KERNEL_WORDS, *words.VMAP_REGISTRARS):
             yield _registration(call, kind, names)

@@ -5,19 +5,17 @@ import json
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, fields, is_dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args, get_origin
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.errors import InputError
 from pytest_vmapguard.formats.files import write_text
-from vmapguard_lint.driver.lint_findings import Coverage, LintFinding, LintOutcome, Note
+from vmapguard_lint.driver.lint_findings import LintOutcome
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.project import Module, Project
-from vmapguard_lint.project.spans import Edit, Span
-from vmapguard_lint.rule import Fix
 
 _WHOLE_RUN = "last run"
 _DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -46,7 +44,7 @@ class Cache:
         state = _digest(question, self._digests)
         with suppress(*_DAMAGE):
             if self._entries[_WHOLE_RUN]["state"] == state:
-                return _outcome(*self._entries[_WHOLE_RUN]["outcome"])
+                return cast(LintOutcome, _restored(LintOutcome, self._entries[_WHOLE_RUN]["outcome"]))
         outcome = work()
         self._entries[_WHOLE_RUN] = {"state": state, "outcome": astuple(outcome)}
         self._save()
@@ -55,7 +53,7 @@ class Cache:
     def outcome(self, name: str, start: Module, work: Callable[[], LintOutcome]) -> LintOutcome:
         with suppress(*_DAMAGE):
             if self._holds(entry := self._entries[name]):
-                return _outcome(*entry["outcome"])
+                return cast(LintOutcome, _restored(LintOutcome, entry["outcome"]))
         with self._project.reading(start) as reads:
             outcome = work()
         files = {str(module.path): module.digest for module in reads.modules}
@@ -95,34 +93,12 @@ def _code_stamps(rule_files: Iterable[str]) -> list[tuple[str, int, int]]:
     return sorted(stamps)
 
 
-def _outcome(findings: list[Any], sites: list[Any]) -> LintOutcome:
-    return LintOutcome(
-        tuple(_finding(*finding) for finding in findings),
-        tuple(Coverage(_span(*span), *rest) for span, *rest in sites),
-    )
-
-
-def _finding(
-    span: Any,
-    code: str,
-    message: str,
-    help: str,
-    function: str,
-    chain: Any,
-    origin: Any,
-    fix: Any,
-    definitions: Any,
-) -> LintFinding:
-    chain, definitions = (tuple(_note(*note) for note in notes) for notes in (chain, definitions))
-    fix = fix and Fix(fix[0], tuple(Edit(*edit) for edit in fix[1]), fix[2])
-    return LintFinding(
-        _span(*span), code, message, help, function, chain, origin and _note(*origin), fix, definitions
-    )
-
-
-def _note(span: Any, text: str) -> Note:
-    return Note(_span(*span), text)
-
-
-def _span(path: str, *numbers: int) -> Span:
-    return Span(Path(path), *numbers)
+def _restored(kind: Any, stored: Any) -> Any:
+    """A value of this type, from the JSON of what `astuple` made of it."""
+    if get_origin(kind) is tuple:
+        return tuple(_restored(get_args(kind)[0], item) for item in stored)
+    if get_origin(kind):  # Optional.
+        return stored and _restored(get_args(kind)[0], stored)
+    if isinstance(kind, type) and is_dataclass(kind):
+        return kind(*(_restored(field.type, part) for field, part in zip(fields(kind), stored, strict=True)))
+    return kind(stored)

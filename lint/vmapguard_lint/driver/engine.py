@@ -1,18 +1,28 @@
 """Lints one project: picks the modules to start from, runs the analyses or asks the cache, and merges."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from pytest_vmapguard import catalog
-from vmapguard_lint.driver.analyses import ANALYSERS, Analyser, Search, Start, Starts
+from pytest_vmapguard.common import terminal
+from vmapguard_lint.driver.analyses import CHECKS, TriggerNames, follow_batched_values, reaching_a_transform
 from vmapguard_lint.driver.cache import Cache
-from vmapguard_lint.driver.lint_findings import Coverage, LintFinding, LintOutcome, in_order, unreadable
-from vmapguard_lint.driver.registry import Registry, load_registry
+from vmapguard_lint.driver.lint_findings import (
+    Coverage,
+    LintFinding,
+    LintOutcome,
+    coverage_of,
+    findings_of,
+    in_order,
+    unreadable,
+)
+from vmapguard_lint.driver.registry import Registry
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.driver.suppressions import unsuppressed
+from vmapguard_lint.events import Analysis
 from vmapguard_lint.project import Module, Project
-from vmapguard_lint.project.parsing import with_room_for_trees
 from vmapguard_lint.project.spans import Span
 from vmapguard_lint.rule import Context
 
@@ -24,7 +34,7 @@ def lint(
     cache = Cache(project, settings, registry.files)
 
     def analyse() -> LintOutcome:
-        tasks = _tasks(project, targets, settings, registry)
+        tasks = terminal.progress(list(_tasks(project, targets, settings, registry)), "Linting")
         return _merged([cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks], targets)
 
     outcome = cache.whole_run((sorted(map(str, targets)), settings.prefilter), analyse)
@@ -32,31 +42,24 @@ def lint(
     return LintOutcome(tuple(in_order(shown)), outcome.sites)
 
 
-def lint_folder(root: Path, torch_version: str = "2.13") -> list[LintFinding]:
-    """The findings of every rule under `root`, whatever its settings say, and without a cache."""
-    project, registry = Project(root), load_registry()
-    settings = LintSettings(root, torch_version, frozenset(registry.rules))
-    targets = {module.path for module in project.modules}
-    return list(with_room_for_trees(lambda: lint(project, targets, settings, registry)).findings)
-
-
 def _tasks(
     project: Project, targets: Collection[Path], settings: LintSettings, registry: Registry
 ) -> Iterator[tuple[str, Module, Callable[[], LintOutcome]]]:
     """Module by module, so that a tree serves all its analyses before it may be dropped."""
-    starts: dict[Analyser, Starts] = dict.fromkeys(ANALYSERS, dict.fromkeys(project.modules))
+    starts: Mapping[Module, TriggerNames] = dict.fromkeys(project.modules)
+    checked = {check: set(project.modules) for check in CHECKS}
     if settings.prefilter:
-        search = Search(project, [project.module(path) for path in targets], settings.wrappers)
-        starts = {analyser: analyser.starts(search) for analyser in ANALYSERS}
+        starts = reaching_a_transform(project, [project.module(path) for path in targets], settings.wrappers)
+        checked = {check: set(worth_it(project)) for check, worth_it in CHECKS.items()}
     for module in project.modules:
+        run = partial(_analyse, module, project, settings, registry)
         if module.path in targets:
             yield "syntax", module, partial(_check_syntax, module)
-        for analyser in ANALYSERS:
-            if module in starts[analyser]:
-                trigger_names = starts[analyser][module]
-                start = Start(module, trigger_names, settings.wrappers)
-                name = f"{analyser.name} {None if trigger_names is None else sorted(trigger_names)}"
-                yield name, module, partial(_analyse, analyser, start, project, settings, registry)
+        if module in starts:
+            names = starts[module]
+            flow = partial(follow_batched_values, wrappers=settings.wrappers, trigger_names=names)
+            yield f"flow {None if names is None else sorted(names)}", module, partial(run, flow)
+        yield from ((c.__name__, module, partial(run, c)) for c in CHECKS if module in checked[c])
 
 
 def _check_syntax(module: Module) -> LintOutcome:
@@ -70,19 +73,21 @@ def _problems(module: Module) -> tuple[LintFinding, ...]:
 
 
 def _analyse(
-    analyser: Analyser, start: Start, project: Project, settings: LintSettings, registry: Registry
+    module: Module,
+    project: Project,
+    settings: LintSettings,
+    registry: Registry,
+    analyse: Callable[[Module, Context], Analysis],
 ) -> LintOutcome:
-    from vmapguard_lint.driver import reporting
-
     context = Context(project, catalog.load(settings.torch_version))
     try:
-        events, sites = analyser.run(start, context)
-        findings = list(reporting.findings_of(list(events), registry.rules.values(), context))
-        placed = tuple(map(reporting.placed, sites)) if settings.coverage else ()
+        seen = analyse(module, context)
+        findings = list(findings_of(registry.rules.values(), replace(context, events=seen.events)))
+        sites = tuple(map(coverage_of, seen.sites)) if settings.coverage else ()
     except Exception as error:
         reason = f"The linter failed on this file, which is its own bug: {type(error).__name__}: {error}"
-        return LintOutcome((unreadable(start.module.path, reason),))
-    return LintOutcome((*findings, *_problems(start.module)), placed)
+        return LintOutcome((unreadable(module.path, reason),))
+    return LintOutcome((*findings, *_problems(module)), sites)
 
 
 def _merged(outcomes: list[LintOutcome], targets: Collection[Path]) -> LintOutcome:

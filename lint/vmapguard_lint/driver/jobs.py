@@ -9,9 +9,10 @@ from pathlib import Path
 
 from pytest_vmapguard import config
 from pytest_vmapguard.errors import InputError
-from vmapguard_lint.driver.settings import BASELINE, LintSettings, read_settings
+from vmapguard_lint.driver.settings import LintSettings, read_settings
 from vmapguard_lint.project import Project
 from vmapguard_lint.project.discovery import Discovery, has, repository_root
+from vmapguard_lint.tables.lint_options import BASELINE
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from pytest_vmapguard.formats.baseline import Baseline, Entry
 from vmapguard_lint.driver.jobs import Job
-from vmapguard_lint.driver.lint_findings import UNREADABLE, LintFinding
+from vmapguard_lint.driver.lint_findings import LintFinding
 from vmapguard_lint.project import Project, lexing
+from vmapguard_lint.rules.vg001_unreadable import UNREADABLE
 
 KIND = "lint findings"
 FIELDS = ("file", "function", "code", "source")

@@ -1,14 +1,14 @@
-"""What the linter reports: plain values, with no tree attached."""
+"""What the linter reports: plain values with no tree attached, made from what the rules say of events."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
-from vmapguard_lint.project.spans import Span
-from vmapguard_lint.rule import Fix
-
-UNREADABLE = "VG001"
-UNUSED_SUPPRESSION = "VG002"
+from vmapguard_lint.events import Event, Site, Spot, Step
+from vmapguard_lint.project.spans import Fix, Span
+from vmapguard_lint.rule import Context, Fixer, Rule
+from vmapguard_lint.rules.vg001_unreadable import UNREADABLE
 
 
 @dataclass(frozen=True, order=True)
@@ -60,3 +60,37 @@ def unreadable(path: Path, reason: str, row: int = 1, column: int = 1) -> LintFi
 
 def in_order(findings: Iterable[LintFinding]) -> list[LintFinding]:
     return sorted(findings, key=lambda f: (f.span, f.code, f.message, len(f.chain), f.chain))
+
+
+def findings_of(rules: Iterable[Rule], context: Context) -> Iterator[LintFinding]:
+    for event, rule in product(context.events, rules):
+        for report in rule.check(event, context) if isinstance(event, rule.on) else ():
+            yield LintFinding(
+                span=_span(event.spot),
+                code=rule.code,
+                message=report.message,
+                help=report.help,
+                function=event.spot.module.positions.function(event.spot.node),
+                chain=tuple(map(_note, event.chain)),
+                origin=_note(event.origin) if event.origin else None,
+                fix=_fix(rule.fixer, event, context) if rule.fixer else None,
+                definitions=tuple(map(_note, event.definitions)),
+            )
+
+
+def coverage_of(site: Site) -> Coverage:
+    return Coverage(_span(site.spot), site.entry, site.analysed, site.reason)
+
+
+def _fix(fixer: Fixer, event: Event, context: Context) -> Fix | None:
+    fix = fixer.propose(event, context)
+    is_exact = fix and all(map(event.spot.module.positions.is_exact, fix.edits))
+    return replace(fix, is_safe=fixer.is_safe) if fix and is_exact else None
+
+
+def _span(spot: Spot) -> Span:
+    return spot.module.positions.span(spot.node)
+
+
+def _note(step: Step) -> Note:
+    return Note(_span(step.spot), step.text)

@@ -11,8 +11,7 @@ from pytest_vmapguard.formats.files import write_atomically
 from vmapguard_lint.driver.lint_findings import LintFinding
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.source import Source
-from vmapguard_lint.project.spans import Edit
-from vmapguard_lint.rule import Fix
+from vmapguard_lint.project.spans import Edit, Fix
 
 
 @dataclass

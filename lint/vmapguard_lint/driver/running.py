@@ -10,10 +10,10 @@ from vmapguard_lint.driver.known_findings import KnownFindings
 from vmapguard_lint.driver.lint_findings import Coverage, LintFinding, in_order, unreadable
 from vmapguard_lint.driver.registry import Registry
 from vmapguard_lint.driver.rewrites import Rewrite, Rewrites
+from vmapguard_lint.project.discovery import relative
 from vmapguard_lint.project.source import Source
-
-# A fix can overlap another, or uncover a fault that lay behind it.
-_MAX_PASSES = 20
+from vmapguard_lint.project.spans import Span
+from vmapguard_lint.tables import limits
 
 
 @dataclass
@@ -35,13 +35,17 @@ class LintResults:
     def source(self, path: Path) -> Source:
         return self.sources.get(path) or Source()
 
+    def place(self, span: Span) -> str:
+        cell, row = self.source(span.path).cell_and_row(span.row)
+        return f"{relative(span.path)}:{f'cell {cell}:' if cell else ''}{row}:{span.column}"
+
 
 def run_job(job: Job, registry: Registry, results: LintResults, *, fix: bool, update_baseline: bool) -> None:
     """Add the job's share to `results`. Fixes are made in memory: saving them is for the caller."""
     settings = job.settings
     baseline = KnownFindings(settings.baseline, job) if settings.baseline else None
     rewrites = Rewrites(settings.unsafe_fixes)
-    for remaining in reversed(range(_MAX_PASSES)):
+    for remaining in reversed(range(limits.MAX_FIX_PASSES)):
         project = job.project(rewrites.contents())
         outcome = lint(project, job.targets, settings, registry)
         found = [*outcome.findings, *(unreadable(*folder) for folder in job.unreadable_folders.items())]

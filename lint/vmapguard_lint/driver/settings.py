@@ -5,21 +5,15 @@ from argparse import Namespace
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.config import Table
-from pytest_vmapguard.errors import InputError
-from vmapguard_lint.driver.lint_findings import UNREADABLE
-from vmapguard_lint.driver.selection import Selection, enabled_codes, prefixes
+from pytest_vmapguard.errors import InputError, did_you_mean
 from vmapguard_lint.project.discovery import Patterns, is_pattern
-
-KEYS = (
-    *("select", "extend-select", "ignore", "per-file-ignores"),
-    *("exclude", "extend-exclude", "force-exclude", "respect-gitignore"),
-    *("src", "wrappers", "baseline", "cache-dir", "unsafe-fixes"),
-)
-BASELINE = "vmapguard-lint-baseline.json"
-CACHE_DIR = ".vmapguard_cache"
+from vmapguard_lint.rules.vg001_unreadable import UNREADABLE
+from vmapguard_lint.rules.vg002_unused_suppression import UNUSED_SUPPRESSION
+from vmapguard_lint.tables.lint_options import OPTIONS
 
 
 @dataclass(frozen=True)
@@ -50,61 +44,75 @@ class LintSettings:
 def read_settings(config: Table, root: Path, args: Namespace, codes: Collection[str]) -> LintSettings:
     """`config` is `[tool.vmapguard]`. Its paths start at the root, and those of `args` right here."""
     table = config.table("lint")
-    table.refuse_unknown(KEYS)
+    table.refuse_unknown([name for name, option in OPTIONS.items() if option.where != "command"])
 
-    def switch(key: str, default: bool) -> bool:
-        choices = (getattr(args, key.replace("-", "_")), table.flag(key), default)
+    def switch(key: str) -> bool:
+        choices = (_given(args, key), table.flag(key), bool(OPTIONS[key].default))
         return next(choice for choice in choices if choice is not None)
 
-    baseline = _path(table, "baseline", root, args.baseline, BASELINE)
-    cache_dir = _path(table, "cache-dir", root, args.cache_dir, CACHE_DIR)
+    def path(key: str) -> Path:
+        given, configured = _given(args, key), table.text(key)
+        if configured is not None and (not configured or "\0" in configured):
+            raise table.error(key, f"must be a path, not {configured!r}")
+        return Path(given).resolve() if given else root / str(configured or OPTIONS[key].default)
+
+    baseline, cache_dir = path("baseline"), path("cache-dir")
     return LintSettings(
         root=root,
         torch_version=catalog.choose_version(args.torch_version, config),
-        enabled=enabled_codes(codes, _configured(table, codes), _given(args, codes)),
+        enabled=_enabled(table, args, codes),
         per_file_ignores=tuple(_per_file_ignores(table.table("per-file-ignores"), args, codes)),
         exclude=tuple(_excludes(table, args)),
         default_exclude=args.exclude is None and table.texts("exclude") is None,
         has_extra_excludes=bool(args.exclude or args.extend_exclude),
-        force_exclude=switch("force-exclude", False),
-        respect_gitignore=switch("respect-gitignore", True),
+        force_exclude=switch("force-exclude"),
+        respect_gitignore=switch("respect-gitignore"),
         src=tuple(_source_folders(table)),
         wrappers=_wrappers(table),
         baseline=None if args.no_baseline else baseline,
         cache_dir=None if args.no_cache else cache_dir,
-        unsafe_fixes=switch("unsafe-fixes", False),
+        unsafe_fixes=switch("unsafe-fixes"),
         prefilter=not args.no_prefilter,
         coverage=args.show_coverage,
     )
 
 
-def _path(table: Table, key: str, root: Path, given: Path | None, default: str) -> Path:
-    configured = table.text(key)
-    if configured is not None and (not configured or "\0" in configured):
-        raise table.error(key, f"must be a path, not {configured!r}")
-    return given.resolve() if given else root / (configured or default)
+def _given(args: Namespace, key: str) -> Any:
+    return getattr(args, key.replace("-", "_"))
+
+
+def _enabled(table: Table, args: Namespace, codes: Collection[str]) -> frozenset[str]:
+    """By ruff's logic: the command line overrides the config, and within each the longer prefix wins."""
+    keys = ("select", "extend-select", "ignore")
+    configured = {key: _prefixes_at(table, key, codes) for key in keys if key in table.values}
+    given = {key: _prefixes(_given(args, key), codes) for key in keys if _given(args, key) is not None}
+    enabled = set(codes) - {UNUSED_SUPPRESSION}
+    for source in (configured, given):
+        enabled = set() if "select" in source else enabled
+        steps = [(len(prefix), key == "ignore", prefix) for key in source for prefix in source[key]]
+        for _, is_ignored, prefix in sorted(steps):
+            matching = {code for code in codes if code.startswith(prefix)}
+            enabled = enabled - matching if is_ignored else enabled | matching
+    # As with ruff's syntax errors: a file that was not read must not pass for a clean one.
+    return frozenset(enabled | {UNREADABLE})
+
+
+def _prefixes(selectors: Collection[str], codes: Collection[str]) -> tuple[str, ...]:
+    """The selectors as prefixes of codes, each of which must match a rule."""
+    found = tuple("" if selector == "ALL" else selector for selector in selectors)
+    for selector, prefix in zip(selectors, found, strict=True):
+        if not selector or not any(code.startswith(prefix) for code in codes):
+            hint = did_you_mean(selector.upper(), [*codes, "ALL"])
+            raise InputError(f"no rule's code starts with {selector!r}.{hint} `vmapguard rule` lists them.")
+    return found
 
 
 def _prefixes_at(table: Table, key: str, codes: Collection[str]) -> tuple[str, ...]:
     selectors = table.texts(key) or ()
     try:
-        return prefixes(selectors, codes)
+        return _prefixes(selectors, codes)
     except InputError as error:
         raise table.error(key, str(error)) from None
-
-
-def _configured(table: Table, codes: Collection[str]) -> Selection:
-    select, extend, ignore = (
-        _prefixes_at(table, key, codes) for key in ("select", "extend-select", "ignore")
-    )
-    return Selection(select if "select" in table.values else None, extend, ignore)
-
-
-def _given(args: Namespace, codes: Collection[str]) -> Selection:
-    select, extend, ignore = (
-        prefixes(given or (), codes) for given in (args.select, args.extend_select, args.ignore)
-    )
-    return Selection(None if args.select is None else select, extend, ignore)
 
 
 def _per_file_ignores(
@@ -112,15 +120,13 @@ def _per_file_ignores(
 ) -> Iterator[tuple[Patterns, tuple[str, ...]]]:
     if args.per_file_ignores is None:
         for pattern in table.values:
-            yield (
-                _files(table.root, pattern, f"{table.path}: {table.name}"),
-                _prefixes_at(table, pattern, codes),
-            )
+            source = f"{table.path}: {table.name}"
+            yield _files(table.root, pattern, source), _prefixes_at(table, pattern, codes)
     for pair in args.per_file_ignores or ():
         pattern, _, code = pair.rpartition(":")
         if not pattern:
             raise InputError(f"--per-file-ignores takes PATTERN:CODE, not {pair!r}")
-        yield _files(Path.cwd(), pattern, "--per-file-ignores"), prefixes([code], codes)
+        yield _files(Path.cwd(), pattern, "--per-file-ignores"), _prefixes([code], codes)
 
 
 def _files(base: Path, pattern: str, source: str) -> Patterns:

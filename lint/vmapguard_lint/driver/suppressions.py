@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vmapguard_lint.driver.lint_findings import UNREADABLE, UNUSED_SUPPRESSION, LintFinding
+from vmapguard_lint.driver.lint_findings import LintFinding
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.project import Module, Project, lexing
 from vmapguard_lint.project.source import row_and_column
 from vmapguard_lint.project.spans import Span
+from vmapguard_lint.rules.vg001_unreadable import UNREADABLE
+from vmapguard_lint.rules.vg002_unused_suppression import UNUSED_SUPPRESSION
 
 # Codes without brackets count too, since `ignore: VG101` must not pass for a suppression of every rule.
 _DIRECTIVE = re.compile(

@@ -3,14 +3,14 @@
 import libcst as cst
 
 from vmapguard_lint.events import MissingTag
-from vmapguard_lint.fixes.editing import Surroundings, add_argument, torch_name
+from vmapguard_lint.fixes.editing import add_argument, torch_name
 from vmapguard_lint.project.code_scopes import Application
 from vmapguard_lint.project.names import Names
-from vmapguard_lint.project.spans import Edit
-from vmapguard_lint.rule import Fix
+from vmapguard_lint.project.spans import Edit, Fix
+from vmapguard_lint.rule import Context
 
 
-def add_pointwise_tag(event: MissingTag, _: Surroundings) -> Fix | None:
+def add_pointwise_tag(event: MissingTag, _: Context) -> Fix | None:
     call = event.declaration
     torch = torch_name(call.scope, call.node)
     edit = torch and _adding(f"{torch[0]}.Tag.pointwise", call)

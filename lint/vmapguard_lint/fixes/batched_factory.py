@@ -2,34 +2,35 @@
 
 import libcst as cst
 
-from vmapguard_lint.events import Event, UnbatchedWrite
-from vmapguard_lint.fixes.editing import Surroundings, add_argument, operand, torch_name
+from vmapguard_lint.events import UnbatchedWrite
+from vmapguard_lint.fixes.editing import add_argument, operand, torch_name
 from vmapguard_lint.fixes.evidence import Evidence
-from vmapguard_lint.project.code_scopes import Application
+from vmapguard_lint.project.code_scopes import Application, scope_at
 from vmapguard_lint.project.names import Names
-from vmapguard_lint.rule import Fix
+from vmapguard_lint.project.spans import Fix
+from vmapguard_lint.rule import Context
+from vmapguard_lint.tables import op_groups
 
-_FACTORIES = ("zeros", "ones", "empty", "full")
 _KEYWORDS = ("size", "fill_value", "dtype", "device", "layout", "pin_memory")
 
 
-def use_batched_factory(event: Event, around: Surroundings) -> Fix | None:
-    if not (isinstance(event, UnbatchedWrite) and event.factory):
+def use_batched_factory(event: UnbatchedWrite, context: Context) -> Fix | None:
+    if event.factory is None:
         return None
     module, node = event.factory.module, event.factory.node
     if module is not event.spot.module or not isinstance(node, cst.Call) or not node.args:
         return None
-    call = Application(module.scope.holding(node), node)
+    call = Application(scope_at(module, node), node)
     name = Names().dotted(call.scope, node.func).removeprefix("torch.")
     kind, torch = name.removesuffix("_like"), torch_name(call.scope, node)
     is_plain = all(
         arg.star != "**" and (not arg.keyword or arg.keyword.value in _KEYWORDS) for arg in node.args
     )
-    if kind not in _FACTORIES or not is_plain or torch is None:
+    if kind not in op_groups.HAVE_NEW_FORM or not is_plain or torch is None:
         return None
-    evidence = Evidence(call.scope, around.catalog)
+    evidence = Evidence(call.scope, context.catalog)
     # Under nested vmaps, another write may need a batch dimension that this one does not.
-    writes = [e for e in around.events if isinstance(e, UnbatchedWrite) and e.factory == event.factory]
+    writes = [e for e in context.events if isinstance(e, UnbatchedWrite) and e.factory == event.factory]
     fitting = (each for each in event.candidates if all(each[0] in dict(w.candidates) for w in writes))
     source = next((name for name, opaque in fitting if _is_one_tensor(evidence, name, opaque)), None)
     if source is None:

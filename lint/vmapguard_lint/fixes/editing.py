@@ -1,12 +1,7 @@
 """What several fixes need. They find their places in the tree and edit the text, which keeps other bytes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import libcst as cst
 
-from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.events import Event
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.code_scopes import CodeScope
 from vmapguard_lint.project.names import Names
@@ -14,13 +9,6 @@ from vmapguard_lint.project.spans import Edit
 from vmapguard_lint.project.syntax import statements_of
 
 _TIGHT = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.BaseNumber)
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    catalog: Catalog
-    events: Sequence[Event]
-    """All that the analysis saw."""
 
 
 def torch_name(scope: CodeScope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ...]] | None:

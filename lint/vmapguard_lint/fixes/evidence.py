@@ -11,27 +11,19 @@ from functools import cached_property
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog, Cause, Result, Spelling, Stack
-from vmapguard_lint.flow.models.declaring import listed
 from vmapguard_lint.flow.python.operators import BINARY
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.code_scopes import Application, CodeScope, passed
+from vmapguard_lint.project.code_scopes import Application, CodeScope, passed, top_scope
 from vmapguard_lint.project.names import Bound, Names
 from vmapguard_lint.project.syntax import parents, walk
+from vmapguard_lint.tables import limits, op_groups
+from vmapguard_lint.tables.op_groups import listed
 
-# A composite op may hand back its input, as `contiguous` does, and no schema says so. These never do.
-_NEW_COMPOSITES = listed(
-    "tensor matmul linear outer kron softmax log_softmax square clip norm normalize layer_norm conv1d conv2d "
-    "conv3d concat hstack vstack tile diag diff subtract multiply divide negative fix"
-)
-_MAY_ALIAS = listed("dequantize lift resize resize_as unsafe_split unsafe_split_with_sizes")
 _METADATA = listed("shape dtype device ndim size dim numel")
-_TENSORS_ALONE = listed("clone detach abs sin cos exp tanh relu sigmoid norm to float unsqueeze")
 _NUMBERS = listed("math.pi math.e math.inf math.nan math.tau torch.pi torch.e torch.inf torch.nan")
 _LIMITS = ("torch.finfo", "torch.iinfo")
 _NUMBER_TYPES = ("builtins.int", "builtins.float")
 _TRANSFORM = re.compile("vmap|grad|jac|hessian|vjp|jvp")
-_MAX_DEPTH = 6
-_MAX_VARIABLES = 60
 
 
 def is_in_place(name: str) -> bool:
@@ -89,7 +81,7 @@ class Evidence:
     @cached_property
     def callers(self) -> list[Application]:
         """The calls in this file that name the function."""
-        calls = self.module.scope.applications()
+        calls = top_scope(self.module).applications()
         return [call for call in calls if called_name(call.node) == self.scope.name]
 
     def spelling(self, node: cst.CSTNode | None) -> Spelling | None:
@@ -135,9 +127,9 @@ class Evidence:
                 name = known.name.rpartition(".")[2]
                 tags = [op.tags for op in self.catalog.overloads(f"aten::{name}")]
                 has_kernel = any("composite" not in each for each in tags)
-                is_view = known.view or name in _MAY_ALIAS or any("view" in each for each in tags)
+                is_view = known.view or name in op_groups.MAY_ALIAS or any("view" in each for each in tags)
                 is_leaf = any(arg.keyword and arg.keyword.value == "requires_grad" for arg in node.args)
-                return (has_kernel or name in _NEW_COMPOSITES) and not is_view and not is_leaf
+                return (has_kernel or name in op_groups.NEW_COMPOSITES) and not is_view and not is_leaf
         return False
 
     def is_metadata(self, node: cst.CSTNode) -> bool:
@@ -171,7 +163,7 @@ class Evidence:
 
     def is_number(self, node: cst.CSTNode | None, depth: int = 0) -> bool:
         """Whether it is a Python number, which cannot widen a tensor that takes it in place."""
-        if depth > _MAX_DEPTH:
+        if depth > limits.MAX_NUMBER_DEPTH:
             return False
         match node:
             case cst.Integer() | cst.Float() | cst.Name("True" | "False"):
@@ -212,7 +204,9 @@ class Evidence:
                 Names().dotted(self.scope, function) == "builtins.abs"
             ):
                 parts = [inner]
-            case cst.Name(name) if (home := self.scope.home_of(name)) and len(seen) < _MAX_VARIABLES:
+            case cst.Name(name) if (home := self.scope.home_of(name)) and len(
+                seen
+            ) < limits.MAX_EVIDENCE_VARIABLES:
                 is_open = (home, name) in seen
                 seen.add((home, name))
                 return is_open or self.about(home)._holds_tensors(name, seen)
@@ -247,12 +241,12 @@ class Evidence:
     def _is_handed_on(self, parameter: str) -> bool:
         """Whether this file gives the function to something, other than a transform, that may call it."""
         understood: set[cst.CSTNode | None] = {getattr(self.scope.node, "name", None)}
-        for call in self.module.scope.applications():
+        for call in top_scope(self.module).applications():
             name = called_name(call.node)
             sets_others = name == "partial" and call.argument(1, parameter) is None
             understood |= {call.callee, call.argument(0) if sets_others or _TRANSFORM.search(name) else None}
         is_method = self.scope.parent is not None and isinstance(self.scope.parent.node, cst.ClassDef)
-        uses = [] if is_method else self.about(self.module.scope).mentions(self.scope.name)
+        uses = [] if is_method else self.about(top_scope(self.module)).mentions(self.scope.name)
         return not understood.issuperset(uses)
 
     def _is_given_to_torch(self, name: str) -> bool:
@@ -261,7 +255,7 @@ class Evidence:
             return True
         return any(
             isinstance(member := self.parents[mention], cst.Attribute)
-            and member.attr.value in _TENSORS_ALONE
+            and member.attr.value in op_groups.TENSORS_ALONE
             and not any(isinstance(outer, cst.If | cst.IfExp | cst.Try) for outer in self.around(mention))
             for mention in self.mentions(name)
         )
@@ -270,7 +264,7 @@ class Evidence:
         known = self.spelling(node)
         if known is None or known.result not in (Result.TENSOR, Result.BOOL_TENSOR):
             return False
-        return not known.name.startswith("torch.Tensor.") or called_name(node) in _TENSORS_ALONE
+        return not known.name.startswith("torch.Tensor.") or called_name(node) in op_groups.TENSORS_ALONE
 
     def _may_write(self, call: cst.Call, known: Spelling) -> bool:
         given = {arg.keyword.value for arg in call.args if arg.keyword}
@@ -299,11 +293,13 @@ class Evidence:
 
     @cached_property
     def _everything(self) -> list[cst.CSTNode]:
-        return [node for scope in self.module.scope.with_inner() for node in scope.nodes]
+        return [node for scope in top_scope(self.module).with_inner() for node in scope.nodes]
 
     @cached_property
     def _classes(self) -> list[CodeScope]:
-        return [scope for scope in self.module.scope.with_inner() if isinstance(scope.node, cst.ClassDef)]
+        return [
+            scope for scope in top_scope(self.module).with_inner() if isinstance(scope.node, cst.ClassDef)
+        ]
 
     @cached_property
     def _members(self) -> set[str]:

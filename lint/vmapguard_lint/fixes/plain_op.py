@@ -8,42 +8,35 @@ import libcst as cst
 
 from pytest_vmapguard.catalog import Argument, Call, Spelling, Stack
 from pytest_vmapguard.catalog.facts import facts_of
-from vmapguard_lint.events import Event, OpProblem
-from vmapguard_lint.fixes.editing import Surroundings, operand
+from vmapguard_lint.events import OpProblem
+from vmapguard_lint.fixes.editing import operand
 from vmapguard_lint.fixes.evidence import Evidence, called_name, is_plain_index
 from vmapguard_lint.fixes.rebinding import may_rebind
-from vmapguard_lint.flow.models.declaring import listed
-from vmapguard_lint.project.spans import Edit
+from vmapguard_lint.project.code_scopes import scope_at
+from vmapguard_lint.project.spans import Edit, Fix
 from vmapguard_lint.project.syntax import walk
-from vmapguard_lint.rule import Fix
+from vmapguard_lint.rule import Context
+from vmapguard_lint.tables import op_groups
 
-# The ops whose plain form computes the same numbers, by the dtype that it gives them.
-KEEP_DTYPE = listed("tril triu scatter index_copy masked_fill negative fix square polygamma")
-PROMOTE = listed(
-    "clamp clip pow remainder fmod floor_divide subtract xlogy hypot lerp addcmul addcdiv nextafter "
-    "heaviside igamma igammac addmm addmv addr baddbmm"
-)
-WIDEN_INTEGERS = listed("cumsum cumprod")
-COMPARE = listed("eq ne lt le gt ge less less_equal greater greater_equal not_equal")
 _OPERATORS = {"__imod__": "remainder", "__ifloordiv__": "floor_divide", "__ipow__": "pow"}
-# autocast changes the precision of these, and leaves their in-place forms alone.
-_AUTOCAST = listed("addmm addmv addr baddbmm addcmul addcdiv cumsum cumprod pow square index_copy")
-_SEE_STRIDES = listed("view view_as reshape flatten ravel contiguous is_contiguous stride as_strided")
 
 
-def use_plain_op(event: Event, around: Surroundings) -> Fix | None:
-    if not isinstance(event, OpProblem) or event.legacy:
+def use_plain_op(event: OpProblem, context: Context) -> Fix | None:
+    if event.legacy:
         return None
     node, module = event.spot.node, event.spot.module
-    evidence = Evidence(module.scope.holding(node), around.catalog)
+    evidence = Evidence(scope_at(module, node), context.catalog)
     owner, _, name = event.spelling.rpartition(".")
     op = _OPERATORS.get(name, name.removesuffix("_"))
-    if op == name or op not in KEEP_DTYPE | PROMOTE | WIDEN_INTEGERS | COMPARE:
+    if (
+        op == name
+        or op not in op_groups.KEEP_DTYPE | op_groups.PROMOTE | op_groups.WIDEN_INTEGERS | op_groups.COMPARE
+    ):
         return None
     modules = {module, *(step.spot.module for step in event.chain)}
-    if op in _AUTOCAST and any(each.mentions("autocast") for each in modules):
+    if op in op_groups.AUTOCAST and any(each.mentions("autocast") for each in modules):
         return None
-    plain = around.catalog.spelling(f"{owner}.{op}")
+    plain = context.catalog.spelling(f"{owner}.{op}")
     edits: tuple[Edit, ...] = ()
     if isinstance(node, cst.AugAssign) and _is_batched(plain, evidence, [cst.Arg(node.value)]):
         edits = _for_operator(node, evidence)
@@ -74,7 +67,7 @@ def _is_batched(plain: Spelling | None, evidence: Evidence, others: list[cst.Arg
 def _may_notice_strides(op: str, evidence: Evidence) -> bool:
     """Only a pointwise op lays out its result as its input is."""
     plain = evidence.catalog.spelling(f"torch.Tensor.{op}")
-    return not (plain and plain.pointwise) and not _SEE_STRIDES.isdisjoint(
+    return not (plain and plain.pointwise) and not op_groups.SEE_STRIDES.isdisjoint(
         map(called_name, evidence.scope.nodes)
     )
 
@@ -105,7 +98,9 @@ def _for_call(node: cst.Call, op: str, others: list[cst.Arg], evidence: Evidence
         return ()
     renamed = positions.replace(node.func.attr, op)
     given = [arg.value for arg in others if not arg.value.deep_equals(cst.Name("None"))]
-    keeps_dtype = op in KEEP_DTYPE or (op in PROMOTE and all(map(evidence.is_number, given)))
+    keeps_dtype = op in op_groups.KEEP_DTYPE or (
+        op in op_groups.PROMOTE and all(map(evidence.is_number, given))
+    )
     if keeps_dtype and evidence.is_new(target):
         return (renamed,)
     # A chain of in-place calls ends in the tensor that it started from.
@@ -116,7 +111,11 @@ def _for_call(node: cst.Call, op: str, others: list[cst.Arg], evidence: Evidence
         return ()
     text, statement = operand(module, source), evidence.parents[node]
     # The booleans of a comparison would drop out of the graph, where the tensor stays in it.
-    if op not in COMPARE and not _may_notice_strides(op, evidence) and may_rebind(evidence, target, node):
+    if (
+        op not in op_groups.COMPARE
+        and not _may_notice_strides(op, evidence)
+        and may_rebind(evidence, target, node)
+    ):
         edits = (renamed,) if keeps_dtype else (renamed, positions.insert_after(node, f".to({text}.dtype)"))
         match statement:
             case cst.Expr():
@@ -133,7 +132,9 @@ def _for_call(node: cst.Call, op: str, others: list[cst.Arg], evidence: Evidence
             model = (
                 source.func.value if isinstance(source.func, cst.Attribute) and not source.args else source
             )
-        if op in COMPARE or any(isinstance(inner, cst.Call | cst.MatrixMultiply) for inner in walk(model)):
+        if op in op_groups.COMPARE or any(
+            isinstance(inner, cst.Call | cst.MatrixMultiply) for inner in walk(model)
+        ):
             return ()
         cast = positions.insert_after(node, f".to({operand(module, model)}.dtype)")
         return (renamed, cast) if evidence.is_new(target) else ()

@@ -10,18 +10,10 @@ from dataclasses import dataclass, replace
 import libcst as cst
 
 from vmapguard_lint.fixes.evidence import Evidence, called_name, is_in_place, is_plain_index
-from vmapguard_lint.flow.models.declaring import listed
 from vmapguard_lint.project.code_scopes import CodeScope, passed
 from vmapguard_lint.project.names import Bound, Names
 from vmapguard_lint.project.syntax import statements_of
-
-_ELEMENTWISE = listed(
-    "abs neg negative sin cos tanh atan sigmoid relu gelu silu softplus erf square sign floor ceil round "
-    "clone clamp clip clamp_min clamp_max maximum minimum add sub mul isnan isinf isfinite"
-)
-_REDUCTIONS = listed("sum mean max min amax amin any all")
-_CONSTANTS = listed("zeros_like ones_like full_like")
-_MAX_DEPTH = 8
+from vmapguard_lint.tables import limits, op_groups
 
 
 @dataclass(frozen=True)
@@ -89,7 +81,7 @@ class Terms:
 
     def of(self, node: cst.CSTNode) -> Term | None:
         """None unless it is known to be safe."""
-        if self.depth > _MAX_DEPTH:
+        if self.depth > limits.MAX_TERM_DEPTH:
             return None
         if not isinstance(node, cst.Call | cst.BinaryOperation) and self.evidence.is_number(node):
             return Term(is_number=True)
@@ -145,11 +137,11 @@ class Terms:
         if isinstance(node.func, cst.Attribute) and not dotted:
             given.insert(0, node.func.value)
         term = self._of_all(given)
-        if term is None or name in _ELEMENTWISE or (name == "where" and len(given) == 3):
+        if term is None or name in op_groups.FINITE_POINTWISE or (name == "where" and len(given) == 3):
             return term
-        if name in _CONSTANTS or (name == "tensor" and term.is_number):
+        if name in op_groups.CONSTANT_LIKE or (name == "tensor" and term.is_number):
             return Term(term.shape)
-        if name in _REDUCTIONS and len(given) == 1:
+        if name in op_groups.FINITE_REDUCTIONS and len(given) == 1:
             return Term(unseen=term.unseen)
         # The second argument of `max` is a dim, unless it is made of what the first is made of.
         shapes = {each.shape for each in map(self.of, given) if each}

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import libcst as cst
 
 from vmapguard_lint.events import OldVmap
-from vmapguard_lint.fixes.editing import Surroundings, put_before, torch_name
+from vmapguard_lint.fixes.editing import put_before, torch_name
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.spans import Edit
-from vmapguard_lint.rule import Fix
+from vmapguard_lint.project.spans import Edit, Fix
+from vmapguard_lint.rule import Context
 
 _TITLE = "Use `torch.vmap`"
 # Words of code that the legacy vmap runs and `torch.vmap` refuses.
 _ONLY_UNDER_LEGACY = ("Function", "apply", "requires_grad_", "retain_grad", "backward", "checkpoint")
 
 
-def use_torch_vmap(event: OldVmap, _: Surroundings) -> Fix | None:
+def use_torch_vmap(event: OldVmap, _: Context) -> Fix | None:
     module, node, statement = event.spot.module, event.spot.node, event.statement
     if "_vmap_internals" in event.spelling and module.mentions(*_ONLY_UNDER_LEGACY):
         return None

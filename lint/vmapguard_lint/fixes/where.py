@@ -7,16 +7,17 @@ from itertools import pairwise
 import libcst as cst
 
 from vmapguard_lint.events import Event, TruthTest
-from vmapguard_lint.fixes.editing import Surroundings, indent_of, operand, torch_name
+from vmapguard_lint.fixes.editing import indent_of, operand, torch_name
 from vmapguard_lint.fixes.evidence import Evidence
 from vmapguard_lint.fixes.safe_branches import Term, Terms, may_choose
 from vmapguard_lint.project import Module, lexing
-from vmapguard_lint.project.code_scopes import CodeScope
-from vmapguard_lint.project.syntax import statements_of, walk
-from vmapguard_lint.rule import Fix
+from vmapguard_lint.project.code_scopes import CodeScope, scope_at
+from vmapguard_lint.project.spans import Fix
+from vmapguard_lint.project.syntax import last_statement, statements_of, walk
+from vmapguard_lint.rule import Context
+from vmapguard_lint.tables import op_groups
 
 _WIDTH = 88
-_BOOLEAN_CALLS = ("any", "all", "isnan", "isinf", "isfinite", "bool")
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,17 @@ class _Chain:
     last: cst.Return
 
 
-def use_where(event: Event, around: Surroundings) -> Fix | None:
+def use_where(event: Event, context: Context) -> Fix | None:
     module, first = event.spot.module, _branch_of(event)
     if first is None:
         return None
-    scope = module.scope.holding(first)
+    scope = scope_at(module, first)
     chain, torch, indent = _chain(first, scope), torch_name(scope, first), indent_of(module, first)
     if chain is None or chain.last.value is None or torch is None or indent is None:
         return None
-    batched = set(map(_branch_of, around.events))
+    batched = set(map(_branch_of, context.events))
     results = [*(result for _, result in chain.branches), chain.last.value]
-    conditions = _conditions(chain, results, Evidence(scope, around.catalog))
+    conditions = _conditions(chain, results, Evidence(scope, context.catalog))
     if conditions is None or not all(branch in batched for branch, _ in chain.branches):
         return None
     texts = [module.positions.text(result) for result in results]
@@ -58,7 +59,7 @@ def _branch_of(event: Event) -> cst.If | None:
     node = event.spot.node
     if event.statement or not isinstance(node, cst.Comparison):
         return event.statement
-    branches = (each for each in event.spot.module.scope.holding(node).nodes if isinstance(each, cst.If))
+    branches = (each for each in scope_at(event.spot.module, node).nodes if isinstance(each, cst.If))
     return next((branch for branch in branches if branch.test is node), None)
 
 
@@ -83,7 +84,7 @@ def _statements_after(statement: cst.If, scope: CodeScope) -> list[cst.CSTNode]:
     """Those that only this `if` leads to: after an `elif`, the earlier branches must all return."""
     for node in scope.nodes:
         if isinstance(node, cst.If) and node.orelse is statement:
-            returns = isinstance(statements_of(node.body.body)[-1], cst.Return | cst.Raise)
+            returns = isinstance(last_statement(node.body), cst.Return | cst.Raise)
             return _statements_after(node, scope) if returns else []
         if isinstance(node, cst.IndentedBlock) and statement in node.body:
             return statements_of(node.body[node.body.index(statement) + 1 :])
@@ -141,7 +142,7 @@ def _boolean(module: Module, test: cst.BaseExpression) -> str | None:
             pairs = pairwise(operand(module, side) for side in (left, *(t.comparator for t in targets)))
             signs = (module.code(target.operator) for target in targets)
             return " & ".join(f"({a} {sign} {b})" for sign, (a, b) in zip(signs, pairs, strict=True))
-        case cst.Call(cst.Attribute(attr=cst.Name(name))) if name in _BOOLEAN_CALLS:
+        case cst.Call(cst.Attribute(attr=cst.Name(name))) if name in op_groups.GIVE_BOOLEANS:
             return module.positions.text(test)
     return None
 

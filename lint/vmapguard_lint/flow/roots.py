@@ -3,14 +3,14 @@
 Library code has no `main`. So whatever nothing in view calls is called with arguments that are not known.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from dataclasses import dataclass
 from itertools import islice
 
 import libcst as cst
 
-from vmapguard_lint.events import Spot
-from vmapguard_lint.flow import TRIGGER_WORDS, outline
+from vmapguard_lint.events import Analysis, Spot
 from vmapguard_lint.flow.core.context import OUTSIDE
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Budget, Frame, Interpreter, OutOfBudget
@@ -28,51 +28,88 @@ from vmapguard_lint.flow.core.objects import (
 from vmapguard_lint.flow.core.values import NUMBER, UNKNOWN, Unknown, Value
 from vmapguard_lint.flow.models import layers, mapping, unresolved
 from vmapguard_lint.flow.python import functions, variables
+from vmapguard_lint.flow.python.evaluator import Evaluator
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.syntax import walk
+from vmapguard_lint.project.outline import TRIGGER_WORDS, leading_to
+from vmapguard_lint.project.syntax import dotted_name, walk, words_in
+from vmapguard_lint.rule import Context
+from vmapguard_lint.tables import limits
 
-DETOURS = 200
-FEW_DETOURS = 24  # For a function that only mentions what may lead to a transform in another file.
-MAX_LEFTOVERS = 400
 _ENTRIES = {f"torch.func.{name}": name for name in ("vmap", "jacrev", "jacfwd", "hessian")}
 
 
-def explore(interp: Interpreter, module: Module, trigger_names: Collection[str] | None) -> None:
-    everything = outline.items_of(module.tree)
-    direct = outline.widened(everything, TRIGGER_WORDS)
-    known = outline.widened(
-        everything, outline.words(module.tree) if trigger_names is None else trigger_names
-    )
-    items = outline.callers_first([item for item in everything if not known.isdisjoint(item.mentions)])
-    if not items:
-        return
-    _run_root(interp, Environment(module, "module"), partial(variables.module_scope, interp, module))
-    scope = interp.scopes[module]
+@dataclass(frozen=True)
+class _Item:
+    """A function, or another statement outside any function."""
+
+    node: cst.CSTNode
+    classes: tuple[str, ...]
+    """The names of the classes around it."""
+    words: frozenset[str]
+
+
+def analyse(
+    module: Module, context: Context, wrappers: Collection[str], trigger_names: Collection[str] | None
+) -> Analysis:
+    """Interpret the module's own code, and the rest of the project as far as that calls it.
+
+    `wrappers` are the dotted names of functions to be taken for vmap. `trigger_names` are those through which
+    the module can reach a transform; without them, any name may.
+    """
+    interp, everything = Evaluator(context.project, context.catalog, wrappers), list(_items(module.tree, ()))
+    direct = leading_to(module.outline, TRIGGER_WORDS)
+    given = words_in(module.tree) if trigger_names is None else {*TRIGGER_WORDS, *trigger_names}
+    known = leading_to(module.outline, given)
+    if items := _callers_first([item for item in everything if not known.isdisjoint(item.words)]):
+        _explore(interp, module, items, direct, known)
+    return Analysis(tuple(interp.events.values()), tuple(interp.sites.values()))
+
+
+def _items(owner: cst.CSTNode, classes: tuple[str, ...]) -> Iterator[_Item]:
+    for node in reversed(list(walk(owner, skip=(cst.FunctionDef, cst.ClassDef, cst.BaseSmallStatement)))[1:]):
+        if isinstance(node, cst.ClassDef):
+            yield _Item(node, classes, frozenset().union(*map(words_in, node.bases)))
+            yield from _items(node, (*classes, node.name.value))
+        elif isinstance(node, (cst.FunctionDef, cst.BaseSmallStatement)):
+            yield _Item(node, classes, words_in(node))
+
+
+def _callers_first(items: list[_Item]) -> list[_Item]:
+    """A function is best run by its callers, which know its arguments."""
+    counts = Counter(word for item in items for word in item.words)
+
+    def is_mentioned(item: _Item) -> bool:
+        name = item.node.name.value if isinstance(item.node, cst.FunctionDef) else ""
+        return counts[name] > 1 or name in ("forward", "__call__")  # Calling an instance mentions neither.
+
+    return sorted(items, key=is_mentioned)
+
+
+def _explore(
+    interp: Interpreter, module: Module, items: list[_Item], direct: set[str], known: set[str]
+) -> None:
+    def run(work: Callable[..., object], *args: object, setup_calls: int = limits.SETUP_CALLS) -> None:
+        scope = interp.scopes.get(module) or Environment(module, "module")
+        interp.budget, noted = Budget(setup_calls), set(interp.sites)
+        try:
+            with interp.running(Frame(scope), OUTSIDE):
+                work(interp, *args)
+        except (OutOfBudget, RecursionError):
+            for site in [site for node, site in interp.sites.items() if node not in noted][-1:]:
+                del interp.sites[site.spot.node]
+                interp.note_site(site.spot, site.entry, False, "it takes more work than the analysis allows")
+
+    run(variables.module_scope, module)
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
-            setup_calls = FEW_DETOURS if direct.isdisjoint(item.mentions) else DETOURS
-            _run_root(
-                interp, scope, partial(_call_definition, interp, item.node, item.classes, known), setup_calls
-            )
+            setup_calls = limits.FEW_SETUP_CALLS if direct.isdisjoint(item.words) else limits.SETUP_CALLS
+            run(_call_definition, item.node, item.classes, known, setup_calls=setup_calls)
         elif item.classes:
-            _run_root(interp, scope, partial(_find_class, interp, item.classes))
-    for callee in islice(_uncalled_closures(interp, module, known), MAX_LEFTOVERS):
-        _run_root(interp, scope, partial(_call_closure, interp, callee))
+            run(_find_class, item.classes)
+    for callee in islice(_uncalled_closures(interp, module, known), limits.MAX_UNCALLED_CLOSURES):
+        run(_call_closure, callee)
     for item in items:
-        _run_root(interp, scope, partial(_note_unreached, interp, item.node))
-
-
-def _run_root(
-    interp: Interpreter, scope: Environment, work: Callable[[], object], setup_calls: int = DETOURS
-) -> None:
-    interp.budget, noted = Budget(setup_calls), set(interp.sites)
-    try:
-        with interp.running(Frame(scope), OUTSIDE):
-            work()
-    except (OutOfBudget, RecursionError):
-        for site in [site for node, site in interp.sites.items() if node not in noted][-1:]:
-            del interp.sites[site.spot.node]
-            interp.note_site(site.spot, site.entry, False, "it takes more work than the analysis allows")
+        run(_note_unreached, item.node)
 
 
 def _find_class(interp: Interpreter, path: tuple[str, ...]) -> Value:
@@ -83,16 +120,16 @@ def _find_class(interp: Interpreter, path: tuple[str, ...]) -> Value:
 
 
 def _call_definition(
-    interp: Interpreter, node: cst.FunctionDef, classes: tuple[str, ...], trigger_names: set[str]
+    interp: Interpreter, node: cst.FunctionDef, classes: tuple[str, ...], known: set[str]
 ) -> None:
     cls = _find_class(interp, classes) if classes else None
     scope = cls.body if isinstance(cls, Class) else interp.frame.scope
     decorated = variables.load(interp, node.name.value, scope)
-    if node in interp.entered or (node.decorators and trigger_names.isdisjoint(outline.words(node.body))):
+    if node in interp.entered or (node.decorators and known.isdisjoint(words_in(node.body))):
         return
     with interp.running(Frame(scope), OUTSIDE):
         function = functions.make_function(interp, node)
-    decorators = {variables.dotted_name(decorator.decorator) for decorator in node.decorators}
+    decorators = {dotted_name(decorator.decorator) for decorator in node.decorators}
     receiver: list[Value] = []
     if isinstance(cls, Class) and "staticmethod" not in decorators:
         receiver = [cls if "classmethod" in decorators else _some_instance(interp, cls, interp.spot(node))]
@@ -102,7 +139,7 @@ def _call_definition(
 
 
 def _uncalled_closures(
-    interp: Interpreter, module: Module, trigger_names: set[str]
+    interp: Interpreter, module: Module, known: set[str]
 ) -> Iterator[Function | Transformed]:
     """The module's closures and transformed functions that were only stored or returned, newest first."""
     seen = set()
@@ -117,9 +154,7 @@ def _uncalled_closures(
         key = (place.node, *(function.node for function in inner))
         if is_own and not callee.was_called and key not in seen:
             seen.add(key)
-            if isinstance(callee, Transformed) or not trigger_names.isdisjoint(
-                outline.words(callee.node.body)
-            ):
+            if isinstance(callee, Transformed) or not known.isdisjoint(words_in(callee.node.body)):
                 yield callee
 
 
@@ -153,11 +188,7 @@ def _some_value(interp: Interpreter, function: Function, param: cst.Param, spot:
     default = function.defaults.get(param.name.value)
     if isinstance(default, (Function, Transformed)):
         return default
-    if (
-        param.annotation is None
-        or default is not None
-        or not variables.dotted_name(param.annotation.annotation)
-    ):
+    if param.annotation is None or default is not None or not dotted_name(param.annotation.annotation):
         return Unknown()
     with interp.running(Frame(function.scope), OUTSIDE):
         kind = interp.evaluate(param.annotation.annotation)
@@ -187,7 +218,7 @@ def _some_inputs(callee: Transformed, function: Function | None, bound: int) -> 
     params = [] if function is None else [*function.node.params.posonly_params, *function.node.params.params]
     count = 1
     for param in params[bound + 1 :]:
-        annotation = variables.dotted_name(param.annotation.annotation) if param.annotation else ""
+        annotation = dotted_name(param.annotation.annotation) if param.annotation else ""
         if param.default is not None or not annotation.endswith("Tensor"):
             break
         count += 1
@@ -199,7 +230,7 @@ def _note_unreached(interp: Interpreter, definition: cst.CSTNode) -> None:
         if (
             type(node) is cst.Call
             and node not in interp.sites
-            and variables.dotted_name(node.func).rpartition(".")[2] in _ENTRIES.values()
+            and dotted_name(node.func).rpartition(".")[2] in _ENTRIES.values()
         ):
             callee = interp.evaluate(node.func)
             if isinstance(callee, External) and callee.name in _ENTRIES:

@@ -1,74 +1,62 @@
-"""The formats for people, `full` and `concise`, and the diff."""
+"""The output for people: findings in full or on one line, the diff, and the totals that follow them."""
 
 import re
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
-from pytest_vmapguard.formats.wording import printable
+from pytest_vmapguard.common import terminal
+from pytest_vmapguard.common.terminal import Block, Paragraph, Styled
+from pytest_vmapguard.formats.wording import count, printable
 from vmapguard_lint.driver.lint_findings import LintFinding
 from vmapguard_lint.driver.rewrites import Rewrite
 from vmapguard_lint.driver.running import LintResults
-from vmapguard_lint.output.places import place, relative, width
+from vmapguard_lint.project.discovery import relative
 from vmapguard_lint.project.source import Source
 from vmapguard_lint.project.spans import Span
-from vmapguard_lint.rule import Rule
+from vmapguard_lint.tables import limits
 
-_MAX_ROWS = 4
-_MAX_CHARACTERS = 160
-_HELP_WIDTH = 100
+_FRAME = "bold blue"
 
 
-def concise(results: LintResults, _: Mapping[str, Rule]) -> Iterator[str]:
+def concise(results: LintResults) -> Iterator[Block]:
     return (one_line(finding, results) for finding in results.findings)
 
 
-def one_line(finding: LintFinding, results: LintResults) -> str:
-    return printable(f"{place(finding.span, results)}: {finding.code} {finding.message}")
+def one_line(finding: LintFinding, results: LintResults) -> Block:
+    return f"{results.place(finding.span)}: ", Styled(finding.code, "bold red"), f" {finding.message}"
 
 
-def full(results: LintResults, _: Mapping[str, Rule]) -> Iterator[str]:
+def full(results: LintResults) -> Iterator[Block]:
     for finding in results.findings:
-        yield from map(printable, _block(finding, results))
+        source = results.source(finding.span.path)
+        margin = " " * len(str(source.cell_and_row(finding.span.end_row)[1]))
+        yield Paragraph(Styled(finding.message, "bold"), Styled(f"{finding.code} ", "bold red"))
+        yield Styled(f"{margin}--> ", _FRAME), results.place(finding.span)
+        if source.text:
+            edge = Styled(f"{margin} |", _FRAME)
+            yield from (edge, *_snippet(finding.span, source, margin), edge)
+        for note in finding.notes:
+            yield Styled(f"{margin} = ", _FRAME), f"{results.place(note.span)}: {note.text}"
+        for index, paragraph in enumerate(finding.help.splitlines()):
+            yield Paragraph(paragraph, Styled("      " if index else "help: ", "bold cyan"))
+        if fix := finding.fix:
+            option = "--fix" if fix.is_safe else "--fix --unsafe-fixes"
+            yield Paragraph(f"{fix.title} ({option})", Styled("fix:  ", "bold green"))
         yield ""
 
 
-def _block(finding: LintFinding, results: LintResults) -> Iterator[str]:
-    source = results.source(finding.span.path)
-    margin = " " * len(str(source.cell_and_row(finding.span.end_row)[1]))
-    yield f"{finding.code} {finding.message}"
-    yield f"{margin}--> {place(finding.span, results)}"
-    if source.text:
-        yield f"{margin} |"
-        yield from _snippet(finding.span, source, margin)
-        yield f"{margin} |"
-    for note in finding.notes:
-        yield f"{margin} = {place(note.span, results)}: {note.text}"
-    label = "help: "
-    for paragraph in finding.help.splitlines():
-        yield from textwrap.wrap(
-            paragraph,
-            _HELP_WIDTH,
-            initial_indent=label,
-            subsequent_indent=" " * len(label),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        label = " " * len(label)
-    if finding.fix:
-        yield f"fix:  {finding.fix.title} (--fix{'' if finding.fix.is_safe else ' --unsafe-fixes'})"
-
-
-def _snippet(span: Span, source: Source, margin: str) -> Iterator[str]:
-    for row, line in enumerate(source.lines[span.row - 1 : span.end_row][:_MAX_ROWS], span.row):
+def _snippet(span: Span, source: Source, margin: str) -> Iterator[Block]:
+    for row, line in enumerate(source.lines[span.row - 1 : span.end_row][: limits.SNIPPET_ROWS], span.row):
         start = span.column - 1 if row == span.row else len(line) - len(line.lstrip())
         end = span.end_column - 1 if row == span.end_row else len(line)
-        left = max(0, start - _MAX_CHARACTERS // 2) if len(line) > _MAX_CHARACTERS else 0
-        right = left + _MAX_CHARACTERS
+        left = max(0, start - limits.SNIPPET_COLUMNS // 2) if len(line) > limits.SNIPPET_COLUMNS else 0
+        right = left + limits.SNIPPET_COLUMNS
         before = ("..." if left else "") + _shown(line[left:start])
         marked = _shown(line[start : min(end, right)])
         after = _shown(line[end:right]) + ("..." if len(line) > right else "")
-        yield f"{source.cell_and_row(row)[1]:>{len(margin)}} | {before}{marked}{after}".rstrip()
-        yield f"{margin} | {' ' * width(before)}{'^' * max(width(marked), 1)}"
+        number = f"{source.cell_and_row(row)[1]:>{len(margin)}} |"
+        yield Styled(number, _FRAME), f" {before}{marked}{after}".rstrip()
+        carets = " " * terminal.columns(before) + "^" * max(terminal.columns(marked), 1)
+        yield Styled(f"{margin} | ", _FRAME), Styled(carets, "bold red")
 
 
 def _shown(code: str) -> str:
@@ -90,3 +78,45 @@ def diff(rewrites: Iterable[Rewrite]) -> bytes:
 
 def _lines(source: Source) -> list[bytes]:
     return re.findall(rb".*\n|.+", source.encoded())
+
+
+def coverage(results: LintResults) -> Iterator[str]:
+    for site in results.sites:
+        state = "analysed" if site.analysed else "not analysed"
+        reason = f": {site.reason}" if site.reason else ""
+        yield f"{results.place(site.span)}: {site.entry} {state}{reason}"
+    analysed, total = sum(site.analysed for site in results.sites), len(results.sites)
+    yield f"Analysed {analysed} of {count(total, 'site')}" + (f" ({analysed / total:.0%})." if total else ".")
+
+
+def of_baseline(results: LintResults) -> Iterator[str]:
+    for path, added, dropped in results.updates:
+        yield f"Updated {relative(path)}: {added} added, {dropped} dropped."
+    if results.gone:
+        yield f"{count(len(results.gone), 'finding')} of the baseline gone; --update-baseline drops:"
+    for file, function, code, source in results.gone:
+        yield f"  {file}: {code} in {function}: {source}"
+
+
+def of_findings(results: LintResults) -> Iterator[str]:
+    fixed = sum(rewrite.count for rewrite in results.rewrites)
+    if fixed:
+        yield f"Fixed {count(fixed, 'problem')}."
+    known = f" ({results.known} more in the baseline)" if results.known else ""
+    if results.findings:
+        yield f"Found {count(len(results.findings), 'problem')}{known}."
+    else:
+        yield f"All checks passed{known.replace(' more', '')}."
+    if results.fixable and not fixed:
+        yield f"{results.fixable} fixable with --fix."
+    yield from _unsafe_fixes(results)
+
+
+def of_diff(results: LintResults) -> Iterator[str]:
+    yield f"Would fix {count(sum(rewrite.count for rewrite in results.rewrites), 'problem')}."
+    yield from _unsafe_fixes(results)
+
+
+def _unsafe_fixes(results: LintResults) -> Iterator[str]:
+    if results.unsafely_fixable:
+        yield f"{results.unsafely_fixable} fixable with --fix --unsafe-fixes."

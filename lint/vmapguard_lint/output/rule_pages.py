@@ -1,18 +1,18 @@
-"""A rule's page in Markdown: what `vmapguard rule CODE` prints, and what docs/rules/ holds."""
+"""The manual's generated Markdown: the rules' pages, which `vmapguard rule` prints, and the options."""
 
 from collections.abc import Iterable
 from textwrap import fill
 
-from vmapguard_lint.fixes.proposals import FIXERS
 from vmapguard_lint.rule import Rule
+from vmapguard_lint.tables.lint_options import OPTIONS
 
 
 def page(rule: Rule) -> str:
     parts = [f"# {rule.code}: {rule.name}\n", f"{rule.summary}.\n", "## Why\n", rule.why]
     for example in rule.examples:
         parts += ["## Example\n", _fenced(example.bad), "Use instead:\n", _fenced(example.good)]
-    if rule.code in FIXERS:
-        parts += ["## Fix\n", fill(f"{_fix_option(rule)} {FIXERS[rule.code].description}", 100) + "\n"]
+    if rule.fixer:
+        parts += ["## Fix\n", fill(f"{_fix_option(rule)} {rule.fixer.description}", 100) + "\n"]
     return "\n".join(parts)
 
 
@@ -29,10 +29,21 @@ def index(rules: Iterable[Rule]) -> str:
     )
 
 
+def options_table() -> str:
+    rows = ["| setting | option | default | meaning |\n| --- | --- | --- | --- |\n"]
+    for option in OPTIONS.values():
+        key = "" if option.where == "command" else f"`{option.name}`"
+        flags = [f"`--{option.name}`", *([f"`--no-{option.name}`"] if option.kind == "switch" else [])]
+        default = f"`{str(option.default).lower()}`" if option.default else ""
+        cells = [key, "" if option.where == "config" else ", ".join(flags), default, option.meaning]
+        rows.append(f"| {' | '.join(cells)} |\n")
+    return "".join(rows)
+
+
 def _fix_option(rule: Rule) -> str:
-    if rule.code not in FIXERS:
+    if rule.fixer is None:
         return ""
-    return "`--fix`" if FIXERS[rule.code].is_safe else "`--fix --unsafe-fixes`"
+    return "`--fix`" if rule.fixer.is_safe else "`--fix --unsafe-fixes`"
 
 
 def _fenced(code: str) -> str:

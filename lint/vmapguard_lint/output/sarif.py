@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from vmapguard_lint.driver.lint_findings import LintFinding
 from vmapguard_lint.driver.running import LintResults
-from vmapguard_lint.output.places import place, relative
+from vmapguard_lint.project.discovery import relative
 from vmapguard_lint.project.spans import Span
 from vmapguard_lint.rule import Rule
 
@@ -67,7 +67,7 @@ def _location(span: Span, results: LintResults) -> dict[str, Any]:
         # A region would count the lines of the notebook's JSON.
         return {
             "physicalLocation": {**physical, "region": {"startLine": 1}},
-            "message": _message(place(span, results)),
+            "message": _message(results.place(span)),
         }
     physical["region"] = {
         "startLine": span.row,

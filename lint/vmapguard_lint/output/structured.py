@@ -7,16 +7,13 @@ from typing import Any
 from pytest_vmapguard.formats.github import annotation
 from vmapguard_lint.driver.lint_findings import LintFinding, Note
 from vmapguard_lint.driver.running import LintResults
-from vmapguard_lint.output.places import place
 from vmapguard_lint.project.source import Source
 from vmapguard_lint.project.spans import Edit, Span
 from vmapguard_lint.rule import Rule
 
 
 def as_json(results: LintResults, rules: Mapping[str, Rule]) -> Iterator[str]:
-    yield json.dumps(
-        [_finding(finding, rules[finding.code], results) for finding in results.findings], indent=2
-    )
+    yield json.dumps([_finding(each, rules[each.code], results) for each in results.findings], indent=2)
 
 
 def _finding(finding: LintFinding, rule: Rule, results: LintResults) -> dict[str, Any]:
@@ -57,8 +54,8 @@ def _range(where: Span | Edit, source: Source) -> dict[str, Any]:
 def annotations(results: LintResults, rules: Mapping[str, Rule]) -> Iterator[str]:
     for finding in results.findings:
         span = finding.span
-        lines = [f"{place(span, results)}: {finding.code} {finding.message}"]
-        lines += (f"  {place(note.span, results)}: {note.text}" for note in finding.notes)
+        lines = [f"{results.place(span)}: {finding.code} {finding.message}"]
+        lines += (f"  {results.place(note.span)}: {note.text}" for note in finding.notes)
         lines.append(f"help: {finding.help}")
         title = f"vmapguard {finding.code} ({rules[finding.code].name})"
         yield annotation("error", "\n".join(lines), span.path, title=title, **_position(span, results))

@@ -5,25 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import libcst as cst
-from libcst.helpers import get_full_name_for_node
 
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.imports import Imported, names_in, stars_in
 from vmapguard_lint.project.syntax import walk
-
-if TYPE_CHECKING:
-    from vmapguard_lint.project.module import Module
 
 FunctionNode = cst.FunctionDef | cst.Lambda
 _OPENS_A_SCOPE = (cst.FunctionDef, cst.ClassDef, cst.Lambda)
-
-
-@dataclass(frozen=True)
-class Imported:
-    module: str
-    level: int = 0
-    name: str | None = None
 
 
 Binding = Imported | cst.CSTNode | None
@@ -81,10 +72,6 @@ class CodeScope:
         for scope in self.with_inner():
             yield from (Application(scope, node, subject) for node, subject in scope._subjects.items())
 
-    def holding(self, node: cst.CSTNode) -> CodeScope:
-        """The scope, this or an inner one, in which the node stands."""
-        return next((scope for scope in self.with_inner() if node in scope.nodes), self)
-
     def home_of(self, name: str) -> CodeScope | None:
         """The scope whose binding a use of the name here sees."""
         scope: CodeScope | None = self
@@ -118,19 +105,10 @@ class CodeScope:
     def _lambda(self, node: cst.Lambda) -> None:
         self.children[node] = CodeScope(self.module, node, self)
 
-    def _import(self, node: cst.Import) -> None:
-        for alias in node.names:
-            name = alias.evaluated_name if alias.asname else alias.evaluated_name.partition(".")[0]
-            self.bindings[alias.evaluated_alias or name].append(Imported(name))
-
-    def _import_from(self, node: cst.ImportFrom) -> None:
-        module, level = imported_module(node), len(node.relative)
-        if isinstance(node.names, cst.ImportStar):
-            self.star_imports.append(Imported(module, level))
-            return
-        for alias in node.names:
-            name = alias.evaluated_name
-            self.bindings[alias.evaluated_alias or name].append(Imported(module, level, name))
+    def _import(self, node: cst.Import | cst.ImportFrom) -> None:
+        self.star_imports += stars_in(node)
+        for name, imported in names_in(node):
+            self.bindings[name].append(imported)
 
     def _bind(self, target: cst.BaseExpression, value: cst.CSTNode | None = None) -> None:
         if isinstance(target, cst.Name):
@@ -150,7 +128,7 @@ _VISITS: dict[type, Callable[[CodeScope, Any], object]] = {
     cst.ClassDef: CodeScope._definition,
     cst.Lambda: CodeScope._lambda,
     cst.Import: CodeScope._import,
-    cst.ImportFrom: CodeScope._import_from,
+    cst.ImportFrom: CodeScope._import,
     cst.Assign: CodeScope._assign,
     cst.AnnAssign: lambda scope, node: scope._bind(node.target, node.value) if node.value else None,
     cst.NamedExpr: lambda scope, node: scope._bind(node.target, node.value),
@@ -158,10 +136,6 @@ _VISITS: dict[type, Callable[[CodeScope, Any], object]] = {
     cst.AugAssign: lambda scope, node: scope._bind(node.target, node),
     **dict.fromkeys((cst.For, cst.CompFor), lambda scope, node: scope._bind(node.target)),
 }
-
-
-def imported_module(node: cst.ImportFrom) -> str:
-    return (node.module and get_full_name_for_node(node.module)) or ""
 
 
 def parameters(function: FunctionNode) -> list[cst.Param]:
@@ -177,3 +151,16 @@ def passed(names: Sequence[str], args: Sequence[cst.Arg]) -> dict[str, cst.BaseE
         return None
     by_position = zip(names, (arg.value for arg in args if not arg.keyword), strict=False)
     return {**dict(by_position), **{arg.keyword.value: arg.value for arg in args if arg.keyword}}
+
+
+def top_scope(module: Module) -> CodeScope:
+    if "scope" not in module.from_tree:
+        module.from_tree["scope"] = CodeScope(module, module.tree)
+    scope: CodeScope = module.from_tree["scope"]
+    return scope
+
+
+def scope_at(module: Module, node: cst.CSTNode) -> CodeScope:
+    """The scope in which the node stands."""
+    top = top_scope(module)
+    return next((scope for scope in top.with_inner() if node in scope.nodes), top)

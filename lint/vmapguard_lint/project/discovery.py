@@ -131,3 +131,9 @@ def _is_tool_folder(folder: Path) -> bool:
     if folder.name in DEFAULT_EXCLUDE:
         return not has(folder, "__init__.py")  # A package may be called `build` or `dist`.
     return has(folder, "pyvenv.cfg") or has(folder, "conda-meta")
+
+
+def relative(path: Path) -> Path:
+    """From the current folder, if it lies below it."""
+    here = Path.cwd().resolve()
+    return path.relative_to(here) if path.is_relative_to(here) else path

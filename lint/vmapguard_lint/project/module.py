@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vmapguard_lint.project import lexing, parsing
-from vmapguard_lint.project.notebook import MAX_NOTEBOOK_BYTES, decode_notebook
-from vmapguard_lint.project.source import MAX_CODE_BYTES, Source, Unreadable, decode, read_bytes
+from vmapguard_lint.project.notebook import decode_notebook
+from vmapguard_lint.project.outline import Definition, definitions_in
+from vmapguard_lint.project.source import Source, Unreadable, decode, read_bytes
+from vmapguard_lint.tables import limits
 
 if TYPE_CHECKING:
     import libcst as cst
 
-    from vmapguard_lint.project.code_scopes import CodeScope
     from vmapguard_lint.project.positions import Positions
 
 
@@ -34,6 +35,8 @@ class Module:
         self.is_package = is_namespace or path.name == "__init__.py"
         self.problem: Unreadable | None = None
         self.digest = ""
+        self.from_tree: dict[str, Any] = {}
+        """What others have made of the tree, and is dropped with it."""
         self.source = Source() if is_namespace else self._read(data)
 
     def __repr__(self) -> str:
@@ -43,7 +46,9 @@ class Module:
         is_notebook = self.path.suffix.lower() == ".ipynb"
         try:
             if data is None:
-                data = read_bytes(self.path, MAX_NOTEBOOK_BYTES if is_notebook else MAX_CODE_BYTES)
+                data = read_bytes(
+                    self.path, limits.MAX_NOTEBOOK_BYTES if is_notebook else limits.MAX_CODE_BYTES
+                )
             self.digest = _digest(data)
             return decode_notebook(data) if is_notebook else decode(data)
         except Unreadable as problem:
@@ -65,6 +70,10 @@ class Module:
     def code_words(self) -> set[bytes]:
         return lexing.words(lexing.code_only(self.source.text))
 
+    @cached_property
+    def outline(self) -> list[Definition]:
+        return definitions_in(self.source.text)
+
     def mentions(self, *words: str) -> bool:
         """Whether the code has one of these whole words. Comments and prose do not count."""
         return any(word in self.source.text and word.encode() in self.code_words for word in words)
@@ -81,20 +90,15 @@ class Module:
     def positions(self) -> Positions:
         from vmapguard_lint.project.positions import Positions
 
-        return Positions(self)
-
-    @cached_property
-    def scope(self) -> CodeScope:
-        from vmapguard_lint.project.code_scopes import CodeScope
-
-        return CodeScope(self, self.tree)
+        return Positions(self.path, self.source, self.tree)
 
     @property
     def is_parsed(self) -> bool:
         return "tree" in vars(self)
 
     def drop_tree(self) -> None:
-        for name in ("tree", "positions", "scope"):
+        self.from_tree.clear()
+        for name in ("tree", "positions"):
             vars(self).pop(name, None)
 
     def code(self, node: cst.CSTNode, limit: int = 60) -> str:

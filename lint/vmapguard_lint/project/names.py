@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from vmapguard_lint.project.code_scopes import Binding, CodeScope, FunctionNode, Imported
+from vmapguard_lint.project.code_scopes import Binding, CodeScope, FunctionNode, top_scope
+from vmapguard_lint.project.imports import Imported, starred
 from vmapguard_lint.project.module import Module
 from vmapguard_lint.project.project import Project
-
-_NEVER_IN_THE_PROJECT = ("torch", "functorch", "pytest_vmapguard")
-_MAX_TEXT = 5_000
+from vmapguard_lint.tables import limits
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class Names:
             case _:
                 return None
         text = "".join(filter(None, pieces))
-        return None if None in pieces or len(text) > _MAX_TEXT else text
+        return None if None in pieces or len(text) > limits.MAX_TEXT else text
 
     def _bound(self, scope: CodeScope, name: str) -> Meaning:
         if (scope, name) in self._open:
@@ -103,51 +102,35 @@ class Names:
         self._open.add((scope, name))
         try:
             binding = _likeliest(scope.bindings[name])
-            return (
-                self._imported(scope, binding)
-                if isinstance(binding, Imported)
-                else self.meaning(scope, binding)
-            )
+            if not isinstance(binding, Imported):
+                return self.meaning(scope, binding)
+            source = binding.source(self._project, scope.module)
+            return self._member(source, binding.name) if binding.name else source
         finally:
             self._open.discard((scope, name))
 
     def _unbound(self, module: Module, name: str) -> Meaning:
-        """Through the star imports that can be reached, each once."""
-        pending, seen = [module], {module}
         outside = None
-        while pending:
-            scope = pending.pop().scope
-            for source in (self._imported(scope, star) for star in scope.star_imports):
-                if isinstance(source, str):
-                    outside = f"{source}.{name}"
-                elif isinstance(source, Module) and source not in seen:
-                    if source.mentions(name) and name in source.scope.bindings:
-                        return self._bound(source.scope, name)
-                    seen.add(source)
-                    pending.append(source)
+        for source in starred(self._project, module, lambda each: top_scope(each).star_imports):
+            if isinstance(source, str):
+                outside = outside or f"{source}.{name}"
+            elif _binds(source, name):
+                return self._bound(top_scope(source), name)
         return f"builtins.{name}" if hasattr(builtins, name) else outside
-
-    def _imported(self, scope: CodeScope, imported: Imported) -> Meaning:
-        source: Meaning = "." * imported.level + imported.module
-        if self._project and (
-            imported.level or imported.module.partition(".")[0] not in _NEVER_IN_THE_PROJECT
-        ):
-            source = self._project.load(imported.module, scope.module, imported.level) or source
-        return self._member(source, imported.name) if imported.name else source
 
     def _member(self, owner: Meaning, name: str) -> Meaning:
         if isinstance(owner, str):
             return f"{owner}.{name}"
         if isinstance(owner, Module) and self._project:
-            own = (
-                self._bound(owner.scope, name)
-                if owner.mentions(name) and name in owner.scope.bindings
-                else None
-            )
+            own = self._bound(top_scope(owner), name) if _binds(owner, name) else None
             return own or self._project.submodule(owner, name) or self._unbound(owner, name)
         if isinstance(owner, Bound) and isinstance(owner.node, cst.ClassDef) and name in owner.inner.bindings:
             return self._bound(owner.inner, name)
         return None
+
+
+def _binds(module: Module, name: str) -> bool:
+    return module.mentions(name) and name in top_scope(module).bindings
 
 
 def _likeliest(bindings: list[Binding]) -> Binding:

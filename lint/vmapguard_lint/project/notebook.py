@@ -10,8 +10,6 @@ from typing import Any
 
 from vmapguard_lint.project import lexing
 from vmapguard_lint.project.source import (
-    MAX_CODE_BYTES,
-    MEGABYTE,
     Source,
     Unreadable,
     apply_edits,
@@ -20,8 +18,7 @@ from vmapguard_lint.project.source import (
     with_plain_line_ends,
 )
 from vmapguard_lint.project.spans import Edit
-
-MAX_NOTEBOOK_BYTES = 100 * MEGABYTE
+from vmapguard_lint.tables import limits
 
 _OTHER_LANGUAGE = re.compile(r"\s*%%(?!(?:time|timeit|capture|prun|debug)\b)")
 _MAGIC = re.compile(
@@ -78,7 +75,7 @@ def decode_notebook(data: bytes) -> Notebook:
             lines += _without_magics(with_plain_line_ends("".join(cell["source"])))
     # JSON can hold a lone surrogate, which no parser takes.
     code = "\n".join([*lines, ""]).encode("utf-8", "replace")
-    refuse_size(len(code), MAX_CODE_BYTES)
+    refuse_size(len(code), limits.MAX_CODE_BYTES)
     sources = tuple(cell["source"] for cell in cells)
     return Notebook(code.decode(), file.saved, file.encoding, sources, tuple(first_rows))
 

@@ -1,13 +1,21 @@
-"""What a file defines and which words each definition has, read from its text without parsing."""
+"""Which names of a file can lead to a transform, judged by the words of each definition without parsing."""
 
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from vmapguard_lint.project import lexing
+from vmapguard_lint.tables.op_groups import listed
 
+TRIGGER_WORDS = listed(
+    "vmap _vmap chunk_vmap jacrev jacfwd hessian vectorize is_grads_batched "
+    "create_block_mask create_nested_block_mask create_mask flex_attention"
+)
+"""No code batches anything without one of these, or without using code that has one."""
+
+_SET_ATTRIBUTE = re.compile(r"\.(\w+)(?::[^=\n]+)? *=(?!=)")
 _CALLED_THROUGH_THE_CLASS = ("__init__", "__post_init__", "__new__", "__call__", "forward", "backward", "jvp")
 _DEFINITION = re.compile(r"^[ \t]*(?:async[ \t]+)?(?:def|class)[ \t]+(\w+)", re.MULTILINE)
 _ASSIGNED = re.compile(r"^((?:[^=\n(.:\[]*=(?!=))+)", re.MULTILINE)
@@ -36,12 +44,18 @@ class Definition:
         return lexing.words(self.code)
 
     @cached_property
+    def local_names(self) -> set[str]:
+        """Within its file, a method's class and the attributes that it sets lead to it too."""
+        methods = [name for name in _DEFINITION.findall(self.code)[:1] if not name.startswith("__")]
+        return {*self.names, *methods, *_SET_ATTRIBUTE.findall(self.code), *filter(None, [self.owner])}
+
+    @cached_property
     def is_alias(self) -> bool:
         """Whether it is an import, an assignment or the head of a subclass."""
         return self.owner is None and b"def" not in self.words
 
     def wraps(self, trigger: bytes) -> bool:
-        """Whether it is a function that calls a parameter, or gives one to `trigger` as its first argument."""
+        """Whether it is a function that calls a parameter, or gives one to `trigger` as first argument."""
         signatures = () if self.code[0].isspace() else _SIGNATURE.findall(self.code)
         names = {name for signature in signatures for name in _PARAMETER.findall(signature)}
         given = f"(?:{'|'.join(sorted(names))})"
@@ -49,22 +63,32 @@ class Definition:
         return bool(names and re.search(uses, self.code))
 
 
-def bindings_of(text: str) -> list[Definition]:
+def definitions_in(text: str) -> list[Definition]:
     """It errs towards too many names and words."""
     found: list[Definition] = []
     for statement in _statements(lexing.code_only(text), ""):
         is_definition = statement.startswith(("def ", "class ", "async ", "@"))
-        definition = _DEFINITION.search(statement) if is_definition else None
-        if definition and definition[0].startswith("class"):
-            found += _of_class(definition[1], statement)
-        elif definition:
-            found.append(_binding([definition[1], *_GLOBAL.findall(statement)], statement))
+        head = _DEFINITION.search(statement) if is_definition else None
+        if head and head[0].startswith("class"):
+            found += _of_class(head[1], statement)
+        elif head:
+            found.append(_definition([head[1], *_GLOBAL.findall(statement)], statement))
         elif not _MAIN_GUARD.match(statement):
             found += _of_plain_statement(statement)
     return found
 
 
-def _binding(targets: list[str], code: str, owner: str | None = None) -> Definition:
+def leading_to(outline: list[Definition], names: Iterable[str]) -> set[str]:
+    """The names, and all in one file that lead to them. Code with none of these cannot get there."""
+    known, news = set[str](), set(names)
+    while news:
+        known |= news
+        wanted = {name.encode() for name in news}
+        news = {name for each in outline if wanted & each.words for name in each.local_names} - known
+    return known
+
+
+def _definition(targets: list[str], code: str, owner: str | None = None) -> Definition:
     names = re.findall(r"\w+", " ".join(targets))
     return Definition(
         frozenset(n for n in names if not n.endswith("__") and not keyword.iskeyword(n)), code, owner
@@ -73,9 +97,9 @@ def _binding(targets: list[str], code: str, owner: str | None = None) -> Definit
 
 def _of_plain_statement(statement: str) -> Iterator[Definition]:
     for imported in _FROM_IMPORT.findall(statement):
-        yield from (_binding([alias or name], name) for name, alias in _IMPORTED.findall(imported))
+        yield from (_definition([alias or name], name) for name, alias in _IMPORTED.findall(imported))
     patterns = (_DEFINITION, _ASSIGNED, _ANNOTATED)
-    yield _binding([target for pattern in patterns for target in pattern.findall(statement)], statement)
+    yield _definition([target for pattern in patterns for target in pattern.findall(statement)], statement)
 
 
 def _of_class(name: str, statement: str) -> Iterator[Definition]:
@@ -84,10 +108,10 @@ def _of_class(name: str, statement: str) -> Iterator[Definition]:
     for part in _statements(statement, first[1]) if first else [statement]:
         method = _DEFINITION.search(part) if part[0].isspace() else None
         if method is None or method[1] in _CALLED_THROUGH_THE_CLASS:
-            yield _binding([name], part)
+            yield _definition([name], part)
         else:
-            yield _binding([method[1]], part, name)
-        yield from (_binding([attribute], value, name) for attribute, value in _ATTRIBUTE.findall(part))
+            yield _definition([method[1]], part, name)
+        yield from (_definition([attribute], value, name) for attribute, value in _ATTRIBUTE.findall(part))
 
 
 def _statements(code: str, indent: str) -> Iterator[str]:

@@ -13,22 +13,17 @@ from typing import TYPE_CHECKING, TypeVar
 
 from vmapguard_lint.project import lexing
 from vmapguard_lint.project.source import Unreadable
+from vmapguard_lint.tables import limits
 
 if TYPE_CHECKING:
     import libcst as cst
 
 T = TypeVar("T")
 
-MAX_BRACKETS = 200
-MAX_CHAIN = 2_500
-"""Operators, calls or `elif`s in a row: each is one level of the tree."""
-MAX_FIELD = 10_000
 
-_STACK_BYTES = 255 << 20  # The most that Windows gives.
-_RECURSION_LIMIT = 40_000
 _TOKEN = re.compile(r"""[-+*/%@&|^~.<>"()\[\]{},;]|(?<!\\)\n|\b(?:and|or|not|if|for|await|lambda)\b""")
 _BRANCH = re.compile(r"^([ \t]*)(el)?if\b", re.MULTILINE)
-_LONG_FIELD = re.compile(rf"(?<!\{{)\{{(?!\{{)[^}}]{{{MAX_FIELD}}}")
+_LONG_FIELD = re.compile(rf"(?<!\{{)\{{(?!\{{)[^}}]{{{limits.MAX_FIELD}}}")
 _PARSER_NOISE = re.compile(r"^(?:parser|tokenizer) error: | at byte range \d+\.\.\d+")
 
 
@@ -74,11 +69,13 @@ def _refuse_depth(text: str) -> None:
     branches: dict[str, int] = {}
     for branch in _BRANCH.finditer(code):
         count = branches[branch[1]] = branches.get(branch[1], 0) + 1 if branch[2] else 0
-        if count > MAX_CHAIN:
-            raise Unreadable.at(f"Too deep: more than {MAX_CHAIN:,} `elif`s in a row", text, branch.start())
+        if count > limits.MAX_CHAIN:
+            raise Unreadable.at(
+                f"Too deep: more than {limits.MAX_CHAIN:,} `elif`s in a row", text, branch.start()
+            )
     for string in lexing.formatted_strings(text):
-        if len(string[0]) > MAX_FIELD and _LONG_FIELD.search(string[0]):
-            reason = f"Too deep: a field of an f-string has more than {MAX_FIELD:,} characters"
+        if len(string[0]) > limits.MAX_FIELD and _LONG_FIELD.search(string[0]):
+            reason = f"Too deep: a field of an f-string has more than {limits.MAX_FIELD:,} characters"
             raise Unreadable.at(reason, text, string.start())
 
 
@@ -100,10 +97,12 @@ def _refuse_deep_expressions(text: str, code: str) -> None:
                 outer.append((floor, depth))
             if token in "([{" or token in ("lambda", "for"):
                 floor = depth
-            if len(outer) > MAX_BRACKETS:
-                raise Unreadable.at(f"Too deep: more than {MAX_BRACKETS} open brackets", text, match.start())
-            if depth > MAX_CHAIN:
-                reason = f"Too deep: more than {MAX_CHAIN:,} operators in a row"
+            if len(outer) > limits.MAX_BRACKETS:
+                raise Unreadable.at(
+                    f"Too deep: more than {limits.MAX_BRACKETS} open brackets", text, match.start()
+                )
+            if depth > limits.MAX_CHAIN:
+                reason = f"Too deep: more than {limits.MAX_CHAIN:,} operators in a row"
                 raise Unreadable.at(reason, text, match.start())
 
 
@@ -117,7 +116,7 @@ def with_room_for_trees(work: Callable[[], T]) -> T:
 
     def run() -> None:
         limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(_RECURSION_LIMIT)
+        sys.setrecursionlimit(limits.RECURSION_LIMIT)
         try:
             results.append(work())
         except BaseException as error:
@@ -125,7 +124,7 @@ def with_room_for_trees(work: Callable[[], T]) -> T:
         finally:
             sys.setrecursionlimit(limit)
 
-    thresholds, stack = gc.get_threshold(), threading.stack_size(_STACK_BYTES)
+    thresholds, stack = gc.get_threshold(), threading.stack_size(limits.STACK_BYTES)
     gc.set_threshold(500_000, 10, 10)
     thread = threading.Thread(target=run, daemon=True)  # So that Ctrl-C need not wait for it.
     try:

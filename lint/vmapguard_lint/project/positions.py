@@ -1,23 +1,19 @@
 """Where nodes lie. This costs more than parsing, so it is done only for a file with something to report."""
 
-from __future__ import annotations
-
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
+from vmapguard_lint.project.source import Source
 from vmapguard_lint.project.spans import Edit, Span
-
-if TYPE_CHECKING:
-    from vmapguard_lint.project.module import Module
 
 
 class Positions:
-    def __init__(self, module: Module) -> None:
-        self._module = module
-        self._ranges = MetadataWrapper(module.tree, unsafe_skip_copy=True).resolve(PositionProvider)
+    def __init__(self, path: Path, source: Source, tree: cst.Module) -> None:
+        self._path, self._source, self._tree = path, source, tree
+        self._ranges = MetadataWrapper(tree, unsafe_skip_copy=True).resolve(PositionProvider)
         self._definitions = sorted(
             (where.start.line, where.end.line, node.name.value)
             for node, where in self._ranges.items()
@@ -29,8 +25,8 @@ class Positions:
         start, end = self._ranges[node].start, self._ranges[node].end
         end_row, end_column = end.line, end.column
         if isinstance(node, cst.BaseCompoundStatement):
-            end_row, end_column = start.line, len(self._module.source.lines[start.line - 1].rstrip())
-        return Span(self._module.path, start.line, start.column + 1, end_row, end_column + 1)
+            end_row, end_column = start.line, len(self._source.lines[start.line - 1].rstrip())
+        return Span(self._path, start.line, start.column + 1, end_row, end_column + 1)
 
     def function(self, node: cst.CSTNode) -> str:
         """The dotted name of the function or class around the node."""
@@ -40,7 +36,7 @@ class Positions:
     def text(self, node: cst.CSTNode) -> str:
         """As it is in the file, without the parentheses around an expression."""
         edit = self.replace(node, "")
-        return self._module.source.between(edit.row, edit.column, edit.end_row, edit.end_column)
+        return self._source.between(edit.row, edit.column, edit.end_row, edit.end_column)
 
     def replace(self, node: cst.CSTNode, text: str, through: cst.CSTNode | None = None) -> Edit:
         start, end = self._ranges[node].start, self._ranges[through or node].end
@@ -57,8 +53,8 @@ class Positions:
     def is_exact(self, edit: Edit) -> bool:
         """libcst loses some odd spacing, as in `except E :`, and then miscounts that line's columns."""
         rows = slice(edit.row - 1, edit.end_row)
-        return self._printed_lines[rows] == self._module.source.lines[rows]
+        return self._printed_lines[rows] == self._source.lines[rows]
 
     @cached_property
     def _printed_lines(self) -> list[str]:
-        return self._module.tree.code.split("\n")
+        return self._tree.code.split("\n")

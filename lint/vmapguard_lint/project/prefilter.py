@@ -8,11 +8,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from vmapguard_lint.project.module import Module
-from vmapguard_lint.project.outline import Definition, bindings_of
+from vmapguard_lint.project.outline import Definition
 from vmapguard_lint.project.project import Project
-
-MAX_WRAPPER_LINES = 150_000
-MAX_LINES = 15_000
+from vmapguard_lint.tables import limits
 
 _FROM_OWN_PACKAGE = re.compile(r"from *(\.+) *import\b")
 _STAR = re.compile(r"from *([\w.]+) +import *\*")
@@ -32,12 +30,12 @@ def reaching(project: Project, words: Iterable[str]) -> dict[Module, frozenset[s
 @dataclass
 class _Use:
     module: Module
-    binding: Definition
+    definition: Definition
     words: set[bytes]
 
     @cached_property
     def is_wrapper(self) -> bool:
-        return any(map(self.binding.wraps, self.words))
+        return any(map(self.definition.wraps, self.words))
 
 
 class _Search:
@@ -48,7 +46,6 @@ class _Search:
         self._importers = _Importers(project)
         self._trigger_names: dict[Module, set[str]] = defaultdict(set)
         self._pending: dict[Module, set[str]] = defaultdict(set)
-        self._outline = cache(lambda module: bindings_of(module.source.text))
         self._users_of = cache(self._users)
 
     def run(self, words: set[str]) -> dict[Module, frozenset[str]]:
@@ -56,12 +53,12 @@ class _Search:
             self._offer(module, words)
         waiting = self._spread()
         found = self._found()
-        for wrappers_only, limit in ((True, MAX_WRAPPER_LINES), (False, MAX_LINES)):
+        for wrappers_only, limit in ((True, limits.MAX_WRAPPER_LINES), (False, limits.MAX_CALLER_LINES)):
             is_first_round = True
             while chosen := [use for use in waiting if not wrappers_only or use.is_wrapper]:
                 waiting = [use for use in waiting if wrappers_only and not use.is_wrapper]
                 for use in chosen:
-                    self._mark(use.module, use.binding)
+                    self._mark(use.module, use.definition)
                 waiting += self._spread()
                 if not is_first_round and self._lines() > limit:
                     return found
@@ -80,18 +77,18 @@ class _Search:
         while self._pending:
             module, news = self._pending.popitem()
             wanted = {word.encode() for word in news}
-            for binding in self._outline(module):
-                used = wanted & binding.words
-                if used and binding.is_alias:
-                    self._mark(module, binding)
+            for definition in module.outline:
+                used = wanted & definition.words
+                if used and definition.is_alias:
+                    self._mark(module, definition)
                 elif used:
-                    uses.append(_Use(module, binding, used))
+                    uses.append(_Use(module, definition, used))
         return uses
 
-    def _mark(self, module: Module, binding: Definition) -> None:
-        self._offer(module, binding.names)
-        for user in self._users_of(module, binding.owner):
-            self._offer(user, binding.names)
+    def _mark(self, module: Module, definition: Definition) -> None:
+        self._offer(module, definition.names)
+        for user in self._users_of(module, definition.owner):
+            self._offer(user, definition.names)
 
     def _offer(self, module: Module, names: Iterable[str]) -> None:
         used = {name for name in names if name.encode() in module.code_words}
@@ -112,7 +109,7 @@ class _Search:
 
     def _users_of_class(self, module: Module, name: str) -> set[Module]:
         """The modules that name the class, a subclass, or something of its module that may give one."""
-        makers = (b.names for b in self._outline(module) if b.owner is None and name.encode() in b.words)
+        makers = (b.names for b in module.outline if b.owner is None and name.encode() in b.words)
         users = set(self._project.mentioning(*frozenset().union(*makers)))
         classes, pending = {name}, [name]
         while pending:

@@ -12,9 +12,7 @@ from pathlib import Path
 from vmapguard_lint.project import lexing
 from vmapguard_lint.project.discovery import Discovery
 from vmapguard_lint.project.module import Module
-
-# A tree takes about 50 times the memory of its text.
-_MAX_PARSED_CHARACTERS = 5_000_000
+from vmapguard_lint.tables import limits
 
 
 @dataclass
@@ -152,8 +150,8 @@ class Project:
         for module in used:
             if module.is_parsed:
                 recent[module] = recent.pop(module, len(module.source.text))
-        if sum(recent.values()) > _MAX_PARSED_CHARACTERS:
-            while sum(recent.values()) > _MAX_PARSED_CHARACTERS // 2:
+        if sum(recent.values()) > limits.MAX_PARSED_CHARACTERS:
+            while sum(recent.values()) > limits.MAX_PARSED_CHARACTERS // 2:
                 oldest = next(iter(recent))
                 oldest.drop_tree()
                 del recent[oldest]

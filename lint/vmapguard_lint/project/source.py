@@ -10,9 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vmapguard_lint.project.spans import Edit
-
-MEGABYTE = 1_000_000
-MAX_CODE_BYTES = 2 * MEGABYTE
+from vmapguard_lint.tables import limits
 
 _LINE_END = re.compile(r"\r\n?|\n")
 
@@ -70,7 +68,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def refuse_size(size: int, limit: int) -> None:
     if size > limit:
-        raise Unreadable(f"Too large: {size:,} bytes, and the limit is {limit // MEGABYTE} MB")
+        raise Unreadable(f"Too large: {size:,} bytes, and the limit is {limit // limits.MEGABYTE} MB")
 
 
 def decode(data: bytes, encoding: str | None = None) -> Source:

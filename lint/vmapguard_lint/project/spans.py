@@ -1,4 +1,4 @@
-"""Places in a file."""
+"""Places in a file, and changes to them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,3 +24,12 @@ class Edit:
     end_row: int
     end_column: int
     text: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Edits to the finding's file, which are applied together or not at all."""
+
+    title: str
+    edits: tuple[Edit, ...]
+    is_safe: bool = False

@@ -1,23 +1,13 @@
 """Walking libcst trees, many times faster than its visitors, which rebuild each node that they pass."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from functools import cache
 
 import libcst as cst
 
-_LAYOUT = (
-    "whitespace",
-    "lpar",
-    "rpar",
-    "bracket",
-    "brace",
-    "comma",
-    "semicolon",
-    "lines",
-    "header",
-    "footer",
-)
+_LAYOUT = re.compile("whitespace|lpar|rpar|bracket|brace|comma|semicolon|lines|header|footer")
 
 
 def walk(root: cst.CSTNode, skip: tuple[type, ...] = ()) -> Iterator[cst.CSTNode]:
@@ -49,4 +39,19 @@ def statements_of(block: Sequence[cst.CSTNode]) -> list[cst.CSTNode]:
 
 @cache
 def _child_fields(kind: type[cst.CSTNode]) -> tuple[str, ...]:
-    return tuple(f.name for f in fields(kind) if not any(word in f.name for word in _LAYOUT))
+    return tuple(f.name for f in fields(kind) if not _LAYOUT.search(f.name))
+
+
+def dotted_name(node: cst.CSTNode | None) -> str:
+    """`a.b.c` as text, and an empty string for any other expression."""
+    if isinstance(node, cst.Attribute):
+        return f"{owner}.{node.attr.value}" if (owner := dotted_name(node.value)) else ""
+    return node.value if isinstance(node, cst.Name) else ""
+
+
+def words_in(node: cst.CSTNode) -> frozenset[str]:
+    return frozenset(inner.value for inner in walk(node) if type(inner) is cst.Name)
+
+
+def last_statement(suite: cst.BaseSuite) -> cst.CSTNode:
+    return statements_of(suite.body)[-1]

@@ -1,5 +1,6 @@
-from vmapguard_lint.driver.lint_findings import UNREADABLE
 from vmapguard_lint.rule import Example, Rule
+
+UNREADABLE = "VG001"
 
 unreadable_file = Rule(
     UNREADABLE,
@@ -13,15 +14,10 @@ unreadable_file = Rule(
     it to `extend-exclude`.
     """,
     examples=[
-        Example(
-            bad="""
-            def double(x):
-                return 2 * * x  # VG001
-            """,
-            good="""
-            def double(x):
-                return 2 * x
-            """,
-        )
+        Example.from_diff("""
+          def double(x):
+        -     return 2 * * x  # VG001
+        +     return 2 * x
+        """),
     ],
 )

@@ -1,5 +1,6 @@
-from vmapguard_lint.driver.lint_findings import UNUSED_SUPPRESSION
 from vmapguard_lint.rule import Example, Rule
+
+UNUSED_SUPPRESSION = "VG002"
 
 unused_suppression = Rule(
     UNUSED_SUPPRESSION,
@@ -12,17 +13,11 @@ unused_suppression = Rule(
     Turn the rule on with `--extend-select VG002`. It leaves alone a comment for a rule that is off.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            torch.vmap(torch.sin)(torch.ones(3))  # vmapguard: ignore[VG201]  # VG002
-            """,
-            good="""
-            import torch
-
-            torch.vmap(torch.sin)(torch.ones(3))
-            """,
-        )
+        - torch.vmap(torch.sin)(torch.ones(3))  # vmapguard: ignore[VG201]  # VG002
+        + torch.vmap(torch.sin)(torch.ones(3))
+        """),
     ],
 )

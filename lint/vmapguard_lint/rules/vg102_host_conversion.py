@@ -1,21 +1,18 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import HostRead
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 _HELP = {
     "slice": "Index with `start + torch.arange(length)`, or mask the part that you do not want.",
     "range": "Loop to a fixed limit, and mask the passes that a sample does not need.",
-    "indexing": "Make the table a tensor, and index that.",
-    "scalar index": "Use `gather`, or give the index a dimension: `table[index[None]][0]`.",
-    "of a list": "Use `torch.stack`.",
-    "math.": "Use the torch function of the same name.",
-    "one bound": "Clamp twice: `x.clamp(min=low).clamp(max=high)`.",
-    "arithmetic": "Convert the array with `torch.as_tensor` first.",
+    "table": "Make the table a tensor, and index that.",
+    "scalar": "Use `gather`, or give the index a dimension: `table[index[None]][0]`.",
+    "list": "Use `torch.stack`.",
+    "math": "Use the torch function of the same name.",
+    "bound": "Clamp twice: `x.clamp(min=low).clamp(max=high)`.",
+    "mixed": "Convert the array with `torch.as_tensor` first.",
     "numpy": "Use torch's functions, or call numpy outside vmap on the whole batch.",
-    "f-string": "Return the value from the mapped function, and print it outside.",
     "format": "Return the value from the mapped function, and print it outside.",
-    "copy.": "Use `.clone()`.",
+    "copy": "Use `.clone()`.",
 }
 _OTHERWISE = "Keep it a tensor. If it is the same for every sample, pass it with `in_dims=None`."
 
@@ -34,49 +31,30 @@ _OTHERWISE = "Keep it a tensor. If it is the same for every sample, pass it with
     Under `vmap(grad(f))`, indexing with a batched scalar converts it too, though plain vmap allows that.
     """,
     examples=[
-        Example(
-            bad="""
-            import math
-            import torch
+        Example.from_diff("""
+        - import math
+          import torch
 
-            def height(angle):
-                return 1 - math.cos(angle)  # VG102
+          def height(angle):
+        -     return 1 - math.cos(angle)  # VG102
+        +     return 1 - torch.cos(angle)
 
-            torch.vmap(height)(torch.randn(8))
-            """,
-            good="""
-            import torch
+          torch.vmap(height)(torch.randn(8))
+        """),
+        Example.from_diff("""
+          import torch
+          from torch.func import grad, vmap
 
-            def height(angle):
-                return 1 - torch.cos(angle)
+          def loss(logits, label):
+        -     return -logits.log_softmax(0)[label]  # VG102
+        +     return -logits.log_softmax(0).gather(0, label[None])[0]
 
-            torch.vmap(height)(torch.randn(8))
-            """,
-        ),
-        Example(
-            bad="""
-            import torch
-            from torch.func import grad, vmap
-
-            def loss(logits, label):
-                return -logits.log_softmax(0)[label]  # VG102
-
-            vmap(grad(loss))(torch.randn(4, 3), torch.tensor([0, 2, 1, 1]))
-            """,
-            good="""
-            import torch
-            from torch.func import grad, vmap
-
-            def loss(logits, label):
-                return -logits.log_softmax(0).gather(0, label[None])[0]
-
-            vmap(grad(loss))(torch.randn(4, 3), torch.tensor([0, 2, 1, 1]))
-            """,
-        ),
+          vmap(grad(loss))(torch.randn(4, 3), torch.tensor([0, 2, 1, 1]))
+        """),
     ],
 )
-def host_conversion(event: HostRead, context: Context) -> Iterator[Report]:
+def host_conversion(event: HostRead, context: Context) -> Reports:
     yield Report(
         f"{event.reader} reads a batched tensor on the host, which vmap cannot do",
-        next((text for word, text in _HELP.items() if word in event.reader), _OTHERWISE),
+        _HELP.get(event.kind, _OTHERWISE),
     )

@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import DynamicShape
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -17,30 +15,21 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     A mask that is the same for every sample is fine.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def positive_mass(x):
-                return x[x > 0].sum()  # VG103
+          def positive_mass(x):
+        -     return x[x > 0].sum()  # VG103
+        +     return torch.where(x > 0, x, 0).sum()
 
-            torch.vmap(positive_mass)(torch.randn(4, 6))
-            """,
-            good="""
-            import torch
-
-            def positive_mass(x):
-                return torch.where(x > 0, x, 0).sum()
-
-            torch.vmap(positive_mass)(torch.randn(4, 6))
-            """,
-        ),
+          torch.vmap(positive_mass)(torch.randn(4, 6))
+        """),
     ],
 )
-def dynamic_shape(event: DynamicShape, context: Context) -> Iterator[Report]:
+def dynamic_shape(event: DynamicShape, context: Context) -> Reports:
     yield Report(
         f"{event.operation} gives each sample a shape of its own, which vmap cannot batch",
         "Pass `num_classes`."
-        if "one_hot" in event.operation
+        if event.kind == "class count"
         else "Keep every element, and mask with `torch.where(mask, x, 0)` or `x.masked_fill(mask, value)`.",
     )

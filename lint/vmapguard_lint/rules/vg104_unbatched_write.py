@@ -1,7 +1,6 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import UnbatchedWrite
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.project.spans import Fix
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -17,34 +16,34 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     `x.new_zeros(...)` and `torch.zeros_like(x)` are batched as `x` is. `.to(x)` and `.type_as(x)` are not.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def translation(offset):
-                pose = torch.zeros(4, 4)
-                pose[:3, 3] = offset  # VG104
-                return pose
+          def translation(offset):
+        -     pose = torch.zeros(4, 4)
+        -     pose[:3, 3] = offset  # VG104
+        +     pose = offset.new_zeros(4, 4)
+        +     pose[:3, 3] = offset
+              return pose
 
-            torch.vmap(translation)(torch.randn(5, 3))
-            """,
-            good="""
-            import torch
-
-            def translation(offset):
-                pose = offset.new_zeros(4, 4)
-                pose[:3, 3] = offset
-                return pose
-
-            torch.vmap(translation)(torch.randn(5, 3))
-            """,
-        ),
+          torch.vmap(translation)(torch.randn(5, 3))
+        """),
     ],
 )
-def unbatched_write(event: UnbatchedWrite, context: Context) -> Iterator[Report]:
+def unbatched_write(event: UnbatchedWrite, context: Context) -> Reports:
     source = event.batched_name or "x"
     yield Report(
         f"{event.operation} writes a batched value into a tensor that is not batched",
         f"Make the target from a batched tensor, as in `{source}.new_zeros(shape)`, or compute the result "
         "out of place: `a = a + b`, `torch.stack`, `index_put`.",
     )
+
+
+@unbatched_write.fix(
+    "turns `torch.zeros`, `ones`, `empty` and `full`, and their `_like` forms, into `new_zeros` and so "
+    "on of a batched tensor. The dtype stays; the device becomes that tensor's."
+)
+def _fix(event: UnbatchedWrite, context: Context) -> Fix | None:
+    from vmapguard_lint.fixes.batched_factory import use_batched_factory
+
+    return use_batched_factory(event, context)

@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import OutArgument
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -14,29 +12,20 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     raises if any of its tensors is batched, the output included.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def decay(x):
-                result = torch.empty_like(x)
-                torch.exp(-x, out=result)  # VG105
-                return result
+          def decay(x):
+        -     result = torch.empty_like(x)
+        -     torch.exp(-x, out=result)  # VG105
+        -     return result
+        +     return torch.exp(-x)
 
-            torch.vmap(decay)(torch.randn(4, 3))
-            """,
-            good="""
-            import torch
-
-            def decay(x):
-                return torch.exp(-x)
-
-            torch.vmap(decay)(torch.randn(4, 3))
-            """,
-        ),
+          torch.vmap(decay)(torch.randn(4, 3))
+        """),
     ],
 )
-def out_argument(event: OutArgument, context: Context) -> Iterator[Report]:
+def out_argument(event: OutArgument, context: Context) -> Reports:
     yield Report(
         f"`{event.operation}` cannot take `out=` under vmap",
         "Leave out `out=`, and use the result of the call.",

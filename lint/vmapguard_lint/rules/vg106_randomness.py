@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import RandomDraw
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 _DRAW_OUTSIDE = "draw the numbers outside, and pass them in as an argument."
 
@@ -20,27 +18,19 @@ _DRAW_OUTSIDE = "draw the numbers outside, and pass them in as an argument."
     `Normal.rsample` is one.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def jitter(point):
-                return point + torch.randn(3)  # VG106
+          def jitter(point):
+        -     return point + torch.randn(3)  # VG106
+        +     return point + torch.randn(3)
 
-            torch.vmap(jitter)(torch.zeros(5, 3))
-            """,
-            good="""
-            import torch
-
-            def jitter(point):
-                return point + torch.randn(3)
-
-            torch.vmap(jitter, randomness="different")(torch.zeros(5, 3))
-            """,
-        ),
+        - torch.vmap(jitter)(torch.zeros(5, 3))
+        + torch.vmap(jitter, randomness="different")(torch.zeros(5, 3))
+        """),
     ],
 )
-def randomness(event: RandomDraw, context: Context) -> Iterator[Report]:
+def randomness(event: RandomDraw, context: Context) -> Reports:
     draws = f"`{event.operation}` draws random numbers"
     if event.randomness in ("same", "different"):
         yield Report(

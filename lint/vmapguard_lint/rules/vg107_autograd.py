@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import AutogradCall
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 _USE_TORCH_FUNC = "Take the derivative with `torch.func.grad`, `vjp` or `jacrev`, which compose with vmap."
 _HELP = {
@@ -26,28 +24,19 @@ _HELP = {
     `torch.autograd.grad` of a graph that was built outside is fine, also with batched `grad_outputs`.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def force(position):
-                position = position.detach().requires_grad_()  # VG107
-                return -torch.autograd.grad((position**4).sum(), position)[0]  # VG107
+          def force(position):
+        -     position = position.detach().requires_grad_()  # VG107
+        -     return -torch.autograd.grad((position**4).sum(), position)[0]  # VG107
+        +     return -torch.func.grad(lambda q: (q**4).sum())(position)
 
-            torch.vmap(force)(torch.randn(5, 3))
-            """,
-            good="""
-            import torch
-
-            def force(position):
-                return -torch.func.grad(lambda q: (q**4).sum())(position)
-
-            torch.vmap(force)(torch.randn(5, 3))
-            """,
-        ),
+          torch.vmap(force)(torch.randn(5, 3))
+        """),
     ],
 )
-def autograd(event: AutogradCall, context: Context) -> Iterator[Report]:
+def autograd(event: AutogradCall, context: Context) -> Reports:
     yield Report(
         f"{event.operation} is not allowed inside a `torch.func` transform",
         _HELP.get(event.feature, _USE_TORCH_FUNC),

@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import DimsMismatch
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 _HELP = {
     "in_dims": "Give `in_dims` one entry for each positional argument, with `None` for what is not mapped.",
@@ -21,25 +19,16 @@ _HELP = {
     result in the same way.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def step(state, dt):
-                return state - dt * state
+          def step(state, dt):
+              return state - dt * state
 
-            torch.vmap(step)(torch.randn(4, 2), 0.1)  # VG108
-            """,
-            good="""
-            import torch
-
-            def step(state, dt):
-                return state - dt * state
-
-            torch.vmap(step, in_dims=(0, None))(torch.randn(4, 2), 0.1)
-            """,
-        ),
+        - torch.vmap(step)(torch.randn(4, 2), 0.1)  # VG108
+        + torch.vmap(step, in_dims=(0, None))(torch.randn(4, 2), 0.1)
+        """),
     ],
 )
-def dims(event: DimsMismatch, context: Context) -> Iterator[Report]:
+def dims(event: DimsMismatch, context: Context) -> Reports:
     yield Report(f"`{event.option}` {event.problem}", _HELP[event.option])

@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import NonTensorResult
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -15,27 +13,19 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     raises, unless its entry in `out_dims` is `None`.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def smooth(x):
-                return x.cumsum(0), len(x)  # VG109
+          def smooth(x):
+        -     return x.cumsum(0), len(x)  # VG109
+        +     return x.cumsum(0), len(x)
 
-            torch.vmap(smooth)(torch.randn(4, 6))
-            """,
-            good="""
-            import torch
-
-            def smooth(x):
-                return x.cumsum(0), len(x)
-
-            torch.vmap(smooth, out_dims=(0, None))(torch.randn(4, 6))
-            """,
-        ),
+        - torch.vmap(smooth)(torch.randn(4, 6))
+        + torch.vmap(smooth, out_dims=(0, None))(torch.randn(4, 6))
+        """),
     ],
 )
-def non_tensor_result(event: NonTensorResult, context: Context) -> Iterator[Report]:
+def non_tensor_result(event: NonTensorResult, context: Context) -> Reports:
     yield Report(
         f"The mapped function returns {event.described}, and vmap can stack only tensors",
         "Return tensors, alone or in a tuple, dict or NamedTuple, or give this result `None` in `out_dims`.",

@@ -1,8 +1,6 @@
-from collections.abc import Iterator
-
 from pytest_vmapguard.catalog import remedy
 from vmapguard_lint.events import UnmappableModule
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -20,27 +18,19 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     silent where the mode of the module is not known.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
-            from torch import nn
+        Example.from_diff("""
+          import torch
+          from torch import nn
 
-            net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.BatchNorm1d(2))
+        - net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.BatchNorm1d(2))
+        + net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.GroupNorm(1, 2))
 
-            torch.vmap(net)(torch.randn(4, 2, 1, 8))  # VG110
-            """,
-            good="""
-            import torch
-            from torch import nn
-
-            net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.GroupNorm(1, 2))
-
-            torch.vmap(net)(torch.randn(4, 2, 1, 8))
-            """,
-        ),
+        - torch.vmap(net)(torch.randn(4, 2, 1, 8))  # VG110
+        + torch.vmap(net)(torch.randn(4, 2, 1, 8))
+        """),
     ],
 )
-def unmappable_module(event: UnmappableModule, context: Context) -> Iterator[Report]:
+def unmappable_module(event: UnmappableModule, context: Context) -> Reports:
     if event.updates_statistics:
         yield Report(
             f"`{event.spelling}` updates running statistics that lie outside the transform",

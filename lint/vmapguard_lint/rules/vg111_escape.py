@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import Escape
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -16,32 +14,25 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     The rule reports the line that stores the value, once it has seen a use after the vmap has ended.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            hidden = []
+        - hidden = []
+        + def layer(x):
+        +     return x * 2, x.tanh()
 
-            def layer(x):
-                hidden.append(x.tanh())  # VG111
-                return x * 2
-
-            torch.vmap(layer)(torch.randn(4, 3))
-            hidden[0].mean()
-            """,
-            good="""
-            import torch
-
-            def layer(x):
-                return x * 2, x.tanh()
-
-            output, hidden = torch.vmap(layer)(torch.randn(4, 3))
-            hidden.mean()
-            """,
-        ),
+        - def layer(x):
+        -     hidden.append(x.tanh())  # VG111
+        -     return x * 2
+        -
+        - torch.vmap(layer)(torch.randn(4, 3))
+        - hidden[0].mean()
+        + output, hidden = torch.vmap(layer)(torch.randn(4, 3))
+        + hidden.mean()
+        """),
     ],
 )
-def escape(event: Escape, context: Context) -> Iterator[Report]:
+def escape(event: Escape, context: Context) -> Reports:
     yield Report(
         f"A batched value is kept in {event.place}, and used after its vmap has ended",
         "Return it from the mapped function, and store what vmap gives back.",

@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import SilentDifference
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -16,28 +14,21 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     `.grad_fn` None, even when the batch requires grad.
     """,
     examples=[
-        Example(
-            bad="""
-            import random
-            import torch
+        Example.from_diff("""
+        - import random
+          import torch
 
-            def jitter(point):
-                return point + random.random()  # VG112
+        - def jitter(point):
+        -     return point + random.random()  # VG112
+        + def jitter(point, noise):
+        +     return point + noise
 
-            torch.vmap(jitter)(torch.zeros(4, 2))
-            """,
-            good="""
-            import torch
-
-            def jitter(point, noise):
-                return point + noise
-
-            torch.vmap(jitter)(torch.zeros(4, 2), torch.rand(4))
-            """,
-        ),
+        - torch.vmap(jitter)(torch.zeros(4, 2))
+        + torch.vmap(jitter)(torch.zeros(4, 2), torch.rand(4))
+        """),
     ],
 )
-def silent_difference(event: SilentDifference, context: Context) -> Iterator[Report]:
+def silent_difference(event: SilentDifference, context: Context) -> Reports:
     if event.kind == "random":
         yield Report(
             f"{event.operation} is drawn once, and every sample gets the same number",

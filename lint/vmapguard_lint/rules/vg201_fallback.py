@@ -1,8 +1,7 @@
-from collections.abc import Iterator
-
 from pytest_vmapguard.catalog import remedy
 from vmapguard_lint.events import OpProblem
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.project.spans import Fix
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -18,29 +17,31 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     Which ops fall back comes from the catalog for your version of torch; `vmapguard op NAME` shows an entry.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def shrink(x):
-                return (x * 2).clamp_(-1, 1)  # VG201
+          def shrink(x):
+        -     return (x * 2).clamp_(-1, 1)  # VG201
+        +     return (x * 2).clamp(-1, 1)
 
-            torch.vmap(shrink)(torch.randn(4, 3))
-            """,
-            good="""
-            import torch
-
-            def shrink(x):
-                return (x * 2).clamp(-1, 1)
-
-            torch.vmap(shrink)(torch.randn(4, 3))
-            """,
-        ),
+          torch.vmap(shrink)(torch.randn(4, 3))
+        """),
     ],
 )
-def fallback(event: OpProblem, context: Context) -> Iterator[Report]:
+def fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "fallback":
         yield Report(
             f"{event.subject} has no batching rule, so vmap runs it once for each sample",
             remedy(event.op or event.spelling, legacy=event.legacy),
         )
+
+
+@fallback.fix(
+    "replaces an in-place op by its plain form, if the catalog rules out a fallback for that call. A "
+    "variable is rebound only if its tensor is new and nothing else can see it. Otherwise the result is "
+    "copied back, which keeps aliases, the dtype and the gradient. Both take more memory."
+)
+def _fix(event: OpProblem, context: Context) -> Fix | None:
+    from vmapguard_lint.fixes.plain_op import use_plain_op
+
+    return use_plain_op(event, context)

@@ -1,8 +1,6 @@
-from collections.abc import Iterator
-
 from pytest_vmapguard.catalog import remedy
 from vmapguard_lint.events import OpProblem
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -19,45 +17,27 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     back. There the finding is on the call that asks for it.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
-            from torch.func import grad, vmap
+        Example.from_diff("""
+          import torch
+          from torch.func import grad, vmap
 
-            def roughness(signal):
-                windows = signal.unfold(0, 2, 1)  # VG202
-                return windows.var(dim=1).sum()
+          def roughness(signal):
+        -     windows = signal.unfold(0, 2, 1)  # VG202
+        +     windows = torch.stack([signal[:-1], signal[1:]], dim=1)
+              return windows.var(dim=1).sum()
 
-            vmap(grad(roughness))(torch.randn(3, 8))
-            """,
-            good="""
-            import torch
-            from torch.func import grad, vmap
+          vmap(grad(roughness))(torch.randn(3, 8))
+        """),
+        Example.from_diff("""
+          import torch
 
-            def roughness(signal):
-                windows = torch.stack([signal[:-1], signal[1:]], dim=1)
-                return windows.var(dim=1).sum()
-
-            vmap(grad(roughness))(torch.randn(3, 8))
-            """,
-        ),
-        Example(
-            bad="""
-            import torch
-
-            x = torch.randn(4)
-            torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True)  # VG202
-            """,
-            good="""
-            import torch
-
-            x = torch.randn(4)
-            torch.func.jacrev(torch.tanh)(x)
-            """,
-        ),
+          x = torch.randn(4)
+        - torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True)  # VG202
+        + torch.func.jacrev(torch.tanh)(x)
+        """),
     ],
 )
-def backward_fallback(event: OpProblem, context: Context) -> Iterator[Report]:
+def backward_fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "backward fallback":
         yield Report(
             f"The derivative of {event.subject} has no batching rule, so it runs as a loop",

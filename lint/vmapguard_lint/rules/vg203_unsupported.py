@@ -1,8 +1,6 @@
-from collections.abc import Iterator
-
 from pytest_vmapguard.catalog import remedy
 from vmapguard_lint.events import OpProblem
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -16,27 +14,18 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     from the catalog for your version of torch.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            def same(a, b):
-                return torch.tensor(torch.equal(a, b))  # VG203
+          def same(a, b):
+        -     return torch.tensor(torch.equal(a, b))  # VG203
+        +     return (a == b).all()
 
-            torch.vmap(same)(torch.ones(4, 3), torch.ones(4, 3))
-            """,
-            good="""
-            import torch
-
-            def same(a, b):
-                return (a == b).all()
-
-            torch.vmap(same)(torch.ones(4, 3), torch.ones(4, 3))
-            """,
-        ),
+          torch.vmap(same)(torch.ones(4, 3), torch.ones(4, 3))
+        """),
     ],
 )
-def unsupported(event: OpProblem, context: Context) -> Iterator[Report]:
+def unsupported(event: OpProblem, context: Context) -> Reports:
     if event.problem == "unsupported":
         yield Report(
             f"{event.subject} has no batching rule for this call and no fallback, so it raises",

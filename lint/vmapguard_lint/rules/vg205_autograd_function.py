@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import FunctionApply
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 _ADD_RULE = "set `generate_vmap_rule = True` if it uses only torch ops, or else write a `vmap` static method."
 
@@ -17,45 +15,31 @@ _ADD_RULE = "set `generate_vmap_rule = True` if it uses only torch ops, or else 
     a `vmap` static method. Without them `apply` raises, even on unbatched arguments.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            class Reverse(torch.autograd.Function):
-                @staticmethod
-                def forward(ctx, x):
-                    return x.clone()
+          class Reverse(torch.autograd.Function):
+        +     generate_vmap_rule = True
+        +
+              @staticmethod
+        -     def forward(ctx, x):
+        +     def forward(x):
+                  return x.clone()
+        +
+        +     @staticmethod
+        +     def setup_context(ctx, inputs, output):
+        +         pass
 
-                @staticmethod
-                def backward(ctx, gradient):
-                    return -gradient
+              @staticmethod
+              def backward(ctx, gradient):
+                  return -gradient
 
-            torch.vmap(Reverse.apply)(torch.randn(4, 3))  # VG205
-            """,
-            good="""
-            import torch
-
-            class Reverse(torch.autograd.Function):
-                generate_vmap_rule = True
-
-                @staticmethod
-                def forward(x):
-                    return x.clone()
-
-                @staticmethod
-                def setup_context(ctx, inputs, output):
-                    pass
-
-                @staticmethod
-                def backward(ctx, gradient):
-                    return -gradient
-
-            torch.vmap(Reverse.apply)(torch.randn(4, 3))
-            """,
-        ),
+        - torch.vmap(Reverse.apply)(torch.randn(4, 3))  # VG205
+        + torch.vmap(Reverse.apply)(torch.randn(4, 3))
+        """),
     ],
 )
-def autograd_function(event: FunctionApply, context: Context) -> Iterator[Report]:
+def autograd_function(event: FunctionApply, context: Context) -> Reports:
     if event.lacks == "vmap":
         yield Report(f"`{event.name}` has no vmap rule", f"In the class, {_ADD_RULE}")
     else:

@@ -1,7 +1,6 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import MissingTag
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.project.spans import Fix
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -21,27 +20,28 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     takes no tags.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            @torch.library.custom_op("vg301::snake", mutates_args=())  # VG301
-            def snake(x: torch.Tensor, rate: float) -> torch.Tensor:
-                return x + torch.sin(rate * x) ** 2 / rate
-            """,
-            good="""
-            import torch
-
-            @torch.library.custom_op("vg301::snake", mutates_args=(), tags=(torch.Tag.pointwise,))
-            def snake(x: torch.Tensor, rate: float) -> torch.Tensor:
-                return x + torch.sin(rate * x) ** 2 / rate
-            """,
-        )
+        - @torch.library.custom_op("vg301::snake", mutates_args=())  # VG301
+        + @torch.library.custom_op("vg301::snake", mutates_args=(), tags=(torch.Tag.pointwise,))
+          def snake(x: torch.Tensor, rate: float) -> torch.Tensor:
+              return x + torch.sin(rate * x) ** 2 / rate
+        """),
     ],
 )
-def missing_tag(event: MissingTag, context: Context) -> Iterator[Report]:
+def missing_tag(event: MissingTag, context: Context) -> Reports:
     yield Report(
         f"`{event.op}` works element by element, but is not tagged `torch.Tag.pointwise`",
         "Add `tags=(torch.Tag.pointwise,)`. The tag buys constant folding in Inductor and support for jagged "
         "nested tensors. It is no batching rule: under vmap, the op needs `register_vmap` either way.",
     )
+
+
+@missing_tag.fix(
+    "adds the tag. The linter does not see kernels that are written in C++, so check those first."
+)
+def _fix(event: MissingTag, context: Context) -> Fix | None:
+    from vmapguard_lint.fixes.add_tag import add_pointwise_tag
+
+    return add_pointwise_tag(event, context)

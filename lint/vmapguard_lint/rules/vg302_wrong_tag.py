@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import WrongTag
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -19,25 +17,17 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     the input does not count, nor does a change of layout that is undone.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
+        Example.from_diff("""
+          import torch
 
-            @torch.library.custom_op("vg302::shares", mutates_args=(), tags=(torch.Tag.pointwise,))  # VG302
-            def shares(x: torch.Tensor) -> torch.Tensor:
-                return x / x.sum()
-            """,
-            good="""
-            import torch
-
-            @torch.library.custom_op("vg302::shares", mutates_args=())
-            def shares(x: torch.Tensor) -> torch.Tensor:
-                return x / x.sum()
-            """,
-        )
+        - @torch.library.custom_op("vg302::shares", mutates_args=(), tags=(torch.Tag.pointwise,))  # VG302
+        + @torch.library.custom_op("vg302::shares", mutates_args=())
+          def shares(x: torch.Tensor) -> torch.Tensor:
+              return x / x.sum()
+        """),
     ],
 )
-def wrong_tag(event: WrongTag, context: Context) -> Iterator[Report]:
+def wrong_tag(event: WrongTag, context: Context) -> Reports:
     yield Report(
         f"`{event.op}` is tagged `torch.Tag.pointwise`, but its result depends on `{event.operation}`",
         "Remove the tag. With it, `torch.compile` may compute one element and use it for all.",

@@ -1,23 +1,5 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import KeptSnapshot, SplitBase
-from vmapguard_lint.rule import Context, Example, Report, rule
-
-_SHIFT = """
-            import torch
-
-            @torch.library.custom_op("vg303::shift", mutates_args=("low", "high"))
-            def shift(low: torch.Tensor, high: torch.Tensor) -> None:
-                low.sub_(1)
-                high.add_(1)
-"""
-_DECAY = """
-            import torch
-
-            @torch.library.custom_op("vg303::decay", mutates_args=("row",))
-            def decay(row: torch.Tensor) -> None:
-                row.mul_(0.9)
-"""
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -37,40 +19,41 @@ _DECAY = """
     The rule follows views through the compiled function and the helpers that it calls.
     """,
     examples=[
-        Example(
-            bad=f"""{_SHIFT}
-            @torch.compile
-            def widen(bounds):
-                shift(bounds.detach()[0], bounds[1])  # VG303
-            """,
-            good=f"""{_SHIFT}
-            @torch.compile
-            def widen(bounds):
-                bounds = bounds.detach()
-                shift(bounds[0], bounds[1])
-            """,
-        ),
-        Example(
-            bad=f"""{_DECAY}
-            @torch.compile
-            def loss_of_first(table):
-                old = table[0].clone()
-                decay(table[0])  # VG303
-                return old - table[0]
-            """,
-            good=f"""{_DECAY}
-            @torch.compile
-            def loss_since(table, old):
-                decay(table[0])
-                return old - table[0]
+        Example.from_diff("""
+          import torch
 
-            def loss_of_first(table):
-                return loss_since(table, table[0].clone())
-            """,
-        ),
+          @torch.library.custom_op("vg303::shift", mutates_args=("low", "high"))
+          def shift(low: torch.Tensor, high: torch.Tensor) -> None:
+              low.sub_(1)
+              high.add_(1)
+
+          @torch.compile
+          def widen(bounds):
+        -     shift(bounds.detach()[0], bounds[1])  # VG303
+        +     bounds = bounds.detach()
+        +     shift(bounds[0], bounds[1])
+        """),
+        Example.from_diff("""
+          import torch
+
+          @torch.library.custom_op("vg303::decay", mutates_args=("row",))
+          def decay(row: torch.Tensor) -> None:
+              row.mul_(0.9)
+
+          @torch.compile
+        + def loss_since(table, old):
+        +     decay(table[0])
+        +     return old - table[0]
+        +
+          def loss_of_first(table):
+        -     old = table[0].clone()
+        -     decay(table[0])  # VG303
+        -     return old - table[0]
+        +     return loss_since(table, table[0].clone())
+        """),
     ],
 )
-def aliased_mutation(event: SplitBase | KeptSnapshot, context: Context) -> Iterator[Report]:
+def aliased_mutation(event: SplitBase | KeptSnapshot, context: Context) -> Reports:
     if isinstance(event, SplitBase):
         first, second = event.arguments
         yield Report(

@@ -1,7 +1,6 @@
-from collections.abc import Iterator
-
 from vmapguard_lint.events import OldVmap
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.project.spans import Fix
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -14,21 +13,25 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     the prototype: it has far fewer batching rules, and does not warn when it falls back to a loop.
     """,
     examples=[
-        Example(
-            bad="""
-            import torch
-            from functorch import vmap  # VG401
+        Example.from_diff("""
+          import torch
+        - from functorch import vmap  # VG401
+        + from torch import vmap
 
-            vmap(torch.dot)(torch.ones(3, 2), torch.ones(3, 2))
-            """,
-            good="""
-            import torch
-            from torch import vmap
-
-            vmap(torch.dot)(torch.ones(3, 2), torch.ones(3, 2))
-            """,
-        )
+          vmap(torch.dot)(torch.ones(3, 2), torch.ones(3, 2))
+        """),
     ],
 )
-def old_vmap(event: OldVmap, context: Context) -> Iterator[Report]:
+def old_vmap(event: OldVmap, context: Context) -> Reports:
     yield Report(f"`{event.spelling}` is deprecated", "Use `torch.vmap`, which takes the same arguments.")
+
+
+@old_vmap.fix(
+    "imports or calls `torch.vmap` instead. The legacy vmap stays in a file that has code which only it "
+    "can run, such as an `autograd.Function` or `backward`.",
+    is_safe=True,
+)
+def _fix(event: OldVmap, context: Context) -> Fix | None:
+    from vmapguard_lint.fixes.torch_vmap import use_torch_vmap
+
+    return use_torch_vmap(event, context)

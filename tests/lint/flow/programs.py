@@ -10,7 +10,11 @@ from pathlib import Path
 import torch
 
 from pytest_vmapguard.guarding import capture
-from vmapguard_lint.driver.engine import lint_folder
+from vmapguard_lint.driver.engine import lint
+from vmapguard_lint.driver.registry import load_registry
+from vmapguard_lint.driver.settings import LintSettings
+from vmapguard_lint.project import Project
+from vmapguard_lint.project.parsing import with_room_for_trees
 
 MARK = re.compile(r"  # (VG\d{3})$")
 TORCH = ".".join(torch.__version__.split(".")[:2])
@@ -45,6 +49,14 @@ class Run:
 def marks(source):
     lines = enumerate(source.splitlines(), 1)
     return {(row, mark[1]) for row, line in lines if (mark := MARK.search(line))}
+
+
+def lint_folder(root, torch_version):
+    """The findings of every rule under `root`, whatever its settings say, and without a cache."""
+    project, registry = Project(root), load_registry()
+    settings = LintSettings(root, torch_version, frozenset(registry.rules))
+    targets = {module.path for module in project.modules}
+    return list(with_room_for_trees(lambda: lint(project, targets, settings, registry)).findings)
 
 
 def findings(folder, source, version=TORCH):

@@ -1,20 +1,17 @@
 """Changing lists, dicts and objects, where the change may not be sure to happen."""
 
-from dataclasses import replace
-
 from vmapguard_lint.events import Escape, Spot
-from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.data import Dict, Seq
 from vmapguard_lint.flow.core.identity import as_key
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.lattice import join_all, map_leaves, tensors
+from vmapguard_lint.flow.core.lattice import join_all
 from vmapguard_lint.flow.core.objects import Instance
 from vmapguard_lint.flow.core.values import Const, Value, integer
-
-MAX_ITEMS = 64
+from vmapguard_lint.tables import limits
 
 
 def concatenate(target: Seq, more: Seq) -> None:
-    if target.rest is None and len(target.items) + len(more.items) <= MAX_ITEMS:
+    if target.rest is None and len(target.items) + len(more.items) <= limits.MAX_ITEMS:
         target.items, target.rest = target.items + more.items, more.rest
     elif more.members:
         target.rest = join_all([*target.members[len(target.items) :], *more.members])
@@ -28,15 +25,6 @@ def forget_order(target: Seq | Dict, *added: Value) -> None:
         target.items = []
     else:
         target.entries = {}
-
-
-def selected(value: Value) -> Value:
-    """A member of a collection after a filter, which no longer stands for all of a module's state."""
-    if not any(tensor.role for tensor in tensors(value)):
-        return value
-    return map_leaves(
-        lambda v: replace(v, role="selection") if isinstance(v, Tensor) and v.role else v, value
-    )
 
 
 def extend(interp: Interpreter, target: Seq, more: Seq, spot: Spot) -> None:

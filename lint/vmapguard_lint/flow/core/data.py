@@ -12,7 +12,7 @@ from typing import Literal
 from vmapguard_lint.events import Spot, Step
 from vmapguard_lint.flow.core.context import NO_LEVELS, OUTSIDE, Levels, RunContext
 from vmapguard_lint.flow.core.objects import Class, Instance
-from vmapguard_lint.flow.core.values import Const, Data, Value
+from vmapguard_lint.flow.core.values import Data, Value
 
 Shape = tuple[int | None, ...]
 
@@ -37,8 +37,6 @@ class Tensor(Data):
     module: Instance | None = None
     """The one for whose parameters or buffers it stands."""
     factory: Factory | None = None
-    fill: Const | None = None
-    """The number in each element of a `linspace` whose ends are equal, as rates of dropout often are."""
 
     @property
     def rank(self) -> int | None:

@@ -7,21 +7,20 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
-from vmapguard_lint.events import CustomOpCall, Event, OpProblem, SilentDifference, Site, Spot
+import libcst as cst
+
+from pytest_vmapguard.catalog import Catalog
+from vmapguard_lint.events import CustomOpCall, Escape, Event, OpProblem, SilentDifference, Site, Spot
 from vmapguard_lint.flow.core.context import MAPPING, OUTSIDE, Level, RunContext
 from vmapguard_lint.flow.core.data import Seq, Tensor
 from vmapguard_lint.flow.core.lattice import join, leaves, map_leaves, sure_levels, tensors
 from vmapguard_lint.flow.core.objects import Environment, Function, Instance, Invocation, Transformed
 from vmapguard_lint.flow.core.values import Data, Unknown, Value
-
-if TYPE_CHECKING:
-    import libcst as cst
-
-    from pytest_vmapguard.catalog import Catalog
-    from vmapguard_lint.events import Escape
-    from vmapguard_lint.project import Module, Project
+from vmapguard_lint.project import Module, Project
+from vmapguard_lint.project.syntax import words_in
 
 Variables = dict[str, Value]
 
@@ -83,7 +82,7 @@ class Interpreter(ABC):
         self.sites: dict[cst.CSTNode, Site] = {}
         self.entered: set[cst.CSTNode] = set()
         """The functions whose bodies have run."""
-        self.has_trigger: dict[cst.CSTNode, bool] = {}
+        self.words_in = cache(words_in)
         self.created: list[Function | Transformed] = []
         """Closures and transformed functions, which become roots if nothing calls them."""
         self.last_returns: list[tuple[Value, Spot]] = []

@@ -19,9 +19,8 @@ from vmapguard_lint.flow.core.values import (
     Unknown,
     Value,
 )
+from vmapguard_lint.tables import limits
 
-MAX_OPTIONS = 4
-MAX_NESTING = 6  # Containers can hold themselves.
 _DATA = (Data, Const, NonTensor, Seq, Dict)
 
 
@@ -92,9 +91,9 @@ def join(a: Value, b: Value, depth: int = 0) -> Value:
         return _join_tensors(a, b)
     if isinstance(a, (Const, NonTensor)) and isinstance(b, (Const, NonTensor)):
         return widen(a) if widen(a) == widen(b) else UNKNOWN
-    if isinstance(a, Seq) and isinstance(b, Seq) and a.kind == b.kind and depth < MAX_NESTING:
+    if isinstance(a, Seq) and isinstance(b, Seq) and a.kind == b.kind and depth < limits.MAX_NESTING:
         return _join_sequences(a, b, depth + 1)
-    if isinstance(a, Dict) and isinstance(b, Dict) and depth < MAX_NESTING:
+    if isinstance(a, Dict) and isinstance(b, Dict) and depth < limits.MAX_NESTING:
         shared = {key: join(v, b.entries[key], depth + 1) for key, v in a.entries.items() if key in b.entries}
         others = [v for side in (a, b) for key, v in side.entries.items() if key not in shared]
         return Dict(shared, _join_rest([*others, a.rest, b.rest], depth + 1), a.created_in)
@@ -151,7 +150,7 @@ def _join_sequences(a: Seq, b: Seq, depth: int) -> Seq:
 def _join_unlike(a: Value, b: Value) -> Value:
     sides = (side.options if isinstance(side, Either) else (side,) for side in (a, b))
     options = tuple(dict.fromkeys(option for side in sides for option in side))
-    if len(options) <= MAX_OPTIONS and all(o == NONE or not isinstance(o, _DATA) for o in options):
+    if len(options) <= limits.MAX_OPTIONS and all(o == NONE or not isinstance(o, _DATA) for o in options):
         return Either(options)
     escapes = (leaf.escape for side in (a, b) for leaf in leaves(side) if isinstance(leaf, Data))
     return Unknown(maybe=possible_levels(a, b), escape=next(filter(None, escapes), None))

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+import libcst as cst
 
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.context import OUTSIDE, RunContext
 from vmapguard_lint.flow.core.values import UNKNOWN, Unknown, Value
-
-if TYPE_CHECKING:
-    import libcst as cst
-
-    from vmapguard_lint.project import Module
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.imports import Imported
 
 
 @dataclass(eq=False)
@@ -25,7 +24,7 @@ class Environment:
     names: dict[str, Value] = field(default_factory=dict)
     declared: dict[str, Environment] = field(default_factory=dict)
     """Where the names of `global` and `nonlocal` statements live."""
-    stars: list[Value] = field(default_factory=list)
+    stars: list[Imported] = field(default_factory=list)
     """The modules of `from ... import *`."""
 
     def chain(self) -> Iterator[Environment]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import libcst as cst
 
-from vmapguard_lint.events import HostRead, Spot, TruthTest
+from vmapguard_lint.events import HostRead, ReadKind, Spot, TruthTest
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base, find_member
 from vmapguard_lint.flow.core.identity import from_key
@@ -12,19 +12,25 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all
 from vmapguard_lint.flow.core.objects import Class, Function, Instance, Invocation, Partial, Transformed
 from vmapguard_lint.flow.core.values import OTHER, TEXT, Const, NonTensor, Unknown, Value
+from vmapguard_lint.tables import limits
 
-MAX_ROWS = 6  # A tensor with more is iterated as if their number were unknown.
+_CONSTRUCTS = {
+    "chain": "a chained comparison",
+    "_assert": "an assertion",
+    **{name: f"the built-in `{name}`" for name in ("min", "max", "sorted", "any", "all")},
+}
 
 
 def truth(
-    interp: Interpreter, value: Value, spot: Spot, construct: str, statement: cst.If | None = None
+    interp: Interpreter, value: Value, spot: Spot, kind: str, statement: cst.If | None = None
 ) -> bool | None:
     """Whether the value is true, or None if that is not known."""
     match value:
         case Tensor(opaque=False):
             interp.use(value)
             if value.levels & interp.context.mapping:
-                interp.emit(TruthTest(spot=spot, construct=construct, statement=statement), value)
+                construct = _CONSTRUCTS.get(kind, f"`{kind}`")
+                interp.emit(TruthTest(spot=spot, construct=construct, statement=statement, kind=kind), value)
         case Const():
             return bool(value.value)
         case Seq(kind="tuple" | "list" | "set") | Dict():
@@ -46,12 +52,14 @@ def special_method(interp: Interpreter, value: Value, name: str, spot: Spot) -> 
     return interp.call_method(value, name, Invocation(spot)) if has_it else None
 
 
-def read_on_host(interp: Interpreter, value: Value, spot: Spot, reader: str) -> bool:
+def read_on_host(
+    interp: Interpreter, value: Value, spot: Spot, reader: str, kind: ReadKind = "other"
+) -> bool:
     """Note that Python needs the value as a number or an array. True if that fails."""
     interp.use(value)
     fails = isinstance(value, Tensor) and bool(value.levels & interp.context.mapping)
     if fails:
-        interp.emit(HostRead(spot=spot, reader=reader), value)
+        interp.emit(HostRead(spot=spot, reader=reader, kind=kind), value)
     return fails
 
 
@@ -76,7 +84,7 @@ def _iterate(interp: Interpreter, value: Value, spot: Spot) -> tuple[list[Value]
         case Tensor():
             count = value.shape[0] if value.shape else None
             row = replace(value, shape=value.shape[1:] if value.shape else None)
-            return ([row] * count, None) if count is not None and count <= MAX_ROWS else ([], row)
+            return ([row] * count, None) if count is not None and count <= limits.MAX_ROWS else ([], row)
         case Const(value=str()):
             return [], TEXT
         case NonTensor():

@@ -2,8 +2,7 @@
 
 import libcst as cst
 
-from vmapguard_lint.flow.python.variables import dotted_name
-from vmapguard_lint.project.syntax import statements_of, walk
+from vmapguard_lint.project.syntax import dotted_name, last_statement, statements_of, walk
 
 
 def is_rare(node: cst.If) -> bool:
@@ -22,5 +21,5 @@ def _written(statement: cst.CSTNode) -> str:
         case cst.Expr(cst.Call(cst.Attribute(owner, cst.Name("fill_" | "copy_")))):
             return dotted_name(owner).removesuffix(".data")
         case cst.With(body=body):
-            return _written(statements_of(body.body)[-1])
+            return _written(last_statement(body))
     return ""

@@ -102,7 +102,7 @@ def _shrink(name: str, interp: Interpreter, call: Invocation) -> Value:
 @named_model(_LIST, "index", "count")
 def _search(name: str, interp: Interpreter, call: Invocation) -> Value:
     if any(widen(item) == NUMBER for item in items_of(interp, call.get(0), call.spot).members):
-        truth(interp, call.get(1), call.spot, f"`{name}()`")
+        truth(interp, call.get(1), call.spot, f"{name}()")
     return NUMBER
 
 
@@ -197,5 +197,5 @@ def _format(interp: Interpreter, call: Invocation) -> Value:
     template = text(call.get(0)) or ""
     if template.count("{") == template.count("{:"):  # Each field has a format spec.
         for value in call.without(1).values if "{" in template else ():
-            read_on_host(interp, value, call.spot, "`str.format`")
+            read_on_host(interp, value, call.spot, "`str.format`", "format")
     return TEXT

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from vmapguard_lint.flow.core.containers import selected
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, widen
 from vmapguard_lint.flow.core.objects import Class, Descriptor, Instance, Invocation, Super
 from vmapguard_lint.flow.core.protocols import any_item, items_of, read_on_host, special_method, truth
 from vmapguard_lint.flow.core.values import NONE, NUMBER, TEXT, Const, Slice, Value, flag, integer, text
+from vmapguard_lint.flow.heuristics.filters import selected
 from vmapguard_lint.flow.models import layers, tensors
 from vmapguard_lint.flow.models.declaring import model, named_model
-
-MAX_RANGE = 6  # A longer range is not unrolled.
+from vmapguard_lint.tables import limits
 
 
 @named_model("builtins", "float", "int", "complex", "round")
@@ -29,13 +28,13 @@ def _to_number(name: str, interp: Interpreter, call: Invocation) -> Value:
 @model("builtins", "bool")
 @model("operator", "truth")
 def _to_bool(interp: Interpreter, call: Invocation) -> Value:
-    return flag(truth(interp, call.get(0), call.spot, "`bool()`"))
+    return flag(truth(interp, call.get(0), call.spot, "bool()"))
 
 
 @model("torch", "_assert")
 @model("torch.testing", "assert_close", "assert_allclose")
 def _torch_assert(interp: Interpreter, call: Invocation) -> Value:
-    truth(interp, call.get(0), call.spot, "an assertion")
+    truth(interp, call.get(0), call.spot, "_assert")
     return NONE
 
 
@@ -47,7 +46,7 @@ def _to_text(_: Interpreter, __: Invocation) -> Value:
 @model("builtins", "format")
 def _format(interp: Interpreter, call: Invocation) -> Value:
     if text(call.get(1)):
-        read_on_host(interp, call.get(0), call.spot, "`format()`")
+        read_on_host(interp, call.get(0), call.spot, "`format()`", "format")
     return TEXT
 
 
@@ -106,7 +105,7 @@ def _ordering(name: str, interp: Interpreter, call: Invocation) -> Value:
     for item in source.members if len(source.items) > 1 or source.rest is not None else ():
         compared = item if key == NONE else interp.call(key, call.given(item))
         if isinstance(compared, Tensor) and (several or not compared.opaque):
-            truth(interp, replace(compared, opaque=False), call.spot, f"the built-in `{name}`")
+            truth(interp, replace(compared, opaque=False), call.spot, name)
     numbers = [number for number in map(_real, source.items) if number is not None]
     if name != "sorted" and key == NONE and 0 < len(numbers) == len(source.members):
         return Const(min(numbers) if name == "min" else max(numbers))
@@ -119,7 +118,7 @@ def _quantifier(name: str, interp: Interpreter, call: Invocation) -> Value:
     source = items_of(interp, call.get(0), call.spot)
     decisive, is_known = name == "any", source.rest is None
     for index, item in enumerate(source.members):
-        answer = truth(interp, item, call.spot, f"the built-in `{name}`")
+        answer = truth(interp, item, call.spot, name)
         if answer is decisive and index < len(source.items):
             return Const(decisive)
         is_known &= answer is not None
@@ -129,11 +128,11 @@ def _quantifier(name: str, interp: Interpreter, call: Invocation) -> Value:
 @model("builtins", "range")
 def _range(interp: Interpreter, call: Invocation) -> Value:
     for bound in call.positional:
-        read_on_host(interp, bound, call.spot, "`range()`")
+        read_on_host(interp, bound, call.spot, "`range()`", "range")
     bounds = [n for n in map(integer, call.positional) if n is not None]
     if call.is_complete and 1 <= len(bounds) == len(call.positional) <= 3 and 0 not in bounds[2:]:
         numbers = range(*bounds)
-        if not numbers[MAX_RANGE:]:
+        if not numbers[limits.MAX_RANGE :]:
             return Seq("iterator", [Const(n) for n in numbers])
     return Seq("iterator", [], NUMBER)
 
@@ -141,7 +140,7 @@ def _range(interp: Interpreter, call: Invocation) -> Value:
 @model("builtins", "slice")
 def _slice(interp: Interpreter, call: Invocation) -> Value:
     for bound in call.positional:
-        read_on_host(interp, bound, call.spot, "a slice bound")
+        read_on_host(interp, bound, call.spot, "a slice bound", "slice")
     return Slice(None)
 
 

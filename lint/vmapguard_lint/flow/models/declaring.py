@@ -32,7 +32,3 @@ def named_model(prefix: str, *names: str) -> Callable[[NamedModel], NamedModel]:
         return function
 
     return register
-
-
-def listed(names: str) -> frozenset[str]:
-    return frozenset(names.split())

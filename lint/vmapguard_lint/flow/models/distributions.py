@@ -10,8 +10,9 @@ from vmapguard_lint.flow.core.lattice import sure_levels
 from vmapguard_lint.flow.core.objects import External, Instance, Invocation, Native
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Value
 from vmapguard_lint.flow.models import derived, effects, tensors
-from vmapguard_lint.flow.models.declaring import listed, model
+from vmapguard_lint.flow.models.declaring import model
 from vmapguard_lint.flow.models.effects import TorchCall
+from vmapguard_lint.tables.op_groups import listed
 
 _PACKAGE = "torch.distributions"
 _WRAPPERS = (f"{_PACKAGE}.Independent", f"{_PACKAGE}.TransformedDistribution")

@@ -195,9 +195,12 @@ def _event(op: TorchCall, effect: Effect, level: Level | None) -> events.Event:
         case _ if is_layer and not effect.backward:
             return events.UnmappableModule(spot=spot, spelling=name, updates_statistics=False)
         case Cause.CONTROL_FLOW:
-            return events.TruthTest(spot=spot, construct=f"`{name}`")
+            kind = "distribution" if name.startswith("torch.distributions.") else name
+            return events.TruthTest(spot=spot, construct=f"`{name}`", kind=kind)
         case Cause.ITEM:
             return events.HostRead(spot=spot, reader=f"`{name}`")
+        case Cause.DYNAMIC_SHAPE if name.endswith(".one_hot"):
+            return events.DynamicShape(spot=spot, operation=f"`{name}`", kind="class count")
         case Cause.DYNAMIC_SHAPE:
             return events.DynamicShape(spot=spot, operation=f"`{name}`")
         case Cause.UNBATCHED_WRITE if not effect.backward:

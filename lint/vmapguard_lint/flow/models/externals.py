@@ -4,7 +4,7 @@ import builtins
 import math
 import pkgutil
 import re
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 
 from vmapguard_lint.events import Spot
@@ -34,7 +34,6 @@ from vmapguard_lint.flow.models.transforms import apply_declared_wrapper
 for _module in pkgutil.iter_modules(models.__path__):
     import_module(f"{models.__name__}.{_module.name}")
 
-_PACKAGES = frozenset({"torch", "functorch", "numpy", "scipy", "jax", "math", "functools", "typing"})
 _SPELLINGS = tuple(
     (re.compile(pattern), canonical)
     for pattern, canonical in (
@@ -54,11 +53,6 @@ _CONSTANTS = {
 }
 
 
-def is_modelled_package(path: str) -> bool:
-    """Whether an import means this library, even in a project that is the library."""
-    return path.partition(".")[0] in _PACKAGES
-
-
 def builtin(name: str) -> Value | None:
     return External(f"builtins.{name}") if hasattr(builtins, name) else None
 
@@ -71,6 +65,11 @@ def external(interp: Interpreter, name: str) -> Value:
         return NUMBER
     if name in ("typing.TYPE_CHECKING", "typing_extensions.TYPE_CHECKING"):
         return FALSE
+    return _canonical(name)
+
+
+@cache
+def _canonical(name: str) -> External:
     if name.rpartition(".")[2] not in ("experimental", "_src"):
         for pattern, canonical in _SPELLINGS:
             if found := pattern.fullmatch(name):

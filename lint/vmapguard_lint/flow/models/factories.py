@@ -10,16 +10,16 @@ from vmapguard_lint.flow.core.lattice import widen
 from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Unknown, Value, integer
+from vmapguard_lint.flow.heuristics import equal_ends
 from vmapguard_lint.flow.models import derived, shapes, tensors
 from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.tables import op_groups
 
-_FILLED = ("zeros", "ones", "empty", "full", "rand", "randn", "randint")
 
-
-@named_model("torch", *_FILLED, "eye", "arange", "linspace", "randperm")
+@named_model("torch", *op_groups.FROM_SIZES, "eye", "arange", "linspace", "randperm")
 def _from_sizes(name: str, interp: Interpreter, call: Invocation) -> Value:
     if name == "arange" and any(
-        read_on_host(interp, v, call.spot, "`torch.arange`") for v in call.positional
+        read_on_host(interp, v, call.spot, "`torch.arange`", "range") for v in call.positional
     ):
         return interp.unknown()
     made = tensors.call(interp, f"torch.{name}", call)
@@ -27,17 +27,13 @@ def _from_sizes(name: str, interp: Interpreter, call: Invocation) -> Value:
         return made
     if name != "linspace" and "rand" not in name:  # A tensor among the arguments is read as a number.
         made = derived.derive(interp, [])
-    if (
-        name == "linspace"
-        and isinstance(start := call.get(0, "start"), Const)
-        and start == call.get(1, "end")
-    ):
-        made = replace(made, fill=start)
+    if name == "linspace":
+        made = equal_ends.linspace(made, call.get(0, "start"), call.get(1, "end"))
     made = replace(made, shape=_requested_shape(name, call), factory=_factory(interp, call))
     return _finished(made, call, False)
 
 
-@named_model("torch", *(f"{name}_like" for name in _FILLED))
+@named_model("torch", *(f"{name}_like" for name in op_groups.FROM_SIZES))
 def _like(name: str, interp: Interpreter, call: Invocation) -> Value:
     made, template = tensors.call(interp, f"torch.{name}", call), call.get(0, "input")
     if not isinstance(made, Tensor):
@@ -65,7 +61,7 @@ def _from_data(name: str, interp: Interpreter, call: Invocation) -> Value:
     data = call.get(0, "data", "obj")
     if isinstance(data, Seq):
         for tensor in tensors_in(data):
-            read_on_host(interp, tensor, call.spot, f"`torch.{name}` of a list")
+            read_on_host(interp, tensor, call.spot, f"`torch.{name}` of a list", "list")
         shape = _shape_of_data(data)
         return _finished(derived.derive(interp, [], shape), call, _holds_bools(data))
     if not isinstance(data, Tensor):  # For the legacy constructors, a number is a size.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vmapguard_lint.events import AutogradCall, SilentDifference, Spot
+from vmapguard_lint.events import AutogradCall, ReadKind, SilentDifference, Spot
 from vmapguard_lint.flow.core.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
 from vmapguard_lint.flow.core.data import Seq, Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base
@@ -12,25 +12,22 @@ from vmapguard_lint.flow.core.objects import External, Instance, Invocation
 from vmapguard_lint.flow.core.protocols import any_item, read_on_host
 from vmapguard_lint.flow.core.values import ARRAY, NONE, NUMBER, OTHER, Value
 from vmapguard_lint.flow.heuristics.logged import is_only_logged
-from vmapguard_lint.flow.models.declaring import listed
+from vmapguard_lint.tables.op_groups import listed
 
-_NUMERIC = ("math", "cmath", "statistics", "numpy", "scipy")
+_NUMERIC: dict[str, ReadKind] = {
+    **dict.fromkeys(("math", "cmath"), "math"),
+    **dict.fromkeys(("scipy", "statistics"), "other"),
+    "numpy": "numpy",
+}
 # These call the tensor's own methods, or look only at its shape.
 _LEAVE_TENSORS_ALONE = listed(
     "math.prod math.sumprod numpy.shape numpy.ndim numpy.size numpy.squeeze numpy.swapaxes "
     "numpy.iterable numpy.split numpy.array_split numpy.real numpy.imag"
 )
-_MAKE_ARRAYS = frozenset(
-    f"numpy.{name}" for name in listed("array asarray zeros ones empty full eye arange linspace")
-)
-_GENERATORS = frozenset(
-    {
-        "random.Random",
-        "random.SystemRandom",
-        "numpy.random.default_rng",
-        "numpy.random.RandomState",
-        "numpy.random.Generator",
-    }
+_MAKE_ARRAYS = {f"numpy.{name}" for name in listed("array asarray zeros ones empty full eye arange linspace")}
+_GENERATORS = listed(
+    "random.Random random.SystemRandom numpy.random.default_rng numpy.random.RandomState "
+    "numpy.random.Generator"
 )
 _NO_DRAW = frozenset({"getstate", "get_state", "spawn", "bit_generator"})
 _SEEDING = frozenset({"seed", "setstate", "set_state"})
@@ -49,11 +46,11 @@ def call(interp: Interpreter, name: str, given: Invocation) -> Value | None:
             if last[0].isupper()
             else _draw(interp, name, given, is_fresh=not interp.context.seeded)
         )
-    if name.partition(".")[0] not in _NUMERIC:
+    if (kind := _NUMERIC.get(name.partition(".")[0])) is None:
         return None
     if name in _LEAVE_TENSORS_ALONE:
         return interp.unknown() if tensors(*given.values) else OTHER
-    if any(read_on_host(interp, tensor, given.spot, f"`{name}`") for tensor in tensors(*given.values)):
+    if any(read_on_host(interp, tensor, given.spot, f"`{name}`", kind) for tensor in tensors(*given.values)):
         return interp.unknown()
     if package in ("math", "cmath", "statistics"):
         return NUMBER

@@ -7,16 +7,10 @@ from vmapguard_lint.flow.core.data import Seq, Shape, Tensor
 from vmapguard_lint.flow.core.lattice import widen
 from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Value, integer, text
-from vmapguard_lint.flow.models.declaring import listed
+from vmapguard_lint.tables import op_groups
 
-Rule = Callable[[Shape, Invocation], Shape | None]
+_ShapeRule = Callable[[Shape, Invocation], Shape | None]
 
-_SAME = listed(
-    "softmax log_softmax softmin cumsum cumprod logcumsumexp flip roll tril triu argsort clone "
-    "contiguous detach to type_as float double half bfloat16 long int short byte char bool cpu "
-    "cuda dropout layer_norm rms_norm group_norm batch_norm normalize scatter scatter_add "
-    "index_add index_put index_fill bucketize"
-)
 # The argument whose shape the result has.
 _SHAPED_AS = {
     "gather": (2, "index"),
@@ -74,7 +68,7 @@ def of_result(op: str, call: Invocation) -> Shape | None:
     shape = first.shape if isinstance(first, Tensor) else None
     if op in _REDUCTIONS:
         return _reduced(shape, call, _REDUCTIONS[op])
-    if shape is None or op in _SAME or op in _SHAPED_AS:
+    if shape is None or op in op_groups.KEEP_SHAPE or op in _SHAPED_AS:
         return shape
     return _RULES[op](shape, call) if op in _RULES else None
 
@@ -160,13 +154,11 @@ def _last_changed(shape: Shape, _: Invocation) -> Shape | None:
 
 # The position of `dim`, where that is the same in every overload.
 _REDUCTIONS: dict[str, int | None] = {
-    **dict.fromkeys(
-        listed("sum mean prod amax amin max min argmax argmin any all logsumexp median nansum"), 1
-    ),
+    **dict.fromkeys(op_groups.REDUCE_AT_DIM, 1),
     **dict.fromkeys(("norm", "vector_norm"), 2),
     **dict.fromkeys(("std", "var", "count_nonzero"), None),
 }
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, _ShapeRule] = {
     "unsqueeze": _unsqueezed,
     "squeeze": _squeezed,
     "flatten": _flattened,
@@ -179,8 +171,5 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("transpose", "swapaxes"), _transposed),
     **dict.fromkeys(("matmul", "mm", "mv", "bmm"), _multiplied),
     **dict.fromkeys(("linear", "scaled_dot_product_attention"), _last_changed),
-    **dict.fromkeys(
-        listed("permute movedim narrow pad conv1d conv2d conv3d index_select chunk split topk sort"),
-        _same_rank,
-    ),
+    **dict.fromkeys(op_groups.KEEP_RANK, _same_rank),
 }

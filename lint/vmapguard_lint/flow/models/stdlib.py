@@ -22,7 +22,8 @@ from vmapguard_lint.flow.core.objects import (
 from vmapguard_lint.flow.core.protocols import any_item, items_of, read_on_host, truth
 from vmapguard_lint.flow.core.values import NONE, NUMBER, Const, NonTensor, Value, text
 from vmapguard_lint.flow.models import unresolved
-from vmapguard_lint.flow.models.declaring import listed, model, named_model
+from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.tables.op_groups import listed
 
 _OPERATORS = listed("add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem")
 _EXPECT_ERRORS = ("raises", "suppress", "assertRaises", "assertRaisesRegex")
@@ -144,7 +145,7 @@ def _attribute_getter(interp: Interpreter, given: Invocation) -> Value:
 
 @named_model("bisect", "bisect", "bisect_left", "bisect_right")
 def _bisect(name: str, interp: Interpreter, given: Invocation) -> Value:
-    truth(interp, given.get(1, "x"), given.spot, f"`{name}`")
+    truth(interp, given.get(1, "x"), given.spot, name)
     return NUMBER
 
 
@@ -218,7 +219,7 @@ def _copy(name: str, interp: Interpreter, given: Invocation) -> Value:
 
     original = given.get(0, "x")
     for leaf in leaves(original) if name == "deepcopy" else [original]:
-        read_on_host(interp, leaf, given.spot, f"`copy.{name}`, which needs its storage,")
+        read_on_host(interp, leaf, given.spot, f"`copy.{name}`, which needs its storage,", "copy")
     copied = map_leaves(
         duplicate if name == "deepcopy" or isinstance(original, Instance) else lambda v: v, original
     )

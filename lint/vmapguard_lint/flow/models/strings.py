@@ -5,7 +5,7 @@ from functools import partial
 from vmapguard_lint.flow.core.data import Seq
 from vmapguard_lint.flow.core.objects import Invocation, Native
 from vmapguard_lint.flow.core.values import UNKNOWN, Const, Value, text
-from vmapguard_lint.flow.models.declaring import listed
+from vmapguard_lint.tables.op_groups import listed
 
 _FOLDED = listed(
     "lower upper casefold capitalize strip lstrip rstrip removeprefix removesuffix startswith endswith find "

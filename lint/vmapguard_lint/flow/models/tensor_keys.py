@@ -62,7 +62,7 @@ def _is_refused(interp: Interpreter, owner: Tensor, key: Value, spot: Spot) -> b
             interp.emit(DynamicShape(spot=spot, operation="indexing with a boolean mask"), part)
             return True
         if part.rank == 0 and part.wrapped:  # Seeing no batch, torch takes it for a Python integer.
-            interp.emit(HostRead(spot=spot, reader="a scalar index under `grad`"), part)
+            interp.emit(HostRead(spot=spot, reader="a scalar index under `grad`", kind="scalar"), part)
             return True
         spelling = (
             None

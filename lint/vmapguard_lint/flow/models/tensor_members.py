@@ -25,8 +25,11 @@ from vmapguard_lint.flow.core.values import (
     Value,
     flag,
 )
+from vmapguard_lint.flow.heuristics.equal_ends import Uniform
 from vmapguard_lint.flow.models import derived, factories, host, shapes, tensors
-from vmapguard_lint.flow.models.declaring import MODELS, listed, model, named_model
+from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
+from vmapguard_lint.tables import op_groups
+from vmapguard_lint.tables.op_groups import listed
 
 _VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _METADATA = listed(
@@ -34,8 +37,6 @@ _METADATA = listed(
     "is_quantized is_sparse is_sparse_csr is_mkldnn is_meta is_cpu is_cuda is_mps is_xpu is_xla is_mtia"
 )
 _RARE_LAYOUTS = listed("is_nested is_quantized is_sparse is_sparse_csr is_mkldnn")
-# No common class but Tensor has these, so they tell what an unknown value is.
-_ONLY_TENSORS_HAVE = frozenset({"clone", "new_zeros", "new_ones", "new_empty", "new_full", "backward"})
 
 
 def read(interp: Interpreter, owner: Tensor | Unknown, name: str, spot: Spot) -> Value:
@@ -90,7 +91,7 @@ def _is_method(interp: Interpreter, name: str) -> bool:
 def _of_unknown(interp: Interpreter, owner: Unknown, name: str, spot: Spot) -> Value:
     if name == "requires_grad_":
         return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
-    if (name in _ONLY_TENSORS_HAVE or tensors.is_in_place(name)) and _is_method(interp, name):
+    if (name in op_groups.ONLY_TENSORS_HAVE or tensors.is_in_place(name)) and _is_method(interp, name):
         receiver = Tensor(maybe=owner.maybe, escape=owner.escape, opaque=True)
         return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (receiver,)))
     if name == "shape" or name in _METADATA:
@@ -146,12 +147,12 @@ def _element_count(_: Interpreter, call: Invocation) -> Value:
 
 @named_model("torch.Tensor", "item", "tolist", "numpy", "data_ptr", "storage", "untyped_storage", "__array__")
 def _to_host(name: str, interp: Interpreter, call: Invocation) -> Value:
-    if read_on_host(interp, call.get(0), call.spot, f"`.{name}()`"):
+    if read_on_host(interp, call.get(0), call.spot, f"`.{name}()`", "numpy" if name == "numpy" else "other"):
         return interp.unknown()
     if name == "numpy":
         host.check_conversion(interp, call.spot, "`.numpy()`")
-    if isinstance(tensor := call.get(0), Tensor) and tensor.fill and name in ("item", "tolist"):
-        return tensor.fill if name == "item" else Seq("list", [], tensor.fill, interp.context)
+    if isinstance(tensor := call.get(0), Uniform) and tensor.number and name in ("item", "tolist"):
+        return tensor.number if name == "item" else Seq("list", [], tensor.number, interp.context)
     return {"item": NUMBER, "numpy": ARRAY}.get(name, OTHER)
 
 

@@ -11,25 +11,12 @@ from vmapguard_lint.flow.core.lattice import sure_levels, widen
 from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import NONE, NUMBER, OTHER, TEXT, Const, Value
+from vmapguard_lint.flow.heuristics import equal_ends
 from vmapguard_lint.flow.models import derived, effects, shapes, unresolved
-from vmapguard_lint.flow.models.declaring import listed
 from vmapguard_lint.flow.models.effects import TorchCall
+from vmapguard_lint.tables import op_groups
+from vmapguard_lint.tables.op_groups import listed
 
-# These take only a shape, a dtype or a device from their other arguments.
-_FOLLOW_FIRST = frozenset({"to", "type", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
-_EACH_ON_ITS_OWN = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
-_MASKS_FROM_MASKS = listed(
-    "and or xor invert rand ror rxor bitwise_and bitwise_or bitwise_xor bitwise_not mul add maximum minimum"
-)
-_KEEP_DTYPE = listed(
-    "clone contiguous cpu cuda reshape flatten tril triu roll flip repeat repeat_interleave tile gather "
-    "index_select masked_fill pad"
-)
-_COPIES = frozenset({"clone", "contiguous", "to", "type_as", "float", "double"})
-_ARITHMETIC = listed("add sub mul truediv floordiv mod pow neg pos radd rsub rmul rtruediv rpow")
-_RESIZING = listed("resize resize_as set")
-_WITH_INDICES = frozenset({"max", "min", "median", "nanmedian"})
-_VALUES_AND_INDICES = listed("sort topk kthvalue mode cummax cummin")
 _DISCRETE = frozenset(
     External(f"torch.{name}") for name in listed("bool uint8 int8 int16 int32 int64 int long")
 )
@@ -103,7 +90,7 @@ def _is_refused(interp: Interpreter, name: str, given: Invocation) -> bool:
         interp.emit(OutArgument(spot=given.spot, operation=name), *given.values)
         return True
     last, target = name.rpartition(".")[2], given.get(0)
-    if not is_in_place(last) or last in _FOLLOW_FIRST or not isinstance(target, Tensor):
+    if not is_in_place(last) or last in op_groups.FOLLOW_FIRST or not isinstance(target, Tensor):
         return False
     operation = "this in-place operator" if last.startswith("__") else f"`{last}`"
     return derived.check_write(interp, target, given.without(1).values, given.spot, operation)
@@ -113,7 +100,8 @@ def _reads_a_bound(interp: Interpreter, name: str, given: Invocation) -> bool:
     """clamp takes two numbers or two tensors, so beside a number a tensor is read as one."""
     bounds = [given.get(1, "min"), given.get(2, "max")] if name.rstrip("_") in ("clamp", "clip") else []
     return NUMBER in map(widen, bounds) and any(
-        read_on_host(interp, bound, given.spot, f"`{name}` with a number as one bound") for bound in bounds
+        read_on_host(interp, bound, given.spot, f"`{name}` with a number as one bound", "bound")
+        for bound in bounds
     )
 
 
@@ -121,7 +109,8 @@ def _changed_in_place(interp: Interpreter, op: TorchCall, target: Tensor) -> Ten
     computed = result_of(interp, op, op.call.values)
     name = op.spelling.name.rpartition(".")[2].removesuffix("_")
     is_view = any("view" in overload.tags for overload in interp.catalog.overloads(f"aten::{name}"))
-    changed = replace(target, shape=None if is_view or name in _RESIZING else target.shape, fill=None)
+    shape = None if is_view or name in op_groups.RESIZING else target.shape
+    changed = replace(equal_ends.after_write(target), shape=shape)
     if not interp.context.no_grad:
         changed = replace(changed, sources=computed.sources, tape=computed.tape)
     derived.rebind(interp, target, changed)
@@ -131,17 +120,17 @@ def _changed_in_place(interp: Interpreter, op: TorchCall, target: Tensor) -> Ten
 def _result(interp: Interpreter, op: TorchCall, name: str) -> Value:
     given, spelling = op.call, op.spelling
     first = given.get(0, "input")
-    if name in _EACH_ON_ITS_OWN:
+    if name in op_groups.EACH_ON_ITS_OWN:
         return _each_on_its_own(interp, op, name)
-    inputs = [first] if name in _FOLLOW_FIRST else given.values
+    inputs = [first] if name in op_groups.FOLLOW_FIRST else given.values
     tensor = result_of(interp, op, inputs, _shape(spelling, name, given))
     if isinstance(first, Tensor):
         tensor = _like_first(tensor, first, spelling, name, given)
     if name == "type":
         return tensor if len(given.values) > 1 else OTHER
-    if name in _WITH_INDICES:
+    if name in op_groups.INDICES_IF_DIM:
         return _extremum(interp, tensor, given)
-    if name in _VALUES_AND_INDICES:
+    if name in op_groups.WITH_INDICES:
         return _with_indices(interp, tensor)
     if name == "where" and len(given.values) == 3:
         return replace(tensor, boolean=_are_masks(given.values))
@@ -164,8 +153,8 @@ def _each_on_its_own(interp: Interpreter, op: TorchCall, name: str) -> Value:
 
 def _shape(spelling: Spelling, name: str, given: Invocation) -> Shape | None:
     known = shapes.of_result(name, given)
-    is_elementwise = spelling.pointwise or name in _ARITHMETIC
-    if known is None and is_elementwise and given.is_complete and name not in _WITH_INDICES:
+    is_elementwise = spelling.pointwise or name in op_groups.ARITHMETIC
+    if known is None and is_elementwise and given.is_complete and name not in op_groups.INDICES_IF_DIM:
         return shapes.broadcast(given.values)
     return known
 
@@ -176,13 +165,15 @@ def _like_first(tensor: Tensor, first: Tensor, spelling: Spelling, name: str, gi
     is_moved = name == "to" and widen(given.get(1, "device")) == TEXT
     if "torch.bool" in dtypes:
         tensor = replace(tensor, boolean=True)
-    elif name in _MASKS_FROM_MASKS:
+    elif name in op_groups.MASKS_FROM_MASKS:
         tensor = replace(tensor, boolean=_are_masks(given.values))
-    elif not dtypes and (is_moved or name in _KEEP_DTYPE or (spelling.view and name not in _COPIES)):
+    elif not dtypes and (
+        is_moved or name in op_groups.KEEP_MASKS or (spelling.view and name not in op_groups.CONVERSIONS)
+    ):
         tensor = replace(tensor, boolean=first.boolean)
     if not _DISCRETE.isdisjoint(given.values):
         tensor = tensor.detached()
-    if name in _COPIES or spelling.view:
+    if name in op_groups.CONVERSIONS or spelling.view:
         tensor = replace(tensor, factory=first.factory)
     stays_opaque = name in ("clone", "detach", "to", "cpu", "cuda")
     return replace(tensor, opaque=True) if first.opaque and stays_opaque else tensor

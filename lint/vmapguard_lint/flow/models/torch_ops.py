@@ -7,7 +7,7 @@ from functools import partial
 import libcst as cst
 
 from pytest_vmapguard.catalog import Outcome
-from vmapguard_lint.custom_ops.index import CustomOp, op_index
+from vmapguard_lint.custom_ops.index import CustomOp, OpIndex
 from vmapguard_lint.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
 from vmapguard_lint.flow.core.context import (
     DIFFERENTIATING,
@@ -36,7 +36,7 @@ def is_definer(value: Value) -> bool:
 
 def defined_by(interp: Interpreter, node: cst.FunctionDef | cst.Call) -> Value | None:
     """The op that this decorated function, or this call of `custom_op`, defines."""
-    op = op_index(interp.project).defined_by(interp.frame.scope.module, node)
+    op = OpIndex(interp.project).defined_by(interp.frame.scope.module, node)
     return None if op is None else Native(partial(_call_custom, interp, op))
 
 
@@ -52,7 +52,7 @@ def call_by_name(interp: Interpreter, path: str, call: Invocation) -> Value:
     namespace, _, name = path.removesuffix(".default").partition(".")
     if namespace == "aten":
         return _call_aten(interp, name, call, is_overload=path.count(".") > 1)
-    op = op_index(interp.project).named(f"{namespace}::{name}") if interp.context.levels else None
+    op = OpIndex(interp.project).named(f"{namespace}::{name}") if interp.context.levels else None
     return interp.unknown() if op is None else _call_custom(interp, op, call)
 
 

@@ -12,7 +12,7 @@ from vmapguard_lint.flow.core.values import Value
 from vmapguard_lint.flow.heuristics import rare_paths
 from vmapguard_lint.flow.python import operators, patterns, variables
 from vmapguard_lint.flow.python.assignments import assign
-from vmapguard_lint.project.syntax import statements_of, walk
+from vmapguard_lint.project.syntax import dotted_name, last_statement, statements_of, walk
 
 Path = Callable[[], bool]
 _CATCH_VMAP_ERRORS = frozenset({"BaseException", "Exception", "RuntimeError", "ValueError"})
@@ -49,11 +49,11 @@ def run_if(interp: Interpreter, node: cst.If) -> bool:
             return run_if(interp, node.orelse)
         return node.orelse is None or interp.execute(node.orelse.body.body)
 
-    if variables.dotted_name(node.test).endswith("TYPE_CHECKING"):  # Annotations need its imports.
+    if dotted_name(node.test).endswith("TYPE_CHECKING"):  # Annotations need its imports.
         interp.execute(
             [s for s in statements_of(node.body.body) if isinstance(s, (cst.Import, cst.ImportFrom))]
         )
-    taken = operators.condition(interp, node.test, "`if`", node)
+    taken = operators.condition(interp, node.test, "if", node)
     if taken is None:
         is_rare = bool(interp.context.levels) and rare_paths.is_rare(node)
         return run_paths(interp, [partial(_run_block, interp, node.body, is_rare), otherwise])
@@ -69,7 +69,7 @@ def run_match(interp: Interpreter, node: cst.Match) -> bool:
         if taken is False:
             continue
         _capture(interp, case, captured)
-        guard = case.guard is None or operators.condition(interp, case.guard, "`if`")
+        guard = case.guard is None or operators.condition(interp, case.guard, "if")
         if guard is not False:
             paths.append(partial(_run_case, interp, case, captured))
         if taken and guard:
@@ -115,7 +115,7 @@ def _count_exits(interp: Interpreter) -> int:
 
 def _swallows_errors(handler: cst.ExceptHandler | cst.ExceptStarHandler) -> bool:
     caught = [] if handler.type is None else [n.value for n in walk(handler.type) if isinstance(n, cst.Name)]
-    reraises = isinstance(statements_of(handler.body.body)[-1], cst.Raise)
+    reraises = isinstance(last_statement(handler.body), cst.Raise)
     return not reraises and (handler.type is None or not _CATCH_VMAP_ERRORS.isdisjoint(caught))
 
 

@@ -12,8 +12,7 @@ from vmapguard_lint.flow.core.objects import Class, Environment, External, Insta
 from vmapguard_lint.flow.core.values import Const, Value
 from vmapguard_lint.flow.models import dataclass_fields, externals
 from vmapguard_lint.flow.python.functions import bind_definition, decorate
-from vmapguard_lint.flow.python.variables import dotted_name
-from vmapguard_lint.project.syntax import statements_of
+from vmapguard_lint.project.syntax import dotted_name, statements_of
 
 
 def run_definition(interp: Interpreter, node: cst.ClassDef) -> None:

@@ -26,16 +26,15 @@ from vmapguard_lint.flow.python import (
     variables,
     with_blocks,
 )
+from vmapguard_lint.tables import limits
 
-MAX_STEPS = 40_000
-"""Expressions evaluated for one root."""
 _KEYWORDS = {"None": NONE, "True": TRUE, "False": FALSE}
 
 
 class Evaluator(Interpreter):
     def evaluate(self, node: cst.BaseExpression) -> Value:
         self.budget.steps += 1
-        if self.budget.steps > MAX_STEPS:
+        if self.budget.steps > limits.MAX_STEPS:
             raise OutOfBudget
         meaning = _EXPRESSIONS.get(type(node))
         return self.unknown() if meaning is None else meaning(self, node)
@@ -96,7 +95,7 @@ def _return(interp: Interpreter, node: cst.Return) -> bool:
 
 
 def _assert(interp: Interpreter, node: cst.Assert) -> bool:
-    return operators.condition(interp, node.test, "`assert`") is not False
+    return operators.condition(interp, node.test, "assert") is not False
 
 
 _EXPRESSIONS: dict[type, Callable[[Interpreter, Any], Value]] = {
@@ -139,8 +138,7 @@ _STATEMENTS: dict[type, Callable[[Interpreter, Any], object]] = {
     cst.Return: _return,
     cst.Raise: lambda interp, node: False,
     cst.Assert: _assert,
-    cst.Import: variables.run_import,
-    cst.ImportFrom: variables.run_import_from,
+    **dict.fromkeys((cst.Import, cst.ImportFrom), variables.run_import),
     cst.FunctionDef: functions.run_definition,
     cst.ClassDef: classes.run_definition,
     cst.If: branches.run_if,

@@ -7,7 +7,6 @@ from functools import partial
 import libcst as cst
 
 from vmapguard_lint.events import Spot, Step
-from vmapguard_lint.flow import TRIGGER_WORDS
 from vmapguard_lint.flow.core.context import RunContext
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
@@ -15,17 +14,11 @@ from vmapguard_lint.flow.core.lattice import join_all, map_leaves, possible_leve
 from vmapguard_lint.flow.core.objects import Environment, Function, Invocation, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.values import NONE, Const, Data, NonTensor, Value
 from vmapguard_lint.flow.models import torch_ops, unresolved
-from vmapguard_lint.flow.outline import words
 from vmapguard_lint.flow.python import variables
-from vmapguard_lint.project.syntax import statements_of
+from vmapguard_lint.project.outline import TRIGGER_WORDS
+from vmapguard_lint.project.syntax import dotted_name, statements_of
+from vmapguard_lint.tables import limits
 
-MAX_DEPTH = 48
-MAX_LEVELS = 8
-SPARE_DETOURS = 40  # For calls that are given a function.
-MAX_DETOUR_GUESSES = 3
-MAX_RECURSION = 3
-MAX_LIKE_CALLS = 12  # Further calls of a function with like arguments reuse the last result.
-MAX_CALLS = 150
 _CALLABLES = (Function, Partial, Transformed, Wrapped)
 
 
@@ -38,11 +31,9 @@ def bind_definition(
 ) -> None:
     """Outside functions a definition waits until it is needed, unless it puts itself in a registry."""
     called = (d.decorator.func if isinstance(d.decorator, cst.Call) else d.decorator for d in node.decorators)
-    is_due = interp.frame.scope.kind == "function" or any(
-        "register" in variables.dotted_name(f) for f in called
-    )
+    is_due = interp.frame.scope.kind == "function" or any("register" in dotted_name(f) for f in called)
     # `@name.setter` reads the property that this definition replaces.
-    is_due |= any(variables.dotted_name(d.decorator) == f"{node.name.value}.setter" for d in node.decorators)
+    is_due |= any(dotted_name(d.decorator) == f"{node.name.value}.setter" for d in node.decorators)
     variables.store(
         interp, node.name.value, define() if is_due else variables.later(interp, define), interp.spot(node)
     )
@@ -81,44 +72,38 @@ def call(
     likeness = (function, *map(_likeness, call.values))
     used = interp.budget.calls
     used.update((likeness, function.node))
-    if used[likeness] > MAX_LIKE_CALLS and likeness in interp.budget.results:
+    if used[likeness] > limits.MAX_LIKE_CALLS and likeness in interp.budget.results:
         interp.last_returns = []
         return map_leaves(lambda leaf: leaf, interp.budget.results[likeness])
     is_spent = (
-        len(stack) >= MAX_DEPTH
-        or len(interp.context.levels) > MAX_LEVELS
-        or stack.count(function.node) >= MAX_RECURSION
-        or used[function.node] > MAX_CALLS
+        len(stack) >= limits.MAX_CALL_DEPTH
+        or len(interp.context.levels) > limits.MAX_LEVELS
+        or stack.count(function.node) >= limits.MAX_RECURSION
+        or used[function.node] > limits.MAX_CALLS
     )
     if is_spent or not _is_worth_following(interp, function, call, stack):
         return unresolved.call(interp, call, may_change_arguments=True)
     is_remembered = function.is_cached and function.was_called and not possible_levels(*call.values)
     context = replace(interp.context, levels=()) if is_remembered else interp.context
     result = _run(interp, function, call, context, at_yield)
-    if used[likeness] >= MAX_LIKE_CALLS:
+    if used[likeness] >= limits.MAX_LIKE_CALLS:
         interp.budget.results[likeness] = map_leaves(widen, result)
     return result
-
-
-def _has_trigger(interp: Interpreter, function: Function) -> bool:
-    if function.node not in interp.has_trigger:
-        interp.has_trigger[function.node] = not words(function.node).isdisjoint(TRIGGER_WORDS)
-    return interp.has_trigger[function.node]
 
 
 def _is_worth_following(
     interp: Interpreter, function: Function, call: Invocation, stack: Sequence[cst.CSTNode]
 ) -> bool:
     """Outside any transform, a call that does not lead to one matters only for what it builds."""
-    if interp.context.levels or not stack or _has_trigger(interp, function):
+    if interp.context.levels or not stack or not TRIGGER_WORDS.isdisjoint(interp.words_in(function.node)):
         return True
     may_be_wrapper = any(isinstance(value, _CALLABLES) for value in call.values)
     if not may_be_wrapper and (
-        len(interp.context.open_branches) > MAX_DETOUR_GUESSES or function.node in stack
+        len(interp.context.open_branches) > limits.MAX_SETUP_BRANCHES or function.node in stack
     ):
         return False
     interp.budget.setup_calls_left -= 1
-    return interp.budget.setup_calls_left + SPARE_DETOURS * may_be_wrapper >= 0
+    return interp.budget.setup_calls_left + limits.SPARE_SETUP_CALLS * may_be_wrapper >= 0
 
 
 def _define(interp: Interpreter, node: cst.FunctionDef) -> Value:
@@ -210,10 +195,6 @@ def _named(value: Value, param: cst.Param, call: Invocation, spot: Spot) -> Valu
         return value
     if value.origin is not None and value.origin.spot is call.spot:
         value = replace(value, origin=Step(spot, f"`{param.name.value}` is batched"))
-    if (
-        value.opaque
-        and param.annotation
-        and variables.dotted_name(param.annotation.annotation).endswith("Tensor")
-    ):
+    if value.opaque and param.annotation and dotted_name(param.annotation.annotation).endswith("Tensor"):
         value = replace(value, opaque=False)
     return value

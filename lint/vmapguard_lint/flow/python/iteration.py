@@ -6,20 +6,18 @@ from functools import partial
 
 import libcst as cst
 
-from vmapguard_lint.flow.core.containers import extend, selected, set_item
+from vmapguard_lint.flow.core.containers import extend, set_item
 from vmapguard_lint.flow.core.data import Dict, Seq
 from vmapguard_lint.flow.core.interpreter import Exits, Interpreter
 from vmapguard_lint.flow.core.lattice import advance, join_all
 from vmapguard_lint.flow.core.objects import Environment
 from vmapguard_lint.flow.core.protocols import items_of
 from vmapguard_lint.flow.core.values import Value
+from vmapguard_lint.flow.heuristics.filters import seen_in, selected
 from vmapguard_lint.flow.python import operators
 from vmapguard_lint.flow.python.assignments import assign
 from vmapguard_lint.flow.python.branches import merge
-
-MAX_UNROLLED = 24
-MAX_SURE_PASSES = 5
-UNROLLING_STEPS = 10_000  # Past this much work, nested loops are no longer multiplied out.
+from vmapguard_lint.tables import limits
 
 
 def run_for(interp: Interpreter, node: cst.For) -> bool:
@@ -33,29 +31,26 @@ def run_for(interp: Interpreter, node: cst.For) -> bool:
         return source.rest is None or _repeat(interp, partial(one_pass, source.rest))
 
     source = _source(interp, node.iter)
-    if source.rest is not None and any(isinstance(statement, cst.If) for statement in node.body.body):
-        source.rest = selected(source.rest)
+    source.rest = source.rest and seen_in(node, source.rest)
     return _run_loop(interp, passes, node.orelse)
 
 
 def run_while(interp: Interpreter, node: cst.While) -> bool:
     def one_pass() -> bool:
-        return operators.condition(interp, node.test, "`while`") is not False and interp.execute(
-            node.body.body
-        )
+        return operators.condition(interp, node.test, "while") is not False and interp.execute(node.body.body)
 
     def passes() -> bool:
         open_branches, exits = interp.context.open_branches, interp.frame.loops[-1]
-        for _ in range(MAX_SURE_PASSES if interp.budget.steps < UNROLLING_STEPS else 0):
+        for _ in range(limits.MAX_SURE_PASSES if interp.budget.steps < limits.UNROLLING_STEPS else 0):
             if (
-                not operators.condition(interp, node.test, "`while`")
+                not operators.condition(interp, node.test, "while")
                 or exits.breaks
                 or interp.context.open_branches != open_branches
             ):
                 break
             if not _run_pass(interp, partial(interp.execute, node.body.body)):
                 return False
-        if operators.condition(interp, node.test, "`while`") is False:
+        if operators.condition(interp, node.test, "while") is False:
             return True
         _repeat(interp, one_pass)
         return not isinstance(node.test, cst.Name) or node.test.value != "True"
@@ -95,7 +90,7 @@ def dict_comprehension(interp: Interpreter, node: cst.DictComp) -> Value:
 
 def _source(interp: Interpreter, node: cst.BaseExpression) -> Seq:
     source = items_of(interp, interp.evaluate(node), interp.spot(node))
-    if len(source.items) > (MAX_UNROLLED if interp.budget.steps < UNROLLING_STEPS else 1):
+    if len(source.items) > (limits.MAX_UNROLLED if interp.budget.steps < limits.UNROLLING_STEPS else 1):
         return Seq("iterator", [], join_all(source.members))
     return source
 
@@ -148,7 +143,7 @@ def _comprehend(interp: Interpreter, first: cst.CompFor, produce: Callable[[bool
             assign(interp, clause.target, item)
             answers = []
             for check in clause.ifs:
-                answers.append(False if False in answers else operators.condition(interp, check.test, "`if`"))
+                answers.append(False if False in answers else operators.condition(interp, check.test, "if"))
             is_sure = index < len(source.items) and None not in answers
             if False not in answers:
                 with interp.within(

@@ -8,16 +8,15 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.protocols import items_of, read_on_host
 from vmapguard_lint.flow.core.values import NUMBER, TEXT, Const, Value
-
-_LONGEST_LITERAL = 200
+from vmapguard_lint.tables import limits
 
 
 def number(_: Interpreter, node: cst.Integer | cst.Float | cst.Imaginary) -> Value:
-    return Const(node.evaluated_value) if len(node.value) < _LONGEST_LITERAL else NUMBER
+    return Const(node.evaluated_value) if len(node.value) < limits.MAX_LITERAL else NUMBER
 
 
 def string(_: Interpreter, node: cst.SimpleString) -> Value:
-    is_plain = len(node.value) < _LONGEST_LITERAL and "\\" not in node.value and "b" not in node.prefix
+    is_plain = len(node.value) < limits.MAX_LITERAL and "\\" not in node.value and "b" not in node.prefix
     return Const(node.raw_value) if is_plain else TEXT
 
 
@@ -30,7 +29,7 @@ def joined_strings(interp: Interpreter, node: cst.ConcatenatedString) -> Value:
 def formatted_string(interp: Interpreter, node: cst.FormattedString) -> Value:
     parts = [_formatted_part(interp, part) for part in node.parts]
     whole = "".join(part or "" for part in parts)
-    return Const(whole) if None not in parts and len(whole) < _LONGEST_LITERAL else TEXT
+    return Const(whole) if None not in parts and len(whole) < limits.MAX_LITERAL else TEXT
 
 
 def _formatted_part(interp: Interpreter, part: cst.BaseFormattedStringContent) -> str | None:
@@ -41,7 +40,7 @@ def _formatted_part(interp: Interpreter, part: cst.BaseFormattedStringContent) -
     # Tensor.__format__ calls item() on a scalar, and takes a format spec for no other tensor.
     as_text = part.conversion is not None or (part.equal is not None and not part.format_spec)
     if isinstance(value, Tensor) and not as_text and (part.format_spec or value.rank == 0):
-        read_on_host(interp, value, interp.spot(part.expression), "an f-string")
+        read_on_host(interp, value, interp.spot(part.expression), "an f-string", "format")
     is_plain = not (as_text or part.format_spec)
     return (
         str(value.value)

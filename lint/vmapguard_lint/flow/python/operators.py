@@ -7,7 +7,7 @@ from typing import Any
 import libcst as cst
 
 from vmapguard_lint.events import Spot
-from vmapguard_lint.flow.core.containers import MAX_ITEMS, concatenate
+from vmapguard_lint.flow.core.containers import concatenate
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
 from vmapguard_lint.flow.core.hierarchy import find_member
 from vmapguard_lint.flow.core.identity import as_key, is_equal, is_known_class, is_same
@@ -29,6 +29,7 @@ from vmapguard_lint.flow.core.values import (
     text,
 )
 from vmapguard_lint.flow.models import tensors
+from vmapguard_lint.tables import limits
 
 _ARITHMETIC = {
     "Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "truediv", "FloorDivide": "floordiv",
@@ -43,31 +44,29 @@ COMPARISONS = {
 }  # fmt: skip
 _UNARY = {cst.Minus: "neg", cst.Plus: "pos", cst.BitInvert: "invert"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-_LARGEST_FOLDED = 2**32
-_LARGEST_EXPONENT = 64
 
 
 def condition(
-    interp: Interpreter, node: cst.BaseExpression, construct: str, statement: cst.If | None = None
+    interp: Interpreter, node: cst.BaseExpression, kind: str, statement: cst.If | None = None
 ) -> bool | None:
     """Evaluate a condition. None means that it can go either way."""
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
-        answer = condition(interp, node.expression, construct, statement)
+        answer = condition(interp, node.expression, kind, statement)
         return None if answer is None else not answer
     if not isinstance(node, cst.BooleanOperation):
-        return truth(interp, interp.evaluate(node), interp.spot(node), construct, statement)
+        return truth(interp, interp.evaluate(node), interp.spot(node), kind, statement)
     decisive = isinstance(node.operator, cst.Or)
-    left = condition(interp, node.left, construct, statement)
+    left = condition(interp, node.left, kind, statement)
     if left is decisive:
         return left
-    right = condition(interp, node.right, construct, statement)
+    right = condition(interp, node.right, kind, statement)
     return right if left is not None or right is decisive else None
 
 
 def boolean_operation(interp: Interpreter, node: cst.BooleanOperation) -> Value:
     decisive = isinstance(node.operator, cst.Or)
     left = interp.evaluate(node.left)
-    answer = truth(interp, left, interp.spot(node.left), "`or`" if decisive else "`and`")
+    answer = truth(interp, left, interp.spot(node.left), "or" if decisive else "and")
     if answer is not None:
         return left if answer is decisive else interp.evaluate(node.right)
     with interp.within(open_branches=interp.with_new_branch()):
@@ -76,7 +75,7 @@ def boolean_operation(interp: Interpreter, node: cst.BooleanOperation) -> Value:
 
 
 def conditional(interp: Interpreter, node: cst.IfExp) -> Value:
-    answer = condition(interp, node.test, "`if`")
+    answer = condition(interp, node.test, "if")
     if answer is not None:
         return interp.evaluate(node.body if answer else node.orelse)
     with interp.within(open_branches=interp.with_new_branch()):
@@ -85,7 +84,7 @@ def conditional(interp: Interpreter, node: cst.IfExp) -> Value:
 
 def unary_operation(interp: Interpreter, node: cst.UnaryOperation) -> Value:
     if isinstance(node.operator, cst.Not):
-        answer = condition(interp, node.expression, "`not`")
+        answer = condition(interp, node.expression, "not")
         return flag(None if answer is None else not answer)
     name, operand = _UNARY[type(node.operator)], interp.evaluate(node.expression)
     if isinstance(operand, Tensor):
@@ -120,12 +119,12 @@ def binary(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot
             return (
                 interp.call_method(owner, method, Invocation(spot, (other,))) if known else interp.unknown()
             )
-    if right == ARRAY and read_on_host(interp, left, spot, "arithmetic with a numpy array"):
+    if right == ARRAY and read_on_host(interp, left, spot, "arithmetic with a numpy array", "mixed"):
         return interp.unknown()
     if isinstance(left, Tensor) or isinstance(right, Tensor):
         return _tensor_operation(interp, f"__{name}__", f"__r{name}__", left, right, spot)
     if isinstance(left, Const) and isinstance(right, Const):
-        if name in ("pow", "lshift") and (integer(right) or 0) > _LARGEST_EXPONENT:
+        if name in ("pow", "lshift") and (integer(right) or 0) > limits.MAX_EXPONENT:
             return NUMBER
         return _fold(getattr(operator, f"__{name}__"), left.value, right.value)
     result = _python_result(left, right)
@@ -136,7 +135,7 @@ def comparison(interp: Interpreter, node: cst.Comparison) -> Value:
     left, spot = interp.evaluate(node.left), interp.spot(node)
     results: list[Value] = []
     for link in node.comparisons:
-        if results and truth(interp, results[-1], spot, "a chained comparison") is False:
+        if results and truth(interp, results[-1], spot, "chain") is False:
             break
         right = interp.evaluate(link.comparator)
         results.append(compare(interp, COMPARISONS[type(link.operator)], left, right, spot))
@@ -186,7 +185,7 @@ def _fold(function: Callable[..., Any], *operands: Any) -> Value:
         if function is operator.mul and any(isinstance(operand, str) for operand in operands):
             return TEXT
         result = function(*operands)
-        return Const(result) if abs(result) <= _LARGEST_FOLDED else NUMBER
+        return Const(result) if abs(result) <= limits.MAX_NUMBER else NUMBER
     except (ArithmeticError, TypeError, ValueError):
         return OTHER
 
@@ -204,7 +203,7 @@ def _text_operation(interp: Interpreter, name: str, left: Value, right: Value, s
         return Const(template + tail)
     if name == "mod" and template is not None and "%s" not in template and "%r" not in template:
         for value in right.members if isinstance(right, Seq) else [right]:
-            read_on_host(interp, value, spot, "`%` formatting")
+            read_on_host(interp, value, spot, "`%` formatting", "format")
     return TEXT
 
 
@@ -222,7 +221,7 @@ def _container_operation(interp: Interpreter, name: str, left: Value, right: Val
         return interp.unknown()
     for factor in (left, right):
         read_on_host(interp, factor, spot, "repeating a sequence")
-    if count is not None and sequence.rest is None and count * len(sequence.items) <= MAX_ITEMS:
+    if count is not None and sequence.rest is None and count * len(sequence.items) <= limits.MAX_ITEMS:
         return Seq(sequence.kind, sequence.items * max(count, 0), None, interp.context)
     return Seq(sequence.kind, [], join_all(sequence.members), interp.context)
 
@@ -240,5 +239,5 @@ def _contains(interp: Interpreter, container: Value, item: Value, spot: Spot) ->
         if True in answers or (None not in answers and container.rest is None):
             return True in answers
         if container.kind != "set" and any(widen(member) == NUMBER for member in container.members):
-            truth(interp, item, spot, "`in`")
+            truth(interp, item, spot, "in")
     return None

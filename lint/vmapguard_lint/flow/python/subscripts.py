@@ -3,7 +3,7 @@
 import libcst as cst
 
 from vmapguard_lint.events import Spot
-from vmapguard_lint.flow.core.containers import forget_order, has_index, selected, set_item
+from vmapguard_lint.flow.core.containers import forget_order, has_index, set_item
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
 from vmapguard_lint.flow.core.identity import as_key
 from vmapguard_lint.flow.core.interpreter import Interpreter
@@ -21,6 +21,7 @@ from vmapguard_lint.flow.core.values import (
     Value,
     integer,
 )
+from vmapguard_lint.flow.heuristics.filters import selected
 from vmapguard_lint.flow.models import tensor_keys, unresolved
 
 
@@ -38,12 +39,12 @@ def write(interp: Interpreter, node: cst.Subscript, value: Value) -> None:
         set_item(interp, owner, key, any_item(interp, value, spot), spot)
     elif isinstance(owner, (Seq, Dict)):
         if isinstance(owner, Seq):
-            read_on_host(interp, key, spot, "indexing a list")
+            read_on_host(interp, key, spot, "indexing a list", "table")
         set_item(interp, owner, key, value, spot)
     elif isinstance(owner, Instance):
         interp.call_method(owner, "__setitem__", Invocation(spot, (key, value)))
     elif owner == ARRAY:
-        read_on_host(interp, value, spot, "writing into a numpy array")
+        read_on_host(interp, value, spot, "writing into a numpy array", "numpy")
 
 
 def delete(interp: Interpreter, node: cst.Subscript) -> None:
@@ -61,7 +62,9 @@ def get_item(interp: Interpreter, owner: Value, key: Value, spot: Spot) -> Value
         case Tensor():
             return tensor_keys.read(interp, owner, key, spot)
         case Seq():
-            read_on_host(interp, key, spot, f"indexing a {'list' if owner.kind == 'list' else 'tuple'}")
+            read_on_host(
+                interp, key, spot, f"indexing a {'list' if owner.kind == 'list' else 'tuple'}", "table"
+            )
             return _from_sequence(interp, owner, key)
         case Dict() if isinstance(constant := as_key(key), Const):
             return owner.entries.get(constant.value) or owner.rest or interp.unknown()
@@ -72,10 +75,10 @@ def get_item(interp: Interpreter, owner: Value, key: Value, spot: Spot) -> Value
         case Class() | External() if not is_batched(key):  # A generic type.
             return owner if isinstance(owner, Class) or owner.name.startswith("typing.") else Unknown()
         case NonTensor(kind="array"):
-            read_on_host(interp, key, spot, "indexing a numpy array")
+            read_on_host(interp, key, spot, "indexing a numpy array", "table")
             return OTHER
         case Const(value=str()):
-            read_on_host(interp, key, spot, "indexing a string")
+            read_on_host(interp, key, spot, "indexing a string", "table")
             return widen(owner)
         case Const() | NonTensor():
             return widen(owner)
@@ -98,7 +101,7 @@ def _key_part(interp: Interpreter, node: cst.BaseSlice) -> Value:
         NONE if bound is None else interp.evaluate(bound) for bound in (node.lower, node.upper, node.step)
     ]
     for bound in bounds:
-        read_on_host(interp, bound, interp.spot(node), "a slice bound")
+        read_on_host(interp, bound, interp.spot(node), "a slice bound", "slice")
     return Slice.of(bounds)
 
 

@@ -12,13 +12,14 @@ from vmapguard_lint.flow.core.objects import Environment, External, Lazy, Namesp
 from vmapguard_lint.flow.core.values import TEXT, UNKNOWN, Unknown, Value
 from vmapguard_lint.flow.models import externals, transforms
 from vmapguard_lint.project import Module
+from vmapguard_lint.project.imports import Imported, names_in, starred, stars_in
 
 
 def load(interp: Interpreter, name: str, scope: Environment) -> Value:
     for owner in scope.declared.get(name, scope).chain():
         if name in owner.names:
             return force(owner.names[name])
-        if owner.stars and (found := _from_stars(interp, owner, name, set())) is not None:
+        if owner.stars and (found := _from_stars(interp, owner.module, name)) is not None:
             return found
     return externals.builtin(name) or interp.unknown()
 
@@ -70,7 +71,7 @@ def member(interp: Interpreter, owner: Value, name: str) -> Value:
     if not isinstance(owner, Namespace):
         return UNKNOWN
     scope = module_scope(interp, owner.module)
-    found = force(scope.names[name]) if name in scope.names else _from_stars(interp, scope, name, set())
+    found = force(scope.names[name]) if name in scope.names else _from_stars(interp, owner.module, name)
     submodule = interp.project.submodule(owner.module, name)
     # In `from . import name`, the package's own variable is the one being resolved.
     if submodule is not None and (found is None or isinstance(found, Unknown)):
@@ -78,54 +79,28 @@ def member(interp: Interpreter, owner: Value, name: str) -> Value:
     return found or UNKNOWN
 
 
-def run_import(interp: Interpreter, node: cst.Import) -> None:
-    importer = interp.frame.scope.module
-    for alias in node.names:
-        path = dotted_name(alias.name) if alias.asname else dotted_name(alias.name).partition(".")[0]
-        name = dotted_name(alias.asname.name) if alias.asname else path
-        interp.frame.scope.names[name] = Lazy(partial(_find_module, interp, path, importer, 0))
+def run_import(interp: Interpreter, node: cst.Import | cst.ImportFrom) -> None:
+    def find(imported: Imported) -> Value:
+        source = _module(interp, imported.source(interp.project, scope.module))
+        return member(interp, source, imported.name) if imported.name else source
 
-
-def run_import_from(interp: Interpreter, node: cst.ImportFrom) -> None:
     scope = interp.frame.scope
-    path = dotted_name(node.module) if node.module else ""
-    source = Lazy(partial(_find_module, interp, path, scope.module, len(node.relative)))
-    if isinstance(node.names, cst.ImportStar):
-        scope.stars.insert(0, source)
-        return
-
-    def imported(name: str) -> Value:
-        return member(interp, source.force(), name)
-
-    for alias in node.names:
-        name = dotted_name(alias.name)
-        scope.names[dotted_name(alias.asname.name) if alias.asname else name] = Lazy(partial(imported, name))
+    scope.stars += stars_in(node)
+    scope.names.update((name, Lazy(partial(find, imported))) for name, imported in names_in(node))
 
 
-def dotted_name(node: cst.CSTNode) -> str:
-    """`a.b.c` as text, and an empty string for any other expression."""
-    if isinstance(node, cst.Attribute):
-        return f"{owner}.{node.attr.value}" if (owner := dotted_name(node.value)) else ""
-    return node.value if isinstance(node, cst.Name) else ""
+def _module(interp: Interpreter, source: Module | str) -> Value:
+    if isinstance(source, Module):
+        return Namespace(source)
+    return UNKNOWN if source.startswith(".") else externals.external(interp, source)
 
 
-def _find_module(interp: Interpreter, path: str, importer: Module, level: int) -> Value:
-    if level or not externals.is_modelled_package(path):
-        found = interp.project.load(path, importer, level)
-        if found is not None:
-            return Namespace(found)
-    return UNKNOWN if level else externals.external(interp, path)
-
-
-def _from_stars(interp: Interpreter, scope: Environment, name: str, seen: set[Environment]) -> Value | None:
-    seen.add(scope)
-    for source in map(force, scope.stars if not name.startswith("_") else ()):
-        if isinstance(source, External) and externals.exports(interp, source.name, name):
-            return member(interp, source, name)
-        if isinstance(source, Namespace) and (other := module_scope(interp, source.module)) not in seen:
-            found = (
-                force(other.names[name]) if name in other.names else _from_stars(interp, other, name, seen)
-            )
-            if found is not None:
-                return found
+def _from_stars(interp: Interpreter, module: Module, name: str) -> Value | None:
+    sources = starred(interp.project, module, lambda each: module_scope(interp, each).stars)
+    for source in () if name.startswith("_") else sources:
+        if isinstance(source, str):
+            if externals.exports(interp, source, name):
+                return externals.external(interp, f"{source}.{name}")
+        elif name in (names := module_scope(interp, source).names):
+            return force(names[name])
     return None

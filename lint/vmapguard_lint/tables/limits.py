@@ -1,0 +1,59 @@
+"""Every bound on what the linter reads, and on how much work it does."""
+
+# Files that are read.
+MEGABYTE = 1_000_000
+MAX_CODE_BYTES = 2 * MEGABYTE
+MAX_NOTEBOOK_BYTES = 100 * MEGABYTE
+MAX_BRACKETS = 200
+MAX_CHAIN = 2_500  # Operators, calls or `elif`s in a row: each is one level of the tree.
+MAX_FIELD = 10_000  # Characters in one field of an f-string.
+STACK_BYTES = 255 << 20  # The most that Windows gives.
+RECURSION_LIMIT = 40_000
+MAX_PARSED_CHARACTERS = 5_000_000  # A tree takes about 50 times the memory of its text.
+
+# Lines in the files that the prefilter picks, as it follows wrappers and then all callers.
+MAX_WRAPPER_LINES = 150_000
+MAX_CALLER_LINES = 15_000
+
+# The interpreter's work for one root.
+MAX_STEPS = 40_000  # Expressions evaluated.
+UNROLLING_STEPS = 10_000  # Past this much work, nested loops are no longer multiplied out.
+MAX_UNROLLED = 24  # Passes of a `for` loop.
+MAX_SURE_PASSES = 5  # Of a `while` loop.
+MAX_CALL_DEPTH = 48
+MAX_LEVELS = 8  # Nested transforms.
+MAX_RECURSION = 3
+MAX_CALLS = 150  # Of one function.
+MAX_LIKE_CALLS = 12  # Further calls of a function with like arguments reuse the last result.
+MAX_UNCALLED_CLOSURES = 400  # That become roots in one module.
+
+# Setup calls: those outside any transform that do not lead to one, and matter only for what they build.
+SETUP_CALLS = 200
+FEW_SETUP_CALLS = 24  # For a function that only mentions what may lead to a transform in another file.
+SPARE_SETUP_CALLS = 40  # For calls that are given a function.
+MAX_SETUP_BRANCHES = 3  # Open branches around one.
+
+# Values. Past these sizes the interpreter keeps only their kind.
+MAX_ITEMS = 64
+MAX_OPTIONS = 4  # Callables or objects that one variable may hold.
+MAX_NESTING = 6  # Containers can hold themselves.
+MAX_ROWS = 6  # Of a tensor that is iterated.
+MAX_RANGE = 6
+MAX_LITERAL = 200
+MAX_NUMBER = 2**32
+MAX_EXPONENT = 64
+MAX_TEXT = 5_000  # Of a constant string, such as an op's schema.
+
+# Fixes.
+MAX_FIX_PASSES = 20  # A fix can overlap another, or uncover a fault that lay behind it.
+MAX_TERM_DEPTH = 8
+MAX_NUMBER_DEPTH = 6
+MAX_EVIDENCE_VARIABLES = 60
+
+# The checks: steps into helpers and constants, for one kernel and for one compiled function.
+MAX_KERNEL_STEPS = 100
+MAX_COMPILED_CALLS = 50
+
+# The code that is shown with a finding.
+SNIPPET_ROWS = 4
+SNIPPET_COLUMNS = 160
