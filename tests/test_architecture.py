@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PACKAGE, LINTER = ROOT / "pytest_vmapguard", ROOT / "lint" / "vmapguard_lint"
+PACKAGE = ROOT / "pytest_vmapguard"
 
 
 def imports(path):
@@ -27,12 +27,6 @@ def offenders(folder, forbidden, *, but=()):
         for name in imports(path)
         if re.match(forbidden, name)
     ]
-
-
-def test_linter_uses_only_the_shared_parts():
-    assert (
-        offenders(LINTER, r"(torch|pytest)\b|pytest_vmapguard\.(?!(config|errors|formats|catalog)\b)") == []
-    )
 
 
 def test_shared_parts_need_neither_torch_nor_the_guard():

@@ -46,11 +46,12 @@ class Example:
         self.bad, self.good = _block(self.bad), _block(self.good)
 
     @classmethod
-    def from_diff(cls, diff: str) -> Example:
-        """From one text, in which `-` starts the lines of `bad` alone, and `+` those of `good` alone."""
-        lines = dedent(diff).splitlines()
-        bad, good = ("\n".join(line[2:] for line in lines if not line.startswith(sign)) for sign in "+-")
-        return cls(bad, good)
+    def from_diff(cls, diff: str) -> list[Example]:
+        """From one text, in which `-` starts the lines of `bad` alone, and `+` those of `good` alone.
+
+        A line `@@` separates two examples, and `import torch` may be left out.
+        """
+        return [cls(_side(hunk, "+"), _side(hunk, "-")) for hunk in dedent(diff).split("\n@@")]
 
 
 Reports = Iterator[Report]
@@ -94,3 +95,8 @@ def rule(
 
 def _block(text: str) -> str:
     return dedent(text).strip("\n ") + "\n"
+
+
+def _side(hunk: str, other: str) -> str:
+    code = "\n".join(line[2:] for line in hunk.splitlines() if not line.startswith(other)).lstrip("\n")
+    return f"import torch\n\n{code}" if "torch" in code and "import torch" not in code else code

@@ -49,7 +49,7 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Grid:
-    """Rows in aligned columns. The header, if any, is the first row."""
+    """Rows in aligned columns. A header is a row like any other."""
 
     rows: Sequence[Sequence[Line]]
     right_aligned: Collection[int] = ()
@@ -95,7 +95,10 @@ def _with_bar(items: Iterator[T], done: int, total: int, description: str) -> It
     parts = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     with Progress(*parts, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         atexit.register(bar.stop)  # Ctrl-C does not unwind another thread, and the cursor must come back.
-        yield from bar.track(items, total, done, description=printable(description))
+        task = bar.add_task(printable(description), total=total, completed=done)
+        for item in items:
+            yield item
+            bar.advance(task)
     atexit.unregister(bar.stop)
 
 

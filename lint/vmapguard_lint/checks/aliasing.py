@@ -1,4 +1,4 @@
-"""Follows views through compiled functions, to the mutating custom ops that they are given to."""
+"""Finds the functions under `torch.compile`, and follows their views to the custom ops that mutate them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -6,16 +6,17 @@ from dataclasses import dataclass, field, replace
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.checks.compiled import compiled_in, method
 from vmapguard_lint.checks.views import Memory, Mutation, View
 from vmapguard_lint.checks.walker import Walker
+from vmapguard_lint.custom_ops.declarations import last_name, receiver
 from vmapguard_lint.custom_ops.index import CustomOp, OpIndex
 from vmapguard_lint.custom_ops.registrations import op_name
 from vmapguard_lint.events import Event, Spot, Step
-from vmapguard_lint.project import Module, Project
-from vmapguard_lint.project.code_scopes import passed
-from vmapguard_lint.project.names import Bound
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.code_scopes import Application, CodeScope, FunctionNode, passed, top_scope
+from vmapguard_lint.project.names import Meaning, Names, Resolved
 from vmapguard_lint.project.syntax import walk, words_in
+from vmapguard_lint.rule import Context
 from vmapguard_lint.tables import limits
 
 
@@ -30,8 +31,8 @@ class _Trace:
     calls_left: int = limits.MAX_COMPILED_CALLS
 
 
-def aliased_mutations(module: Module, project: Project, catalog: Catalog) -> Iterator[Event]:
-    index = OpIndex(project)
+def aliased_mutations(module: Module, context: Context) -> Iterator[Event]:
+    index, catalog = OpIndex(context.project), context.catalog
     for compiled in compiled_in(module, index.names):
         trace = _Trace(index, catalog, compiled.uses_inductor)
         chain = (Step(compiled.spot, f"torch.compile compiles `{compiled.function.inner.name}`"),)
@@ -129,9 +130,8 @@ class _Views(Walker[View]):
     def gives_a_view(self, index: cst.BaseSlice) -> bool:
         parts = (node for node in walk(index) if isinstance(node, cst.Name | cst.BaseString | cst.List))
         plain = {*self.integers, "None"}
-        return isinstance(index, cst.Slice) or all(
-            isinstance(p, cst.Name) and p.value in plain for p in parts
-        )
+        is_plain = all(isinstance(part, cst.Name) and part.value in plain for part in parts)
+        return isinstance(index, cst.Slice) or is_plain
 
     def call(self, node: cst.Call, spot: Spot) -> View:
         names = self.trace.index.names
@@ -150,11 +150,10 @@ class _Views(Walker[View]):
             return tensors[0].after(spelling, spot, self.trace.catalog)
         return View(Memory(is_container=spelling.startswith("builtins.")))
 
-    def helper(self, function: Bound, node: cst.Call, spot: Spot, is_method: bool) -> View:
+    def helper(self, function: Resolved, node: cst.Call, spot: Spot, is_method: bool) -> View:
         declared = [parameter.name.value for parameter in function.inner.parameters]
-        given = {
-            name: self.value(arg) for name, arg in (passed(declared[is_method:], node.args) or {}).items()
-        }
+        arguments = passed(declared[is_method:], node.args) or {}
+        given = {name: self.value(argument) for name, argument in arguments.items()}
         if is_method:
             given["self"] = self.value(cst.Name("self"))
         self.trace.calls_left -= 1
@@ -186,3 +185,57 @@ class _Views(Walker[View]):
 def _items(node: cst.BaseExpression) -> list[cst.BaseExpression]:
     """Of a tuple or list, and otherwise the node itself."""
     return [item.value for item in node.elements] if isinstance(node, cst.Tuple | cst.List) else [node]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    spot: Spot
+    function: Resolved
+    uses_inductor: bool
+
+
+def compiled_in(module: Module, names: Names) -> Iterator[Compiled]:
+    for call in top_scope(module).applications() if module.mentions("compile") else ():
+        function = _entry(call.scope, _subject(call, names), names)
+        backend = call.argument(None, "backend")
+        backend_name = names.text(call.scope, backend) if backend else "inductor"
+        # Only these two are known to functionalize the graph, which is where writes get lost.
+        if function and backend_name in ("inductor", "aot_eager") and not call.argument(None, "disable"):
+            yield Compiled(Spot(module, call.node), function, backend_name == "inductor")
+
+
+def method(scope: CodeScope, callee: cst.BaseExpression, names: Names) -> Resolved | None:
+    """What `self.name` means in a method."""
+    match callee, scope.parent:
+        case cst.Attribute(cst.Name("self"), cst.Name(name)), CodeScope(node=cst.ClassDef()) as owner:
+            return _own(owner, name, names)
+    return None
+
+
+def _own(cls: CodeScope, name: str, names: Names) -> Resolved | None:
+    return names.function(cls, cst.Name(name)) if name in cls.bindings else None
+
+
+def _subject(call: Application, names: Names) -> cst.CSTNode | None:
+    kind = last_name(call)
+    if kind == "partial" and names.dotted(call.scope, call.argument(0)) == "torch.compile":
+        return call.subject
+    if kind != "compile":
+        return None
+    callee = names.dotted(call.scope, call.callee)
+    if callee == "torch.compile":
+        return call.argument(0, "model") or call.subject
+    return None if callee else receiver(call)
+
+
+def _entry(scope: CodeScope, subject: cst.CSTNode | None, names: Names) -> Resolved | None:
+    """The function itself, or the `forward` of a module."""
+    if isinstance(subject, cst.Attribute) and (own := method(scope, subject, names)):
+        return own
+    meaning: Meaning = names.meaning(scope, subject)
+    if isinstance(meaning, Resolved) and isinstance(meaning.node, cst.Call):
+        meaning = names.meaning(meaning.scope, meaning.node.func)
+        if isinstance(meaning, Resolved) and isinstance(meaning.node, cst.ClassDef):
+            return _own(meaning.inner, "forward", names)
+        return None
+    return meaning if isinstance(meaning, Resolved) and isinstance(meaning.node, FunctionNode) else None

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.checks import elements, forms
+from vmapguard_lint.checks import elements
 from vmapguard_lint.checks.elements import CONSTANT, UNKNOWN, Elements, Kind, combined
 from vmapguard_lint.checks.walker import Walker
 from vmapguard_lint.project.code_scopes import passed
-from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project.names import Names, Resolved
 from vmapguard_lint.project.syntax import walk
 from vmapguard_lint.tables import limits, op_groups
 
@@ -103,7 +103,7 @@ class Expressions(Walker[Elements]):
                 return self.operation(node, operator, [operand])
             case cst.Comparison(_, [cst.ComparisonTarget(cst.Is() | cst.IsNot())]):
                 return CONSTANT
-            case cst.Comparison() if forms.tests_for_no_elements(node):
+            case cst.Comparison() if elements.tests_for_no_elements(node):
                 return CONSTANT
             case cst.Comparison(left, rest):
                 answer = self.operation(node, rest[0].operator, [left, *(each.comparator for each in rest)])
@@ -130,7 +130,7 @@ class Expressions(Walker[Elements]):
         match self.reading.names.meaning(self.scope, node):
             case str(dotted) if dotted.startswith(("builtins.", "math.", "torch.")):
                 return CONSTANT
-            case Bound(scope, cst.BaseExpression() as assigned) if self.reading.take_step():
+            case Resolved(scope, cst.BaseExpression() as assigned) if self.reading.take_step():
                 outside = replace(self, scope=scope, variables={})
                 return CONSTANT if outside.value(assigned) == CONSTANT else UNKNOWN
         return UNKNOWN
@@ -161,8 +161,9 @@ class Expressions(Walker[Elements]):
         indices, whole = self._indices(target), combined([self.value(target.value), value])
         if indices is None:
             return whole
-        if value == CONSTANT and (index := _only_index(target)) and self.value(index).is_mask:
-            return combined([whole, indices])
+        match target.slice:
+            case [cst.SubscriptElement(cst.Index(index))] if value == CONSTANT and self.value(index).is_mask:
+                return combined([whole, indices])
         source = source or (value.cause.node if value.cause else None)
         # Writes from the same slice may cover the tensor piece by piece.
         is_shifted = isinstance(source, cst.Subscript) and self._sliced(source) != self._sliced(target)
@@ -197,14 +198,12 @@ class Expressions(Walker[Elements]):
     def _torch_call(self, node: cst.Call, spelling: str, operands: list[Elements]) -> Elements:
         name = spelling.rpartition(".")[2]
         own_operands = operands[len(operands) - len(node.args) :]
-        if name in op_groups.ABOUT_TYPES or (
-            forms.makes_a_scalar(name, node) and set(own_operands) == {CONSTANT}
-        ):
+        is_scalar = elements.makes_a_scalar(name, node) and set(own_operands) == {CONSTANT}
+        if is_scalar or name in op_groups.ABOUT_TYPES:
             return CONSTANT
         self.reading.computes |= name not in op_groups.COPIES
-        return elements.applied(
-            forms.acts_as(spelling, node), operands, self.spot(node), self.reading.catalog
-        )
+        like = elements.acts_as(spelling, node)
+        return elements.applied(like, operands, self.spot(node), self.reading.catalog)
 
     def _helper(self, node: cst.Call) -> Elements:
         function = self.reading.names.function(self.scope, node.func)
@@ -221,13 +220,6 @@ class Expressions(Walker[Elements]):
             else:
                 variables[name] = outside.value(default) if default else UNKNOWN
         return combined(replace(self, scope=function.inner, variables=variables).run())
-
-
-def _only_index(node: cst.Subscript) -> cst.BaseExpression | None:
-    match node.slice:
-        case [cst.SubscriptElement(cst.Index(value))]:
-            return value
-    return None
 
 
 def _written(target: cst.BaseExpression | None) -> cst.BaseExpression | None:

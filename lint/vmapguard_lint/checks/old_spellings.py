@@ -1,8 +1,7 @@
 """Finds the old spellings of vmap."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
+from functools import partial
 
 import libcst as cst
 
@@ -23,17 +22,13 @@ def old_vmaps(module: Module) -> Iterator[OldVmap]:
 
 
 def _in_node(scope: CodeScope, node: cst.CSTNode) -> Iterator[OldVmap]:
+    at = partial(Spot, scope.module)
     match node:
-        case cst.ImportFrom(names=[*aliases], relative=[]) if (
-            name := f"{dotted_name(node.module)}.vmap"
-        ) in _OLD:
-            for alias in aliases:
-                if alias.evaluated_name == "vmap":
-                    yield OldVmap(
-                        spot=Spot(scope.module, alias.name), spelling=name, scope=scope, statement=node
-                    )
+        case cst.ImportFrom(source, [*aliases], []) if (name := f"{dotted_name(source)}.vmap") in _OLD:
+            named = (alias.name for alias in aliases if alias.evaluated_name == "vmap")
+            yield from (OldVmap(spot=at(each), spelling=name, scope=scope, statement=node) for each in named)
         case cst.Attribute(attr=cst.Name("vmap")) if (name := Names().dotted(scope, node)) in _OLD:
-            yield OldVmap(spot=Spot(scope.module, node), spelling=name, scope=scope)
+            yield OldVmap(spot=at(node), spelling=name, scope=scope)
         case cst.Call(cst.Name("vmap") as callee) if not scope.home_of("vmap"):
             if (name := Names().dotted(scope, callee)) in _OLD:
-                yield OldVmap(spot=Spot(scope.module, callee), spelling=name, scope=scope)
+                yield OldVmap(spot=at(callee), spelling=name, scope=scope)

@@ -5,21 +5,22 @@ from collections.abc import Iterator
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.checks import forms
+from vmapguard_lint.checks import elements
 from vmapguard_lint.checks.elements import CONSTANT, UNKNOWN, Elements, Kind, combined, mixed
 from vmapguard_lint.checks.kernel_expressions import Expressions, Reading
 from vmapguard_lint.custom_ops.index import CustomOp, OpIndex
 from vmapguard_lint.custom_ops.schemas import Schema
 from vmapguard_lint.events import Event, MissingTag, Spot, Step, WrongTag
-from vmapguard_lint.project import Module, Project
-from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.names import Names, Resolved
 from vmapguard_lint.project.syntax import last_statement, words_in
+from vmapguard_lint.rule import Context
 
 _BEFORE_CUSTOM_OP_TOOK_TAGS = ("2.6", "2.7")
 
 
-def judge_tags(module: Module, project: Project, catalog: Catalog) -> Iterator[Event]:
-    index = OpIndex(project)
+def judge_tags(module: Module, context: Context) -> Iterator[Event]:
+    index, catalog = OpIndex(context.project), context.catalog
     for declaration in index.declarations_in(module):
         op, schema = CustomOp(declaration, index), declaration.schema
         if schema is None or not (declaration.is_pointwise or _could_take_the_tag(op, catalog)):
@@ -31,17 +32,14 @@ def judge_tags(module: Module, project: Project, catalog: Catalog) -> Iterator[E
             operation = culprit.module.code(culprit.node)
             origin = Step(culprit, f"`{operation}` does not work element by element")
             yield WrongTag(spot=spot, op=op.name, operation=operation, origin=origin)
-        elif (
-            not declaration.is_pointwise and verdicts and all(v and v.kind is Kind.ALIGNED for v in verdicts)
-        ):
+        elif not declaration.is_pointwise and {v and v.kind for v in verdicts} == {Kind.ALIGNED}:
             yield MissingTag(spot=spot, op=op.name, declaration=declaration.call)
 
 
 def _could_take_the_tag(op: CustomOp, catalog: Catalog) -> bool:
     kind = op.declaration.kind
-    takes_tags = kind == "define" or (
-        kind == "custom_op" and catalog.version not in _BEFORE_CUSTOM_OP_TOOK_TAGS
-    )
+    is_old = catalog.version in _BEFORE_CUSTOM_OP_TOOK_TAGS
+    takes_tags = kind == "define" or (kind == "custom_op" and not is_old)
     is_functional = not op.mutated and set(op.returns or ()) == {"Tensor"}
     # A composite op is gone before anything reads its tags.
     return takes_tags and op.declaration.is_pointwise is False and is_functional and not op.is_composite
@@ -51,7 +49,7 @@ _NUMBERS = ("float", "int", "bool", "str", "Scalar", "SymInt", "Number", "Scalar
 _HARMLESS = (cst.Assert, cst.Raise, cst.Pass, cst.Return, cst.Import, cst.ImportFrom, cst.FunctionDef)
 
 
-def read_kernel(kernel: Bound, schema: Schema, names: Names, catalog: Catalog) -> Elements:
+def read_kernel(kernel: Resolved, schema: Schema, names: Names, catalog: Catalog) -> Elements:
     """`ALIGNED` if it is evidently pointwise, and with a `cause` if it evidently is not."""
     own_names = [parameter.name.value for parameter in kernel.inner.parameters]
     if len(own_names) != len(schema.parameters):
@@ -97,7 +95,7 @@ class _Kernel(Expressions):
                 self.assign(target, combined([self.value(arg.value) for arg in args]))
             case cst.Name(), cst.Tuple() | cst.List() if self.value(source).inputs:
                 self.assign(target, UNKNOWN)  # An index into it picks a tensor, and no element.
-            case cst.Subscript(owner), _ if shifted := self.shifted(forms.neighbours_read(target, source)):
+            case cst.Subscript(owner), _ if shifted := self.shifted(elements.neighbours_read(target, source)):
                 self.assign(owner, shifted)
             case _:
                 self.assign(target, self.value(source))

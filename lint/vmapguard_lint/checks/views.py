@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
+from typing import Any
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.events import KeptSnapshot, SplitBase, Spot, Step
@@ -60,14 +61,8 @@ class Mutation:
         for (first, one), (second, other) in combinations(self.arguments, 2):
             detach = one.detached or other.detached
             if detach and one.memory is other.memory and one.detached != other.detached:
-                return SplitBase(
-                    spot=self.spot,
-                    chain=self.chain,
-                    origin=Step(detach, f"`{detach.module.code(detach.node)}` becomes a base of its own"),
-                    op=self.op,
-                    base=one.memory.name,
-                    arguments=(first, second),
-                )
+                origin = Step(detach, f"`{detach.module.code(detach.node)}` becomes a base of its own")
+                return SplitBase(**self._facts(origin, one), arguments=(first, second))
         return None
 
     def outdated_clones(self, variables: Mapping[str, View]) -> Iterator[tuple[Memory, KeptSnapshot]]:
@@ -77,12 +72,13 @@ class Mutation:
             source, spot = tensor.clone_of or (View(), self.spot)
             if source.is_part and source.memory in mutated and tensor.memory not in mutated:
                 origin = Step(spot, f"`{name}` is cloned before the op, and used after it")
-                event = KeptSnapshot(
-                    spot=self.spot,
-                    chain=self.chain,
-                    origin=origin,
-                    op=self.op,
-                    base=source.memory.name,
-                    snapshot=name,
-                )
-                yield tensor.memory, event
+                yield tensor.memory, KeptSnapshot(**self._facts(origin, source), snapshot=name)
+
+    def _facts(self, origin: Step, view: View) -> dict[str, Any]:
+        return {
+            "spot": self.spot,
+            "chain": self.chain,
+            "origin": origin,
+            "op": self.op,
+            "base": view.memory.name,
+        }

@@ -14,13 +14,13 @@ from pytest_vmapguard.formats.files import write_atomically, write_text
 from vmapguard_lint.driver.jobs import plan
 from vmapguard_lint.driver.registry import Registry, load_registry
 from vmapguard_lint.driver.running import LintResults, run_job
-from vmapguard_lint.output import readable, sarif, structured
+from vmapguard_lint.output import readable, structured
 from vmapguard_lint.project.parsing import with_room_for_trees
 from vmapguard_lint.rules.vg001_unreadable import UNREADABLE
 from vmapguard_lint.tables.lint_options import OPTION_GROUPS, LintOption
 
 _FOR_PEOPLE = {"full": readable.full, "concise": readable.concise}
-_FOR_TOOLS = {"json": structured.as_json, "github": structured.annotations, "sarif": sarif.log}
+_FOR_TOOLS = {"json": structured.as_json, "github": structured.annotations, "sarif": structured.as_sarif}
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*\})")
 
 

@@ -9,7 +9,7 @@ from vmapguard_lint.custom_ops import words
 from vmapguard_lint.custom_ops.schemas import Schema, infer_schema, parse_schema
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.code_scopes import Application, CodeScope, FunctionNode, top_scope
-from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project.names import Names, Resolved
 
 _LIBRARIES = ("torch.library.Library", "torch.library._scoped_library")
 _POINTWISE = ("torch.Tag.pointwise", "torch._C.Tag.pointwise")
@@ -23,7 +23,7 @@ class Declaration:
     """custom_op, triton_op or define."""
     call: Application
     schema: Schema | None
-    function: Bound | None
+    function: Resolved | None
     is_pointwise: bool | None
     """Whether it has the tag; None if its tags cannot be read."""
 
@@ -64,7 +64,7 @@ def receiver(call: Application) -> cst.BaseExpression | None:
 def library_of(scope: CodeScope, node: cst.CSTNode | None, names: Names) -> Application | None:
     """The call that made the `Library` which `node` stands for."""
     value = names.meaning(scope, node)
-    if isinstance(value, Bound) and isinstance(value.node, cst.Call):
+    if isinstance(value, Resolved) and isinstance(value.node, cst.Call):
         call = Application(value.scope, value.node)
         return call if names.dotted(call.scope, call.callee) in _LIBRARIES else None
     return None
@@ -87,9 +87,8 @@ def _decorated(call: Application, kind: str, names: Names) -> Declaration | None
         schema = parse_schema(names.text(call.scope, given) or "")
     elif function and isinstance(function.node, FunctionNode):
         listed = names.elements(call.scope, call.argument(None, "mutates_args")) or []
-        schema = infer_schema(
-            function.scope.module, function.node, [names.text(*item) or "" for item in listed]
-        )
+        mutated = [names.text(*item) or "" for item in listed]
+        schema = infer_schema(function.scope.module, function.node, mutated)
     return Declaration(name, kind, call, schema, function, _is_pointwise(call, names))
 
 

@@ -11,7 +11,7 @@ from vmapguard_lint.custom_ops.declarations import Declaration, declarations_in
 from vmapguard_lint.custom_ops.registrations import COMPOSITE, Registration, registrations_in
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.code_scopes import CodeScope
-from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project.names import Names, Resolved
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,8 @@ class CustomOp:
     def has_vmap_rule(self) -> bool:
         """True also where a registration that cannot be read may be for this op."""
         found = self.index.registrations(*words.VMAP_REGISTRARS, *words.VMAP_KEYS)
-        return any(
-            r.may_be_vmap_rule and (r.op == self.name if r.op else self._may_reach(r.scope)) for r in found
-        )
+        rules = (each for each in found if each.may_be_vmap_rule)
+        return any(rule.op == self.name if rule.op else self._may_reach(rule.scope) for rule in rules)
 
     @property
     def is_composite(self) -> bool:
@@ -47,7 +46,7 @@ class CustomOp:
         return any(kernel.key == COMPOSITE for kernel in self._kernel_registrations)
 
     @property
-    def kernels(self) -> list[Bound | None]:
+    def kernels(self) -> list[Resolved | None]:
         """The functions that compute its result, with None for one that cannot be read."""
         own = [] if self.declaration.kind == "define" else [self.declaration.function]
         return [*own, *(kernel.function for kernel in self._kernel_registrations)]
@@ -57,10 +56,8 @@ class CustomOp:
         """By which other code can speak of it."""
         function = self.declaration.function
         named = [function.node.name.value] if function and isinstance(function.node, cst.FunctionDef) else []
-        call = self.declaration.call
-        assigned = [
-            name for name, values in call.scope.bindings.items() if any(map(self._is_held_by, values))
-        ]
+        bindings = self.declaration.call.scope.bindings
+        assigned = [name for name, values in bindings.items() if any(map(self._is_held_by, values))]
         return [_bare(self.name), *named, *assigned]
 
     def _is_held_by(self, value: object) -> bool:
@@ -71,9 +68,8 @@ class CustomOp:
         home = self.declaration.call.scope
         modules = {home.module: None, **dict.fromkeys(self.index.project.mentioning(*self._own_words))}
         found = (r for module in modules for r in self.index.registrations_in(module, *words.KERNEL_WORDS))
-        return [
-            r for r in found if r.op == self.name and r.computes_the_result and self._is_meant_in(r.scope)
-        ]
+        kernels = (each for each in found if each.op == self.name and each.computes_the_result)
+        return [kernel for kernel in kernels if self._is_meant_in(kernel.scope)]
 
     def _is_meant_in(self, scope: CodeScope) -> bool:
         """Tests often declare one name many times. The declaration in the nearest scope is meant."""
@@ -112,10 +108,8 @@ class OpIndex:
         # The name may be a constant that the declaring file imports.
         for modules in (likely, words.declaring(self.project)):
             found = [d for module in modules for d in self.declarations_in(module)]
-            matching = [d for d in found if d.name == name] or [
-                d for d in found if d.name.startswith(f"{name}.")
-            ]
-            if matching:
+            overloads = [d for d in found if d.name.startswith(f"{name}.")]
+            if matching := [d for d in found if d.name == name] or overloads:
                 return CustomOp(matching[0], self)
         return None
 

@@ -9,7 +9,7 @@ from vmapguard_lint.custom_ops import words
 from vmapguard_lint.custom_ops.declarations import declared_by, last_name, library_of, qualified, receiver
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.code_scopes import Application, CodeScope, top_scope
-from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project.names import Names, Resolved
 
 COMPOSITE = "CompositeImplicitAutograd"
 _OWN_HANDLES = ("_opoverload", "_qualname", "default")
@@ -21,7 +21,7 @@ class Registration:
     """None if the op is not known before the code runs."""
     key: str | None
     """A dispatch key or a device type; None if it cannot be read."""
-    function: Bound | None
+    function: Resolved | None
     scope: CodeScope
 
     @property
@@ -35,9 +35,8 @@ class Registration:
 
     @property
     def computes_the_result(self) -> bool:
-        return not self.is_vmap_rule and not (self.key or "").lower().startswith(
-            ("meta", "auto", "functional")
-        )
+        wraps_a_kernel = (self.key or "").lower().startswith(("meta", "auto", "functional"))
+        return not self.is_vmap_rule and not wraps_a_kernel
 
 
 def registrations_in(module: Module, names: Names) -> Iterator[Registration]:
@@ -55,17 +54,14 @@ def op_name(
         return op_name(scope, node.value, names)
     meaning = names.meaning(scope, node)
     if isinstance(meaning, str):
-        return (
-            meaning.removeprefix("torch.ops.").replace(".", "::", 1)
-            if meaning.startswith("torch.ops.")
-            else None
-        )
-    if isinstance(meaning, Bound) and (name := _declared_name(meaning, names)):
+        path = meaning.removeprefix("torch.ops.")
+        return None if path == meaning else path.replace(".", "::", 1)
+    if isinstance(meaning, Resolved) and (name := _declared_name(meaning, names)):
         return name
     return qualified(names.text(scope, node), library, names)
 
 
-def _declared_name(value: Bound, names: Names) -> str | None:
+def _declared_name(value: Resolved, names: Names) -> str | None:
     match value.node:
         case cst.FunctionDef(decorators=decorators):
             nodes = [decorator.decorator for decorator in decorators]

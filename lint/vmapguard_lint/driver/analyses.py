@@ -35,13 +35,13 @@ def reaching_a_transform(
 def _tags(module: Module, context: Context) -> Analysis:
     from vmapguard_lint.checks.pointwise_tag import judge_tags
 
-    return Analysis(tuple(judge_tags(module, context.project, context.catalog)), ())
+    return Analysis(tuple(judge_tags(module, context)), ())
 
 
 def _aliases(module: Module, context: Context) -> Analysis:
     from vmapguard_lint.checks.aliasing import aliased_mutations
 
-    return Analysis(tuple(aliased_mutations(module, context.project, context.catalog)), ())
+    return Analysis(tuple(aliased_mutations(module, context)), ())
 
 
 def _spellings(module: Module, context: Context) -> Analysis:
@@ -51,9 +51,7 @@ def _spellings(module: Module, context: Context) -> Analysis:
 
 
 def _naming_an_old_vmap(project: Project) -> list[Module]:
-    return [
-        module for module in project.mentioning("functorch", "_vmap_internals") if module.mentions("vmap")
-    ]
+    return [each for each in project.mentioning("functorch", "_vmap_internals") if each.mentions("vmap")]
 
 
 CHECKS: dict[Callable[[Module, Context], Analysis], Callable[[Project], list[Module]]] = {

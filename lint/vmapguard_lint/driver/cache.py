@@ -33,9 +33,8 @@ class Cache:
             variant = _digest(settings.root, settings.torch_version, settings.coverage, sys.version_info[:2])
             self._path = settings.cache_dir / f"{variant}.json"
             # A new file can change what an import means.
-            self._key = _digest(
-                _code_stamps(rule_files), list(self._digests), settings.wrappers, settings.src
-            )
+            stamps = _code_stamps(rule_files)
+            self._key = _digest(stamps, list(self._digests), settings.wrappers, settings.src)
             with suppress(*_DAMAGE):
                 self._entries = dict(json.loads(self._path.read_bytes())[self._key])
 
@@ -70,9 +69,8 @@ class Cache:
 
     def _holds(self, entry: Any) -> bool:
         files = entry["files"]
-        return all(self._digests[path] == digest for path, digest in files.items()) and all(
-            str(module.path) in files for module in self._project.mentioning(*entry["words"])
-        )
+        is_unchanged = all(self._digests[path] == digest for path, digest in files.items())
+        return is_unchanged and all(str(m.path) in files for m in self._project.mentioning(*entry["words"]))
 
 
 def _digest(*parts: object) -> str:

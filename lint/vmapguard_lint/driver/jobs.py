@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_vmapguard import config
 from pytest_vmapguard.errors import InputError
-from vmapguard_lint.driver.settings import LintSettings, read_settings
+from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.project import Project
 from vmapguard_lint.project.discovery import Discovery, has, repository_root
 from vmapguard_lint.tables.lint_options import BASELINE
@@ -39,12 +39,9 @@ def plan(args: Namespace, codes: Collection[str]) -> Iterator[Job]:
         roots = {path: _root(table, path) for path, table in homes.items()}
         first = min(pending, key=lambda path: len(roots[path].parts))
         table, root = homes[first], roots[first]
-        paths = [
-            path
-            for path in pending
-            if roots[path] == root or (root in roots[path].parents and not homes[path].values)
-        ]
-        job, others = _job(read_settings(table, root, args, codes), paths)
+        inner = {path for path in pending if root in roots[path].parents and not homes[path].values}
+        paths = [path for path in pending if roots[path] == root or path in inner]
+        job, others = _job(LintSettings(table, root, args, codes), paths)
         pending = sorted({*pending, *others}.difference(paths))
         yield job
 
@@ -82,18 +79,12 @@ def _root(table: config.Table, path: Path) -> Path:
 
 
 def _job(settings: LintSettings, paths: list[Path]) -> tuple[Job, set[Path]]:
-    discovery = Discovery(
-        settings.root,
-        settings.exclude,
-        settings.default_exclude,
-        settings.respect_gitignore,
-        _has_own_settings,
-    )
+    rules = settings.exclude, settings.default_exclude, settings.respect_gitignore
+    discovery = Discovery(settings.root, *rules, _has_own_settings)
     paths = [path for path in paths if not (settings.force_exclude and discovery.excludes(path))]
     targets = {file for path in paths for file in (discovery.walk(path) if path.is_dir() else [path])}
-    targets -= {
-        path for path in targets if path.is_symlink() and Path(os.path.realpath(path)) in targets - {path}
-    }
+    links = (path for path in targets if path.is_symlink())
+    targets -= {link for link in links if Path(os.path.realpath(link)) in targets - {link}}
     others, unreadable = set(discovery.other_projects), dict(discovery.unreadable)
     files = targets if settings.root in paths else targets.union(discovery.walk(settings.root))
     return Job(settings, tuple(paths), frozenset(targets), frozenset(files), unreadable), others

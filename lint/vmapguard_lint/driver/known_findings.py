@@ -34,12 +34,9 @@ class KnownFindings:
 
     def update(self, findings: list[LintFinding], project: Project) -> tuple[int, int]:
         """Save the findings, and return how many entries were added and how many dropped."""
-        saw_everything = self._saw_everything(findings, project)
+        was_checked = self._was_checked if self._saw_everything(findings, project) else lambda entry: False
         update = self._baseline.update(
-            self.path,
-            self._version,
-            self._entries(findings, project),
-            lambda entry: saw_everything and self._was_checked(entry),
+            self.path, self._version, self._entries(findings, project), was_checked
         )
         self._baseline = update.saved
         return update.added, update.removed
@@ -57,9 +54,8 @@ class KnownFindings:
         """A file that was left out or not understood may hold the vmap call behind any entry."""
         if self._job.settings.has_extra_excludes or any(finding.code == UNREADABLE for finding in findings):
             return False
-        return all(
-            module.check_syntax() for module in project.modules if module.path not in self._job.targets
-        )
+        others = (module for module in project.modules if module.path not in self._job.targets)
+        return all(module.check_syntax() for module in others)
 
     def _was_checked(self, entry: Entry) -> bool:
         file, _, code, _ = entry

@@ -11,7 +11,7 @@ import pluggy
 
 from pytest_vmapguard.errors import InputError
 from vmapguard_lint import rules
-from vmapguard_lint.rule import Rule, hookimpl
+from vmapguard_lint.rule import Rule
 
 _CODE = re.compile(r"[A-Z]+[0-9]+")
 
@@ -31,23 +31,20 @@ class _Hooks:
         raise NotImplementedError
 
 
-class _BuiltIn:
-    @hookimpl
-    def vmapguard_rules(self) -> Iterator[Rule]:
-        for info in pkgutil.iter_modules(rules.__path__):
-            module = import_module(f"{rules.__name__}.{info.name}")
-            yield from (value for value in vars(module).values() if isinstance(value, Rule))
+def _built_in() -> Iterator[Rule]:
+    for info in pkgutil.iter_modules(rules.__path__):
+        module = import_module(f"{rules.__name__}.{info.name}")
+        yield from (value for value in vars(module).values() if isinstance(value, Rule))
 
 
 def load_registry() -> Registry:
     manager = pluggy.PluginManager("vmapguard_lint")
     manager.add_hookspecs(_Hooks)
-    manager.register(_BuiltIn())
     try:
         manager.load_setuptools_entrypoints("vmapguard_lint")
     except Exception as error:
         raise InputError(f"a package with rules failed to load: {type(error).__name__}: {error}") from error
-    declared = [rule for group in manager.hook.vmapguard_rules() for rule in group]
+    declared = [rule for group in (*manager.hook.vmapguard_rules(), _built_in()) for rule in group]
     homes = {rule.check.__module__ for rule in _valid(declared)}
     files = (getattr(sys.modules.get(home), "__file__", None) for home in homes)
     by_code = {rule.code: rule for rule in sorted(declared, key=lambda rule: rule.code)}

@@ -50,9 +50,8 @@ def run_job(job: Job, registry: Registry, results: LintResults, *, fix: bool, up
         outcome = lint(project, job.targets, settings, registry)
         found = [*outcome.findings, *(unreadable(*folder) for folder in job.unreadable_folders.items())]
         new = baseline.new(found, project) if baseline else found
-        if not (
-            fix and remaining and rewrites.apply([f for f in new if f.span.path in job.targets], project)
-        ):
+        own = [finding for finding in new if finding.span.path in job.targets]
+        if not (fix and remaining and rewrites.apply(own, project)):
             break
     if baseline and update_baseline:
         results.updates.append((baseline.path, *baseline.update(found, project)))

@@ -3,7 +3,6 @@
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,65 +15,45 @@ from vmapguard_lint.rules.vg002_unused_suppression import UNUSED_SUPPRESSION
 from vmapguard_lint.tables.lint_options import OPTIONS
 
 
-@dataclass(frozen=True)
 class LintSettings:
-    root: Path
-    torch_version: str
-    enabled: frozenset[str]
-    per_file_ignores: tuple[tuple[Patterns, tuple[str, ...]], ...] = ()
-    exclude: tuple[Patterns, ...] = ()
-    default_exclude: bool = True
-    has_extra_excludes: bool = False
-    """Whether the command line leaves out more than the project does."""
-    force_exclude: bool = False
-    respect_gitignore: bool = True
-    src: tuple[Path, ...] = ()
-    wrappers: tuple[str, ...] = ()
-    baseline: Path | None = None
-    cache_dir: Path | None = None
-    unsafe_fixes: bool = False
-    prefilter: bool = True
-    coverage: bool = False
+    def __init__(self, config: Table, root: Path, args: Namespace, codes: Collection[str]) -> None:
+        """`config` is `[tool.vmapguard]`. Its paths start at the root, and those of `args` right here."""
+        table = config.table("lint")
+        table.refuse_unknown([name for name, option in OPTIONS.items() if option.where != "command"])
+        self.root = root
+        self.torch_version = catalog.choose_version(args.torch_version, config)
+        self.enabled = _enabled(table, args, codes)
+        self.per_file_ignores = tuple(_per_file_ignores(table.table("per-file-ignores"), args, codes))
+        self.exclude = tuple(_excludes(table, args))
+        self.default_exclude = args.exclude is None and table.texts("exclude") is None
+        self.has_extra_excludes = bool(args.exclude or args.extend_exclude)
+        """Whether the command line leaves out more than the project does."""
+        self.force_exclude = _switch(table, args, "force-exclude")
+        self.respect_gitignore = _switch(table, args, "respect-gitignore")
+        self.unsafe_fixes = _switch(table, args, "unsafe-fixes")
+        self.src = tuple(_source_folders(table))
+        self.wrappers = _wrappers(table)
+        baseline, cache_dir = (_path(table, args, key, root) for key in ("baseline", "cache-dir"))
+        self.baseline = None if args.no_baseline else baseline
+        self.cache_dir = None if args.no_cache else cache_dir
+        self.prefilter = not args.no_prefilter
+        self.coverage: bool = args.show_coverage
 
     def is_enabled(self, code: str, path: Path) -> bool:
         ignoring = (patterns for patterns, ignored in self.per_file_ignores if code.startswith(ignored))
         return code == UNREADABLE or (code in self.enabled and not any(p.verdict(path) for p in ignoring))
 
 
-def read_settings(config: Table, root: Path, args: Namespace, codes: Collection[str]) -> LintSettings:
-    """`config` is `[tool.vmapguard]`. Its paths start at the root, and those of `args` right here."""
-    table = config.table("lint")
-    table.refuse_unknown([name for name, option in OPTIONS.items() if option.where != "command"])
+def _switch(table: Table, args: Namespace, key: str) -> bool:
+    choices = (_given(args, key), table.flag(key), bool(OPTIONS[key].default))
+    return next(choice for choice in choices if choice is not None)
 
-    def switch(key: str) -> bool:
-        choices = (_given(args, key), table.flag(key), bool(OPTIONS[key].default))
-        return next(choice for choice in choices if choice is not None)
 
-    def path(key: str) -> Path:
-        given, configured = _given(args, key), table.text(key)
-        if configured is not None and (not configured or "\0" in configured):
-            raise table.error(key, f"must be a path, not {configured!r}")
-        return Path(given).resolve() if given else root / str(configured or OPTIONS[key].default)
-
-    baseline, cache_dir = path("baseline"), path("cache-dir")
-    return LintSettings(
-        root=root,
-        torch_version=catalog.choose_version(args.torch_version, config),
-        enabled=_enabled(table, args, codes),
-        per_file_ignores=tuple(_per_file_ignores(table.table("per-file-ignores"), args, codes)),
-        exclude=tuple(_excludes(table, args)),
-        default_exclude=args.exclude is None and table.texts("exclude") is None,
-        has_extra_excludes=bool(args.exclude or args.extend_exclude),
-        force_exclude=switch("force-exclude"),
-        respect_gitignore=switch("respect-gitignore"),
-        src=tuple(_source_folders(table)),
-        wrappers=_wrappers(table),
-        baseline=None if args.no_baseline else baseline,
-        cache_dir=None if args.no_cache else cache_dir,
-        unsafe_fixes=switch("unsafe-fixes"),
-        prefilter=not args.no_prefilter,
-        coverage=args.show_coverage,
-    )
+def _path(table: Table, args: Namespace, key: str, root: Path) -> Path:
+    given, configured = _given(args, key), table.text(key)
+    if configured is not None and (not configured or "\0" in configured):
+        raise table.error(key, f"must be a path, not {configured!r}")
+    return Path(given).resolve() if given else root / str(configured or OPTIONS[key].default)
 
 
 def _given(args: Namespace, key: str) -> Any:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vmapguard_lint.driver.lint_findings import LintFinding
@@ -32,10 +33,9 @@ class _Suppression:
 
     def covers(self, finding: LintFinding) -> bool:
         # Any of its lines, because a formatter moves a comment when it wraps an expression.
-        is_in_reach = self.is_for_file or (
-            finding.span.row <= self.span.row and self.first_row <= finding.span.end_row
-        )
-        return is_in_reach and self.code in (None, finding.code) and finding.code != UNREADABLE
+        is_on_a_line = finding.span.row <= self.span.row and self.first_row <= finding.span.end_row
+        is_named = self.code in (None, finding.code) and finding.code != UNREADABLE
+        return is_named and (self.is_for_file or is_on_a_line)
 
 
 def unsuppressed(
@@ -91,13 +91,10 @@ def _unused(
     suppressions: list[_Suppression], found: list[LintFinding], settings: LintSettings, codes: Collection[str]
 ) -> Iterator[LintFinding]:
     for suppression in suppressions:
-        code = suppression.code
+        code, report = suppression.code, partial(LintFinding, suppression.span, UNUSED_SUPPRESSION)
+        is_on = code is None or settings.is_enabled(code, suppression.span.path)
         if code is not None and code not in codes:
             message = f"The suppression names `{code}`, which is no rule's code"
-            yield LintFinding(
-                suppression.span, UNUSED_SUPPRESSION, message, "`vmapguard rule` lists the codes."
-            )
-        elif code != UNUSED_SUPPRESSION and not any(map(suppression.covers, found)):
-            message = f"Unused suppression of {code or 'every rule'}"
-            if code is None or settings.is_enabled(code, suppression.span.path):
-                yield LintFinding(suppression.span, UNUSED_SUPPRESSION, message, "Remove it.")
+            yield report(message, "`vmapguard rule` lists the codes.")
+        elif is_on and code != UNUSED_SUPPRESSION and not any(map(suppression.covers, found)):
+            yield report(f"Unused suppression of {code or 'every rule'}", "Remove it.")

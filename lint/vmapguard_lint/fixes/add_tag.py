@@ -37,8 +37,5 @@ def _adding(tag: str, call: Application) -> Edit | None:
     text = module.positions.text(given)
     if Names().elements(call.scope, given) is not None:
         return module.positions.replace(given, f"(*{text}, {tag})")
-    return (
-        module.positions.replace(given, f"({text}, {tag})")
-        if ".Tag." in Names().dotted(call.scope, given)
-        else None
-    )
+    is_a_tag = ".Tag." in Names().dotted(call.scope, given)
+    return module.positions.replace(given, f"({text}, {tag})") if is_a_tag else None

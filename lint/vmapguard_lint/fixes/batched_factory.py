@@ -11,7 +11,7 @@ from vmapguard_lint.project.spans import Fix
 from vmapguard_lint.rule import Context
 from vmapguard_lint.tables import op_groups
 
-_KEYWORDS = ("size", "fill_value", "dtype", "device", "layout", "pin_memory")
+_KEYWORDS = {"size", "fill_value", "dtype", "device", "layout", "pin_memory"}
 
 
 def use_batched_factory(event: UnbatchedWrite, context: Context) -> Fix | None:
@@ -23,16 +23,15 @@ def use_batched_factory(event: UnbatchedWrite, context: Context) -> Fix | None:
     call = Application(scope_at(module, node), node)
     name = Names().dotted(call.scope, node.func).removeprefix("torch.")
     kind, torch = name.removesuffix("_like"), torch_name(call.scope, node)
-    is_plain = all(
-        arg.star != "**" and (not arg.keyword or arg.keyword.value in _KEYWORDS) for arg in node.args
-    )
+    keywords = {arg.keyword.value for arg in node.args if arg.keyword}
+    is_plain = keywords <= _KEYWORDS and all(arg.star != "**" for arg in node.args)
     if kind not in op_groups.HAVE_NEW_FORM or not is_plain or torch is None:
         return None
     evidence = Evidence(call.scope, context.catalog)
     # Under nested vmaps, another write may need a batch dimension that this one does not.
     writes = [e for e in context.events if isinstance(e, UnbatchedWrite) and e.factory == event.factory]
     fitting = (each for each in event.candidates if all(each[0] in dict(w.candidates) for w in writes))
-    source = next((name for name, opaque in fitting if _is_one_tensor(evidence, name, opaque)), None)
+    source = next((name for name, maybe_tree in fitting if _is_one_tensor(evidence, name, maybe_tree)), None)
     if source is None:
         return None
     method = f"{source}.new_{kind}"
@@ -47,7 +46,7 @@ def use_batched_factory(event: UnbatchedWrite, context: Context) -> Fix | None:
     # Without one, the new tensor would take the batched tensor's dtype, which may be an integer.
     given = call.argument(None, "dtype")
     is_never_none = isinstance(given, cst.Attribute) and (
-        evidence.is_metadata(given) or Names().dotted(call.scope, given).startswith("torch.")
+        evidence.is_metadata(given) or evidence.dotted(given).startswith("torch.")
     )
     if not is_never_none:
         if dtype is None:
@@ -59,7 +58,7 @@ def use_batched_factory(event: UnbatchedWrite, context: Context) -> Fix | None:
     return Fix(f"Use `{method}`", tuple(edits))
 
 
-def _is_one_tensor(evidence: Evidence, name: str, is_opaque: bool) -> bool:
+def _is_one_tensor(evidence: Evidence, name: str, maybe_tree: bool) -> bool:
     """vmap also maps dicts and tuples of tensors, so the code must use it in a way that they do not allow."""
     if not evidence.is_always_a_tensor(cst.Name(name)):
         return False
@@ -69,15 +68,14 @@ def _is_one_tensor(evidence: Evidence, name: str, is_opaque: bool) -> bool:
             case cst.Attribute() if evidence.is_metadata(parent):
                 return True
             case cst.Attribute() | cst.Arg() if known := evidence.spelling(evidence.parents[parent]):
-                if known.pointwise or (
-                    known.name.startswith("torch.Tensor.") and isinstance(parent, cst.Attribute)
-                ):
+                is_method = known.name.startswith("torch.Tensor.") and isinstance(parent, cst.Attribute)
+                if known.pointwise or is_method:
                     return True
             case cst.BinaryOperation() | cst.UnaryOperation() | cst.AugAssign():
                 return True
             case cst.Assign([cst.AssignTarget(cst.Subscript())]) | cst.Subscript(slice=[_, _, *_]):
                 return True
-    return evidence.annotation(name) == "torch.Tensor" or not is_opaque
+    return evidence.annotation(name) == "torch.Tensor" or not maybe_tree
 
 
 def _dtype_of_factory(kind: str, call: Application, torch: str) -> str | None:

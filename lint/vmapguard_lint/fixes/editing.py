@@ -15,9 +15,8 @@ def torch_name(scope: CodeScope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ..
     """How `user` can say `torch`, and the import to add for that, if any. None if the name is taken."""
     module = scope.module
     statements = statements_of(module.tree.body)
-    earlier = [
-        s for s in statements if module.positions.start(_with_decorators(s)) <= module.positions.start(user)
-    ]
+    start = module.positions.start
+    earlier = [statement for statement in statements if start(_with_decorators(statement)) <= start(user)]
     for alias in (alias for s in earlier if isinstance(s, cst.Import) for alias in s.names):
         name = alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
         if Names().dotted(scope, cst.Name(name)) == "torch":

@@ -14,20 +14,16 @@ from pytest_vmapguard.catalog import Catalog, Cause, Result, Spelling, Stack
 from vmapguard_lint.flow.python.operators import BINARY
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.code_scopes import Application, CodeScope, passed, top_scope
-from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project.names import Names, Resolved
 from vmapguard_lint.project.syntax import parents, walk
 from vmapguard_lint.tables import limits, op_groups
-from vmapguard_lint.tables.op_groups import listed
+from vmapguard_lint.tables.op_groups import is_in_place, listed
 
 _METADATA = listed("shape dtype device ndim size dim numel")
 _NUMBERS = listed("math.pi math.e math.inf math.nan math.tau torch.pi torch.e torch.inf torch.nan")
 _LIMITS = ("torch.finfo", "torch.iinfo")
 _NUMBER_TYPES = ("builtins.int", "builtins.float")
 _TRANSFORM = re.compile("vmap|grad|jac|hessian|vjp|jvp")
-
-
-def is_in_place(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__")
 
 
 def called_name(node: cst.CSTNode) -> str:
@@ -72,11 +68,8 @@ class Evidence:
     def mentions(self, name: str) -> list[cst.Name]:
         """Of a variable, in inner functions too."""
         found = (node for node in self.parents if isinstance(node, cst.Name) and node.value == name)
-        return [
-            node
-            for node in found
-            if not any(getattr(self.parents[node], field, None) is node for field in ("attr", "keyword"))
-        ]
+        labels = ("attr", "keyword")
+        return [n for n in found if not any(getattr(self.parents[n], label, None) is n for label in labels)]
 
     @cached_property
     def callers(self) -> list[Application]:
@@ -84,11 +77,15 @@ class Evidence:
         calls = top_scope(self.module).applications()
         return [call for call in calls if called_name(call.node) == self.scope.name]
 
+    def dotted(self, node: cst.CSTNode | None) -> str:
+        """The name outside the file that it stands for, or nothing."""
+        return Names().dotted(self.scope, node)
+
     def spelling(self, node: cst.CSTNode | None) -> Spelling | None:
         """The torch function or the tensor's method that a call runs."""
         if not isinstance(node, cst.Call) or any(arg.star == "**" for arg in node.args):
             return None
-        if dotted := Names().dotted(self.scope, node.func):
+        if dotted := self.dotted(node.func):
             return self.catalog.spelling(dotted)
         if not isinstance(node.func, cst.Attribute) or self._is_redefined(name := node.func.attr.value):
             return None
@@ -105,7 +102,7 @@ class Evidence:
         """The tensor that an in-place call changes and returns."""
         if not (isinstance(node, cst.Call) and is_in_place(called_name(node)) and self.spelling(node)):
             return None
-        if isinstance(node.func, cst.Attribute) and not Names().dotted(self.scope, node.func):
+        if isinstance(node.func, cst.Attribute) and not self.dotted(node.func):
             return node.func.value
         first = node.args[0] if node.args else None
         return first.value if first and not first.star and not first.keyword else None
@@ -150,16 +147,15 @@ class Evidence:
                     if self._may_write(node, known) or any(c.effect.cause is Cause.RANDOMNESS for c in cases):
                         return False
                 case cst.Call(function) if not self.is_metadata(function) and not self.is_number(node):
-                    if Names().dotted(self.scope, function) not in _LIMITS:
+                    if self.dotted(function) not in _LIMITS:
                         return False
         return True
 
     def is_repeatable(self, root: cst.CSTNode) -> bool:
         """Whether evaluating it again gives the same memory, or else an equal copy."""
         calls = ((node, self.spelling(node)) for node in walk(root))
-        return self.is_pure(root) and all(
-            known.view or self.is_always_a_tensor(node) for node, known in calls if known
-        )
+        repeats = all(known.view or self.is_always_a_tensor(node) for node, known in calls if known)
+        return repeats and self.is_pure(root)
 
     def is_number(self, node: cst.CSTNode | None, depth: int = 0) -> bool:
         """Whether it is a Python number, which cannot widen a tensor that takes it in place."""
@@ -173,9 +169,9 @@ class Evidence:
             case cst.BinaryOperation(left, _, right):
                 return self.is_number(left, depth + 1) and self.is_number(right, depth + 1)
             case cst.Attribute(cst.Call(function)):
-                return Names().dotted(self.scope, function) in _LIMITS
+                return self.dotted(function) in _LIMITS
             case cst.Call(function):
-                return Names().dotted(self.scope, function) in (*_NUMBER_TYPES, "builtins.len", "math.sqrt")
+                return self.dotted(function) in (*_NUMBER_TYPES, "builtins.len", "math.sqrt")
             case cst.Name(name) if (home := self.scope.home_of(name)) and not self._is_declared(name):
                 there = self.about(home)
                 return all(
@@ -184,7 +180,7 @@ class Evidence:
                     else there.annotation(name) in _NUMBER_TYPES
                     for value in home.bindings[name]
                 )
-        return Names().dotted(self.scope, node) in _NUMBERS
+        return self.dotted(node) in _NUMBERS
 
     def is_always_a_tensor(self, node: cst.CSTNode, seen: set[object] | None = None) -> bool:
         """For a value that is a tensor under vmap: whether no other call makes it a number or an array."""
@@ -200,9 +196,7 @@ class Evidence:
                 return True
             case cst.Call(cst.Attribute(inner)) if self.spelling(node):
                 parts = [inner]
-            case cst.Call(function, [cst.Arg(inner)]) if (
-                Names().dotted(self.scope, function) == "builtins.abs"
-            ):
+            case cst.Call(function, [cst.Arg(inner)]) if self.dotted(function) == "builtins.abs":
                 parts = [inner]
             case cst.Name(name) if (home := self.scope.home_of(name)) and len(
                 seen
@@ -277,12 +271,12 @@ class Evidence:
 
     def _may_be_true(self, node: cst.BaseExpression) -> bool:
         value = Names().meaning(self.scope, node)
-        return not (isinstance(value, Bound) and isinstance(value.node, cst.Float | cst.Tuple))
+        return not (isinstance(value, Resolved) and isinstance(value.node, cst.Float | cst.Tuple))
 
     def annotation(self, name: str) -> str:
         given = (p.annotation for p in self.scope.parameters if p.name.value == name and not p.star)
         annotation = next(given, None)
-        return Names().dotted(self.scope, annotation.annotation) if annotation else ""
+        return self.dotted(annotation.annotation) if annotation else ""
 
     def _is_declared(self, name: str) -> bool:
         """Whether `global` or `nonlocal` lets another function rebind a variable of this name."""
@@ -297,9 +291,7 @@ class Evidence:
 
     @cached_property
     def _classes(self) -> list[CodeScope]:
-        return [
-            scope for scope in top_scope(self.module).with_inner() if isinstance(scope.node, cst.ClassDef)
-        ]
+        return [each for each in top_scope(self.module).with_inner() if isinstance(each.node, cst.ClassDef)]
 
     @cached_property
     def _members(self) -> set[str]:

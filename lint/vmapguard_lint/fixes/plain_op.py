@@ -17,6 +17,12 @@ from vmapguard_lint.project.spans import Edit, Fix
 from vmapguard_lint.project.syntax import walk
 from vmapguard_lint.rule import Context
 from vmapguard_lint.tables import op_groups
+from vmapguard_lint.tables.op_groups import (
+    COMPARE,
+    KEEP_DTYPE,
+    PROMOTE,
+    SEE_STRIDES,
+)
 
 _OPERATORS = {"__imod__": "remainder", "__ifloordiv__": "floor_divide", "__ipow__": "pow"}
 
@@ -28,10 +34,7 @@ def use_plain_op(event: OpProblem, context: Context) -> Fix | None:
     evidence = Evidence(scope_at(module, node), context.catalog)
     owner, _, name = event.spelling.rpartition(".")
     op = _OPERATORS.get(name, name.removesuffix("_"))
-    if (
-        op == name
-        or op not in op_groups.KEEP_DTYPE | op_groups.PROMOTE | op_groups.WIDEN_INTEGERS | op_groups.COMPARE
-    ):
+    if op == name or op not in op_groups.HAVE_PLAIN_FORM:
         return None
     modules = {module, *(step.spot.module for step in event.chain)}
     if op in op_groups.AUTOCAST and any(each.mentions("autocast") for each in modules):
@@ -66,10 +69,8 @@ def _is_batched(plain: Spelling | None, evidence: Evidence, others: list[cst.Arg
 
 def _may_notice_strides(op: str, evidence: Evidence) -> bool:
     """Only a pointwise op lays out its result as its input is."""
-    plain = evidence.catalog.spelling(f"torch.Tensor.{op}")
-    return not (plain and plain.pointwise) and not op_groups.SEE_STRIDES.isdisjoint(
-        map(called_name, evidence.scope.nodes)
-    )
+    plain, called = evidence.catalog.spelling(f"torch.Tensor.{op}"), map(called_name, evidence.scope.nodes)
+    return not (plain and plain.pointwise) and not SEE_STRIDES.isdisjoint(called)
 
 
 def _for_operator(node: cst.AugAssign, evidence: Evidence) -> tuple[Edit, ...]:
@@ -98,9 +99,7 @@ def _for_call(node: cst.Call, op: str, others: list[cst.Arg], evidence: Evidence
         return ()
     renamed = positions.replace(node.func.attr, op)
     given = [arg.value for arg in others if not arg.value.deep_equals(cst.Name("None"))]
-    keeps_dtype = op in op_groups.KEEP_DTYPE or (
-        op in op_groups.PROMOTE and all(map(evidence.is_number, given))
-    )
+    keeps_dtype = op in KEEP_DTYPE or (op in PROMOTE and all(map(evidence.is_number, given)))
     if keeps_dtype and evidence.is_new(target):
         return (renamed,)
     # A chain of in-place calls ends in the tensor that it started from.
@@ -111,11 +110,7 @@ def _for_call(node: cst.Call, op: str, others: list[cst.Arg], evidence: Evidence
         return ()
     text, statement = operand(module, source), evidence.parents[node]
     # The booleans of a comparison would drop out of the graph, where the tensor stays in it.
-    if (
-        op not in op_groups.COMPARE
-        and not _may_notice_strides(op, evidence)
-        and may_rebind(evidence, target, node)
-    ):
+    if op not in COMPARE and not _may_notice_strides(op, evidence) and may_rebind(evidence, target, node):
         edits = (renamed,) if keeps_dtype else (renamed, positions.insert_after(node, f".to({text}.dtype)"))
         match statement:
             case cst.Expr():
@@ -129,12 +124,8 @@ def _for_call(node: cst.Call, op: str, others: list[cst.Arg], evidence: Evidence
         # Only arithmetic is cheap enough to be repeated for its dtype.
         model = source
         if called_name(source) == "clone" and isinstance(source, cst.Call):
-            model = (
-                source.func.value if isinstance(source.func, cst.Attribute) and not source.args else source
-            )
-        if op in op_groups.COMPARE or any(
-            isinstance(inner, cst.Call | cst.MatrixMultiply) for inner in walk(model)
-        ):
+            model = source.func.value if isinstance(source.func, cst.Attribute) and not source.args else model
+        if op in COMPARE or any(isinstance(inner, cst.Call | cst.MatrixMultiply) for inner in walk(model)):
             return ()
         cast = positions.insert_after(node, f".to({operand(module, model)}.dtype)")
         return (renamed, cast) if evidence.is_new(target) else ()

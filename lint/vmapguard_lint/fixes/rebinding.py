@@ -1,12 +1,9 @@
 """Whether a variable is the only way to its tensor, so that rebinding it equals writing into it."""
 
-from collections.abc import Sequence
-
 import libcst as cst
 
 from vmapguard_lint.fixes.evidence import Evidence, called_name
-from vmapguard_lint.project.names import Names
-from vmapguard_lint.project.syntax import statements_of, walk
+from vmapguard_lint.project.syntax import dotted_name, statements_of, walk
 
 
 def may_rebind(evidence: Evidence, variable: cst.BaseExpression, write: cst.CSTNode) -> bool:
@@ -34,7 +31,7 @@ def _is_understood(evidence: Evidence, node: cst.CSTNode) -> bool:
     """A `with`, a `yield` or a call of unknown code may change the grad mode."""
     if not isinstance(node, cst.Call):
         return not isinstance(node, cst.With | cst.Yield | cst.Await | cst.Decorator)
-    is_range = Names().dotted(evidence.scope, node.func) == "builtins.range"
+    is_range = evidence.dotted(node.func) == "builtins.range"
     return is_range or evidence.written(node) is not None or evidence.is_pure(node)
 
 
@@ -97,11 +94,7 @@ def _is_let_go(evidence: Evidence, node: cst.CSTNode, name: str) -> bool:
 
 def _keeps_own(evidence: Evidence, statement: cst.CSTNode, name: str) -> bool:
     """`y = <new tensor>`, or `y = y.op_()`."""
-    if not isinstance(statement, cst.Assign) or not _is_only(statement.targets, name):
-        return False
-    written = evidence.written(statement.value)
-    return evidence.is_new(statement.value) or (written is not None and written.deep_equals(cst.Name(name)))
-
-
-def _is_only(targets: Sequence[cst.AssignTarget], name: str) -> bool:
-    return len(targets) == 1 and targets[0].target.deep_equals(cst.Name(name))
+    match statement:
+        case cst.Assign([cst.AssignTarget(cst.Name(bound))], value) if bound == name:
+            return evidence.is_new(value) or dotted_name(evidence.written(value)) == name
+    return False

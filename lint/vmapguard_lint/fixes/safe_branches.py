@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 import libcst as cst
 
-from vmapguard_lint.fixes.evidence import Evidence, called_name, is_in_place, is_plain_index
+from vmapguard_lint.fixes.evidence import Evidence, called_name, is_plain_index
 from vmapguard_lint.project.code_scopes import CodeScope, passed
-from vmapguard_lint.project.names import Bound, Names
+from vmapguard_lint.project.names import Names, Resolved
 from vmapguard_lint.project.syntax import statements_of
 from vmapguard_lint.tables import limits, op_groups
+from vmapguard_lint.tables.op_groups import is_in_place
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,8 @@ def _combined(terms: Sequence[Term | None]) -> Term | None:
     known = [term for term in terms if term]
     if len(known) < len(terms):
         return None
-    shape, unseen = (
-        frozenset[str]().union(*(getattr(t, field) for t in known)) for field in ("shape", "unseen")
-    )
+    shape = frozenset[str]().union(*(term.shape for term in known))
+    unseen = frozenset[str]().union(*(term.unseen for term in known))
     return Term(shape, unseen, all(term.is_number for term in known))
 
 
@@ -57,9 +57,8 @@ def _may_notice_a_copy(evidence: Evidence, seen: set[CodeScope]) -> bool:
     decorators = (evidence.module.code(each.decorator) for each in getattr(scope.node, "decorators", ()))
     if _writes(scope) or any("_grad" in each or "inference" in each for each in decorators):
         return True
-    return any(isinstance(node, cst.With) for node in scope.nodes) or any(
-        _may_notice_a_copy(evidence.about(call.scope), seen) for call in evidence.callers
-    )
+    has_with = any(isinstance(node, cst.With) for node in scope.nodes)
+    return has_with or any(_may_notice_a_copy(evidence.about(call.scope), seen) for call in evidence.callers)
 
 
 def _writes(scope: CodeScope) -> bool:
@@ -116,9 +115,8 @@ class Terms:
         if self.arguments is not None:
             return self.arguments.get(name)
         bindings = scope.bindings.get(name, [])
-        if name == "None" or any(
-            isinstance(each, cst.Tuple | cst.BaseList | cst.BaseDict) for each in bindings
-        ):
+        is_container = any(isinstance(each, cst.Tuple | cst.BaseList | cst.BaseDict) for each in bindings)
+        if name == "None" or is_container:
             return None
         if len(bindings) == 1 and isinstance(bindings[0], cst.CSTNode) and not _writes(scope):
             value = replace(self, depth=self.depth + 1).of(bindings[0])
@@ -131,7 +129,7 @@ class Terms:
         evidence, name = self.evidence, called_name(node)
         if helper := Names().function(evidence.scope, node.func):
             return self._helper(helper.inner, node)
-        dotted, given = Names().dotted(evidence.scope, node.func), [arg.value for arg in node.args]
+        dotted, given = evidence.dotted(node.func), [arg.value for arg in node.args]
         if dotted != "builtins.abs" and not (evidence.spelling(node) and evidence.is_pure(node)):
             return None
         if isinstance(node.func, cst.Attribute) and not dotted:
@@ -162,7 +160,7 @@ class Terms:
 def _is_total(node: cst.BinaryOperation, scope: CodeScope) -> bool:
     """Whether it has a finite value and derivative for all finite operands."""
     right = Names().meaning(scope, node.right)
-    match node.operator, right.node if isinstance(right, Bound) else None:
+    match node.operator, right.node if isinstance(right, Resolved) else None:
         case cst.Add() | cst.Subtract() | cst.Multiply() | cst.BitAnd() | cst.BitOr(), _:
             return True
         case cst.Power(), cst.Integer():

@@ -110,10 +110,8 @@ def _conditions(chain: _Chain, results: Sequence[cst.BaseExpression], evidence: 
         return None
     # A test of shape (1, 1) must add no dimension to the result.
     shape = frozenset[str]().union(*(result.shape for result in chosen))
-    return [
-        f"{text}" if test.shape <= shape else f"({text}).squeeze()"
-        for text, test in zip(texts, known, strict=True)
-    ]
+    pairs = zip(texts, known, strict=True)
+    return [f"{text}" if test.shape <= shape else f"({text}).squeeze()" for text, test in pairs]
 
 
 def _condition(module: Module, test: cst.BaseExpression) -> str | None:

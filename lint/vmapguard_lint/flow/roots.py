@@ -11,27 +11,18 @@ from itertools import islice
 import libcst as cst
 
 from vmapguard_lint.events import Analysis, Spot
+from vmapguard_lint.flow.core.callables import Function, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import OUTSIDE
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Budget, Frame, Interpreter, OutOfBudget
-from vmapguard_lint.flow.core.objects import (
-    Class,
-    Environment,
-    External,
-    Function,
-    Instance,
-    Invocation,
-    Partial,
-    Transformed,
-    Wrapped,
-)
+from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import NUMBER, UNKNOWN, Unknown, Value
 from vmapguard_lint.flow.models import layers, mapping, unresolved
 from vmapguard_lint.flow.python import functions, variables
 from vmapguard_lint.flow.python.evaluator import Evaluator
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.outline import TRIGGER_WORDS, leading_to
-from vmapguard_lint.project.syntax import dotted_name, walk, words_in
+from vmapguard_lint.project.syntax import dotted_name, positional_parameters, walk, words_in
 from vmapguard_lint.rule import Context
 from vmapguard_lint.tables import limits
 
@@ -174,7 +165,7 @@ def _some_instance(interp: Interpreter, cls: Class, spot: Spot) -> Value:
 
 def _some_arguments(interp: Interpreter, function: Function, receiver: list[Value], spot: Spot) -> Invocation:
     params = function.node.params
-    positional = [*params.posonly_params, *params.params][len(receiver) :]
+    positional = positional_parameters(function.node)[len(receiver) :]
     return Invocation(
         spot,
         (*receiver, *(_some_value(interp, function, param, spot) for param in positional)),
@@ -215,7 +206,7 @@ def _some_inputs(callee: Transformed, function: Function | None, bound: int) -> 
     spot, in_dims = callee.options.spot, mapping.in_dims_of(callee)
     if "vmap" in callee.entry and isinstance(in_dims, (Seq, Dict)):
         return Invocation(spot, rest=Unknown(), more_keywords=True)
-    params = [] if function is None else [*function.node.params.posonly_params, *function.node.params.params]
+    params = [] if function is None else positional_parameters(function.node)
     count = 1
     for param in params[bound + 1 :]:
         annotation = dotted_name(param.annotation.annotation) if param.annotation else ""
@@ -227,13 +218,9 @@ def _some_inputs(callee: Transformed, function: Function | None, bound: int) -> 
 
 def _note_unreached(interp: Interpreter, definition: cst.CSTNode) -> None:
     for node in () if isinstance(definition, cst.ClassDef) else walk(definition):
-        if (
-            type(node) is cst.Call
-            and node not in interp.sites
-            and dotted_name(node.func).rpartition(".")[2] in _ENTRIES.values()
-        ):
+        name = dotted_name(node.func).rpartition(".")[2] if type(node) is cst.Call else ""
+        if name in _ENTRIES.values() and isinstance(node, cst.Call) and node not in interp.sites:
             callee = interp.evaluate(node.func)
             if isinstance(callee, External) and callee.name in _ENTRIES:
-                interp.note_site(
-                    interp.spot(node), _ENTRIES[callee.name], False, "no path that was followed reaches it"
-                )
+                reason = "no path that was followed reaches it"
+                interp.note_site(interp.spot(node), _ENTRIES[callee.name], False, reason)

@@ -71,9 +71,8 @@ def diff(rewrites: Iterable[Rewrite]) -> bytes:
     for rewrite in sorted(rewrites, key=lambda rewrite: rewrite.path):
         name = printable(relative(rewrite.path).as_posix()).encode("utf-8", "backslashreplace")
         lines += diff_bytes(unified_diff, _lines(rewrite.before), _lines(rewrite.after), name, name)
-    return b"".join(
-        line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
-    )
+    no_end = b"\n\\ No newline at end of file\n"
+    return b"".join(line if line.endswith(b"\n") else line + no_end for line in lines)
 
 
 def _lines(source: Source) -> list[bytes]:

@@ -33,9 +33,10 @@ def options_table() -> str:
     rows = ["| setting | option | default | meaning |\n| --- | --- | --- | --- |\n"]
     for option in OPTIONS.values():
         key = "" if option.where == "command" else f"`{option.name}`"
-        flags = [f"`--{option.name}`", *([f"`--no-{option.name}`"] if option.kind == "switch" else [])]
+        flag = f"`--{option.name} {option.metavar}`" if option.metavar else f"`--{option.name}`"
+        flag += f", `--no-{option.name}`" if option.kind == "switch" else ""
         default = f"`{str(option.default).lower()}`" if option.default else ""
-        cells = [key, "" if option.where == "config" else ", ".join(flags), default, option.meaning]
+        cells = [key, "" if option.where == "config" else flag, default, option.meaning]
         rows.append(f"| {' | '.join(cells)} |\n")
     return "".join(rows)
 

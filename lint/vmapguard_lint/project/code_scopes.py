@@ -11,11 +11,10 @@ import libcst as cst
 
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.imports import Imported, names_in, stars_in
-from vmapguard_lint.project.syntax import walk
+from vmapguard_lint.project.syntax import named_parameters, walk
 
 FunctionNode = cst.FunctionDef | cst.Lambda
 _OPENS_A_SCOPE = (cst.FunctionDef, cst.ClassDef, cst.Lambda)
-
 
 Binding = Imported | cst.CSTNode | None
 """An import, a definition, the assigned expression, or None for a value that the tree does not show."""
@@ -142,7 +141,7 @@ def parameters(function: FunctionNode) -> list[cst.Param]:
     """Those that take a position come first."""
     given = function.params
     starred = [param for param in (given.star_arg, given.star_kwarg) if isinstance(param, cst.Param)]
-    return [*given.posonly_params, *given.params, *given.kwonly_params, *starred]
+    return [*named_parameters(function), *starred]
 
 
 def passed(names: Sequence[str], args: Sequence[cst.Arg]) -> dict[str, cst.BaseExpression] | None:

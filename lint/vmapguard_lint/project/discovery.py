@@ -75,9 +75,7 @@ class Discovery:
             self.unreadable[folder] = f"Cannot read the folder: {error.strerror}"
             return []
         return [
-            (folder / name, is_folder)
-            for name, is_folder in kinds
-            if is_folder or name.lower().endswith(SUFFIXES)
+            (folder / name, is_dir) for name, is_dir in kinds if is_dir or name.lower().endswith(SUFFIXES)
         ]
 
     def _is_left_out(

@@ -46,9 +46,8 @@ class Module:
         is_notebook = self.path.suffix.lower() == ".ipynb"
         try:
             if data is None:
-                data = read_bytes(
-                    self.path, limits.MAX_NOTEBOOK_BYTES if is_notebook else limits.MAX_CODE_BYTES
-                )
+                limit = limits.MAX_NOTEBOOK_BYTES if is_notebook else limits.MAX_CODE_BYTES
+                data = read_bytes(self.path, limit)
             self.digest = _digest(data)
             return decode_notebook(data) if is_notebook else decode(data)
         except Unreadable as problem:

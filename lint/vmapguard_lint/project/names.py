@@ -1,7 +1,5 @@
 """What a name stands for, where that needs no running: an import, a definition or a single assignment."""
 
-from __future__ import annotations
-
 import builtins
 from dataclasses import dataclass
 
@@ -15,7 +13,7 @@ from vmapguard_lint.tables import limits
 
 
 @dataclass(frozen=True)
-class Bound:
+class Resolved:
     """A definition, or an expression that is no mere name, with the scope in which it stands."""
 
     scope: CodeScope
@@ -26,7 +24,7 @@ class Bound:
         return self.scope.children[self.node]
 
 
-Meaning = str | Module | Bound | None
+Meaning = str | Module | Resolved | None
 """A string is the dotted name of something outside the project; None is unknown."""
 
 
@@ -36,7 +34,7 @@ class Names:
     def __init__(self, project: Project | None = None) -> None:
         self._project = project
         self._open: set[tuple[CodeScope, str]] = set()
-        self._texts: dict[Bound, str | None] = {}
+        self._texts: dict[Resolved, str | None] = {}
 
     def meaning(self, scope: CodeScope, node: cst.CSTNode | None) -> Meaning:
         match node:
@@ -48,21 +46,21 @@ class Names:
             case cst.Call(cst.Name("getattr"), [cst.Arg(owner), cst.Arg(key), *_]):
                 text = self.text(scope, key)
                 return self._member(self.meaning(scope, owner), text) if text else None
-        return None if node is None else Bound(scope, node)
+        return None if node is None else Resolved(scope, node)
 
     def dotted(self, scope: CodeScope, node: cst.CSTNode | None) -> str:
         """The name outside the project, or nothing."""
         meaning = self.meaning(scope, node)
         return meaning if isinstance(meaning, str) else ""
 
-    def function(self, scope: CodeScope, node: cst.CSTNode | None) -> Bound | None:
+    def function(self, scope: CodeScope, node: cst.CSTNode | None) -> Resolved | None:
         meaning = self.meaning(scope, node)
-        return meaning if isinstance(meaning, Bound) and isinstance(meaning.node, FunctionNode) else None
+        return meaning if isinstance(meaning, Resolved) and isinstance(meaning.node, FunctionNode) else None
 
     def text(self, scope: CodeScope, node: cst.CSTNode | None) -> str | None:
         """The value of a string that is made of literals and constants."""
         value = self.meaning(scope, node)
-        if not isinstance(value, Bound):
+        if not isinstance(value, Resolved):
             return None
         if value not in self._texts:
             self._texts[value] = None  # What a constant that is made of itself finds.
@@ -74,7 +72,7 @@ class Names:
     ) -> list[tuple[CodeScope, cst.CSTNode]] | None:
         """Of a tuple, list or set display."""
         value = self.meaning(scope, node)
-        if isinstance(value, Bound) and isinstance(value.node, cst.Tuple | cst.List | cst.Set):
+        if isinstance(value, Resolved) and isinstance(value.node, cst.Tuple | cst.List | cst.Set):
             items = value.node.elements
             return [(value.scope, item.value if isinstance(item, cst.Element) else item) for item in items]
         return None
@@ -124,7 +122,11 @@ class Names:
         if isinstance(owner, Module) and self._project:
             own = self._bound(top_scope(owner), name) if _binds(owner, name) else None
             return own or self._project.submodule(owner, name) or self._unbound(owner, name)
-        if isinstance(owner, Bound) and isinstance(owner.node, cst.ClassDef) and name in owner.inner.bindings:
+        if (
+            isinstance(owner, Resolved)
+            and isinstance(owner.node, cst.ClassDef)
+            and name in owner.inner.bindings
+        ):
             return self._bound(owner.inner, name)
         return None
 

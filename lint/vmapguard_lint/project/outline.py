@@ -90,9 +90,8 @@ def leading_to(outline: list[Definition], names: Iterable[str]) -> set[str]:
 
 def _definition(targets: list[str], code: str, owner: str | None = None) -> Definition:
     names = re.findall(r"\w+", " ".join(targets))
-    return Definition(
-        frozenset(n for n in names if not n.endswith("__") and not keyword.iskeyword(n)), code, owner
-    )
+    usable = frozenset(name for name in names if not name.endswith("__") and not keyword.iskeyword(name))
+    return Definition(usable, code, owner)
 
 
 def _of_plain_statement(statement: str) -> Iterator[Definition]:

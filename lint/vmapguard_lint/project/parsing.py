@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
 from vmapguard_lint.project import lexing
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     import libcst as cst
 
 T = TypeVar("T")
-
 
 _TOKEN = re.compile(r"""[-+*/%@&|^~.<>"()\[\]{},;]|(?<!\\)\n|\b(?:and|or|not|if|for|await|lambda)\b""")
 _BRANCH = re.compile(r"^([ \t]*)(el)?if\b", re.MULTILINE)
@@ -70,9 +70,8 @@ def _refuse_depth(text: str) -> None:
     for branch in _BRANCH.finditer(code):
         count = branches[branch[1]] = branches.get(branch[1], 0) + 1 if branch[2] else 0
         if count > limits.MAX_CHAIN:
-            raise Unreadable.at(
-                f"Too deep: more than {limits.MAX_CHAIN:,} `elif`s in a row", text, branch.start()
-            )
+            reason = f"Too deep: more than {limits.MAX_CHAIN:,} `elif`s in a row"
+            raise Unreadable.at(reason, text, branch.start())
     for string in lexing.formatted_strings(text):
         if len(string[0]) > limits.MAX_FIELD and _LONG_FIELD.search(string[0]):
             reason = f"Too deep: a field of an f-string has more than {limits.MAX_FIELD:,} characters"
@@ -98,9 +97,8 @@ def _refuse_deep_expressions(text: str, code: str) -> None:
             if token in "([{" or token in ("lambda", "for"):
                 floor = depth
             if len(outer) > limits.MAX_BRACKETS:
-                raise Unreadable.at(
-                    f"Too deep: more than {limits.MAX_BRACKETS} open brackets", text, match.start()
-                )
+                reason = f"Too deep: more than {limits.MAX_BRACKETS} open brackets"
+                raise Unreadable.at(reason, text, match.start())
             if depth > limits.MAX_CHAIN:
                 reason = f"Too deep: more than {limits.MAX_CHAIN:,} operators in a row"
                 raise Unreadable.at(reason, text, match.start())
@@ -111,16 +109,15 @@ def with_room_for_trees(work: Callable[[], T]) -> T:
 
     Trees are millions of objects without cycles, which the collector would scan again and again.
     """
-    results: list[T] = []
-    errors: list[BaseException] = []
+    outcome: Future[T] = Future()
 
     def run() -> None:
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(limits.RECURSION_LIMIT)
         try:
-            results.append(work())
+            outcome.set_result(work())
         except BaseException as error:
-            errors.append(error)
+            outcome.set_exception(error)
         finally:
             sys.setrecursionlimit(limit)
 
@@ -134,6 +131,4 @@ def with_room_for_trees(work: Callable[[], T]) -> T:
     finally:
         threading.stack_size(stack)
         gc.set_threshold(*thresholds)
-    if errors:
-        raise errors[0]
-    return results[0]
+    return outcome.result()

@@ -102,9 +102,8 @@ class _Search:
         for exporter in exporters:
             importers = self._importers.of(exporter)
             users.update(importers)
-            exporters += (
-                m for m in importers if self._importers.takes_all(m, exporter) and m not in exporters
-            )
+            passing_on = (each for each in importers if self._importers.takes_all(each, exporter))
+            exporters += (each for each in passing_on if each not in exporters)
         return users if owner is None else users | self._users_of_class(module, owner)
 
     def _users_of_class(self, module: Module, name: str) -> set[Module]:
@@ -116,11 +115,8 @@ class _Search:
             base = pending.pop()
             for user in self._project.mentioning(base):
                 users.add(user)
-                news = {
-                    own
-                    for own, bases in _SUBCLASS.findall(user.source.text)
-                    if re.search(rf"\b{base}\b", bases)
-                } - classes
+                heads = _SUBCLASS.findall(user.source.text)
+                news = {own for own, bases in heads if re.search(rf"\b{base}\b", bases)} - classes
                 classes |= news
                 pending += news
         return users

@@ -36,9 +36,8 @@ class Project:
         self._unsaved = dict(unsaved or {})
         self._src = [*src, root, root / "src"]
         self._files = set(Discovery(root).walk(root) if files is None else files)
-        self._folders = {
-            folder for parent in {p.parent for p in self._files} for folder in (parent, *parent.parents)
-        }
+        parents = {path.parent for path in self._files}
+        self._folders = {folder for parent in parents for folder in (parent, *parent.parents)}
         self._packages = {path.parent for path in self._files if path.name == "__init__.py"}
         self._modules: dict[Path, Module] = {}
         self._resolved: dict[tuple[Path, str, int], Module | None] = {}
@@ -53,9 +52,8 @@ class Project:
         if path not in self._modules:
             stem = path.parent if path.name == "__init__.py" else path.with_name(path.stem)
             name = ".".join(stem.relative_to(self._import_root(stem.parent)).parts)
-            self._modules[path] = Module(
-                path, name, is_namespace=path in self._folders, data=self._unsaved.get(path)
-            )
+            data = self._unsaved.get(path)
+            self._modules[path] = Module(path, name, is_namespace=path in self._folders, data=data)
         return self._modules[path]
 
     def load(self, name: str, importer: Module, level: int = 0) -> Module | None:
@@ -112,11 +110,8 @@ class Project:
         if name.partition(".")[0] in sys.stdlib_module_names:
             return None
         within = [base for base in above if base.is_relative_to(self.root)]
-        bases = [
-            self._import_root(folder),
-            *self._src,
-            *(base for base in within if base not in self._packages),
-        ]
+        outside_packages = (base for base in within if base not in self._packages)
+        bases = [self._import_root(folder), *self._src, *outside_packages]
         if found := self._find(bases, name):
             return found
         # A package elsewhere in the repository, which is taken to be installed.

@@ -55,3 +55,11 @@ def words_in(node: cst.CSTNode) -> frozenset[str]:
 
 def last_statement(suite: cst.BaseSuite) -> cst.CSTNode:
     return statements_of(suite.body)[-1]
+
+
+def positional_parameters(function: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
+    return [*function.params.posonly_params, *function.params.params]
+
+
+def named_parameters(function: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
+    return [*positional_parameters(function), *function.params.kwonly_params]

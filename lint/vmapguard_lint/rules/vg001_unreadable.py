@@ -13,11 +13,9 @@ unreadable_file = Rule(
     The rule is always on, and neither a comment nor the baseline hides it. To leave a file out, add
     it to `extend-exclude`.
     """,
-    examples=[
-        Example.from_diff("""
-          def double(x):
-        -     return 2 * * x  # VG001
-        +     return 2 * x
-        """),
-    ],
+    examples=Example.from_diff("""
+      def double(x):
+    -     return 2 * * x  # VG001
+    +     return 2 * x
+    """),
 )

@@ -12,12 +12,8 @@ unused_suppression = Rule(
 
     Turn the rule on with `--extend-select VG002`. It leaves alone a comment for a rule that is off.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
-
-        - torch.vmap(torch.sin)(torch.ones(3))  # vmapguard: ignore[VG201]  # VG002
-        + torch.vmap(torch.sin)(torch.ones(3))
-        """),
-    ],
+    examples=Example.from_diff("""
+    - torch.vmap(torch.sin)(torch.ones(3))  # vmapguard: ignore[VG201]  # VG002
+    + torch.vmap(torch.sin)(torch.ones(3))
+    """),
 )

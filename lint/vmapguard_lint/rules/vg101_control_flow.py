@@ -31,20 +31,16 @@ _OTHERWISE = "Compute both results and choose with `torch.where(condition, a, b)
     Tests of shapes, dtypes, flags, `None` and arguments with `in_dims=None` are fine. So is any test under
     `grad`, `jacrev` or `hessian` alone, which do not batch the function's input.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def huber(residual):
+          size = residual.abs()
+    -     if size < 1:  # VG101
+    -         return 0.5 * size**2
+    -     return size - 0.5
+    +     return torch.where(size < 1, 0.5 * size**2, size - 0.5)
 
-          def huber(residual):
-              size = residual.abs()
-        -     if size < 1:  # VG101
-        -         return 0.5 * size**2
-        -     return size - 0.5
-        +     return torch.where(size < 1, 0.5 * size**2, size - 0.5)
-
-          torch.vmap(huber)(torch.randn(8))
-        """),
-    ],
+      torch.vmap(huber)(torch.randn(8))
+    """),
 )
 def control_flow(event: TruthTest, context: Context) -> Reports:
     if event.kind == "distribution":

@@ -30,28 +30,25 @@ _OTHERWISE = "Keep it a tensor. If it is the same for every sample, pass it with
 
     Under `vmap(grad(f))`, indexing with a batched scalar converts it too, though plain vmap allows that.
     """,
-    examples=[
-        Example.from_diff("""
-        - import math
-          import torch
+    examples=Example.from_diff("""
+    - import math
+      import torch
 
-          def height(angle):
-        -     return 1 - math.cos(angle)  # VG102
-        +     return 1 - torch.cos(angle)
+      def height(angle):
+    -     return 1 - math.cos(angle)  # VG102
+    +     return 1 - torch.cos(angle)
 
-          torch.vmap(height)(torch.randn(8))
-        """),
-        Example.from_diff("""
-          import torch
-          from torch.func import grad, vmap
+      torch.vmap(height)(torch.randn(8))
+    @@
+      import torch
+      from torch.func import grad, vmap
 
-          def loss(logits, label):
-        -     return -logits.log_softmax(0)[label]  # VG102
-        +     return -logits.log_softmax(0).gather(0, label[None])[0]
+      def loss(logits, label):
+    -     return -logits.log_softmax(0)[label]  # VG102
+    +     return -logits.log_softmax(0).gather(0, label[None])[0]
 
-          vmap(grad(loss))(torch.randn(4, 3), torch.tensor([0, 2, 1, 1]))
-        """),
-    ],
+      vmap(grad(loss))(torch.randn(4, 3), torch.tensor([0, 2, 1, 1]))
+    """),
 )
 def host_conversion(event: HostRead, context: Context) -> Reports:
     yield Report(

@@ -14,17 +14,13 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
     A mask that is the same for every sample is fine.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def positive_mass(x):
+    -     return x[x > 0].sum()  # VG103
+    +     return torch.where(x > 0, x, 0).sum()
 
-          def positive_mass(x):
-        -     return x[x > 0].sum()  # VG103
-        +     return torch.where(x > 0, x, 0).sum()
-
-          torch.vmap(positive_mass)(torch.randn(4, 6))
-        """),
-    ],
+      torch.vmap(positive_mass)(torch.randn(4, 6))
+    """),
 )
 def dynamic_shape(event: DynamicShape, context: Context) -> Reports:
     yield Report(

@@ -15,20 +15,16 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
     `x.new_zeros(...)` and `torch.zeros_like(x)` are batched as `x` is. `.to(x)` and `.type_as(x)` are not.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def translation(offset):
+    -     pose = torch.zeros(4, 4)
+    -     pose[:3, 3] = offset  # VG104
+    +     pose = offset.new_zeros(4, 4)
+    +     pose[:3, 3] = offset
+          return pose
 
-          def translation(offset):
-        -     pose = torch.zeros(4, 4)
-        -     pose[:3, 3] = offset  # VG104
-        +     pose = offset.new_zeros(4, 4)
-        +     pose[:3, 3] = offset
-              return pose
-
-          torch.vmap(translation)(torch.randn(5, 3))
-        """),
-    ],
+      torch.vmap(translation)(torch.randn(5, 3))
+    """),
 )
 def unbatched_write(event: UnbatchedWrite, context: Context) -> Reports:
     source = event.batched_name or "x"

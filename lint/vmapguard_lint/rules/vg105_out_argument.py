@@ -11,19 +11,15 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     No `out=` form of an op has a batching rule, and the slow fallback does not take them either. The call
     raises if any of its tensors is batched, the output included.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def decay(x):
+    -     result = torch.empty_like(x)
+    -     torch.exp(-x, out=result)  # VG105
+    -     return result
+    +     return torch.exp(-x)
 
-          def decay(x):
-        -     result = torch.empty_like(x)
-        -     torch.exp(-x, out=result)  # VG105
-        -     return result
-        +     return torch.exp(-x)
-
-          torch.vmap(decay)(torch.randn(4, 3))
-        """),
-    ],
+      torch.vmap(decay)(torch.randn(4, 3))
+    """),
 )
 def out_argument(event: OutArgument, context: Context) -> Reports:
     yield Report(

@@ -17,18 +17,14 @@ _DRAW_OUTSIDE = "draw the numbers outside, and pass them in as an argument."
     With `randomness="different"`, an op that fills an unbatched tensor in place still raises.
     `Normal.rsample` is one.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def jitter(point):
+    -     return point + torch.randn(3)  # VG106
+    +     return point + torch.randn(3)
 
-          def jitter(point):
-        -     return point + torch.randn(3)  # VG106
-        +     return point + torch.randn(3)
-
-        - torch.vmap(jitter)(torch.zeros(5, 3))
-        + torch.vmap(jitter, randomness="different")(torch.zeros(5, 3))
-        """),
-    ],
+    - torch.vmap(jitter)(torch.zeros(5, 3))
+    + torch.vmap(jitter, randomness="different")(torch.zeros(5, 3))
+    """),
 )
 def randomness(event: RandomDraw, context: Context) -> Reports:
     draws = f"`{event.operation}` draws random numbers"

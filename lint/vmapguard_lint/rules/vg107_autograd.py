@@ -23,18 +23,14 @@ _HELP = {
 
     `torch.autograd.grad` of a graph that was built outside is fine, also with batched `grad_outputs`.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def force(position):
+    -     position = position.detach().requires_grad_()  # VG107
+    -     return -torch.autograd.grad((position**4).sum(), position)[0]  # VG107
+    +     return -torch.func.grad(lambda q: (q**4).sum())(position)
 
-          def force(position):
-        -     position = position.detach().requires_grad_()  # VG107
-        -     return -torch.autograd.grad((position**4).sum(), position)[0]  # VG107
-        +     return -torch.func.grad(lambda q: (q**4).sum())(position)
-
-          torch.vmap(force)(torch.randn(5, 3))
-        """),
-    ],
+      torch.vmap(force)(torch.randn(5, 3))
+    """),
 )
 def autograd(event: AutogradCall, context: Context) -> Reports:
     yield Report(

@@ -18,17 +18,13 @@ _HELP = {
     and all mapped dimensions must have one size. Keyword arguments are never mapped. `out_dims` must fit the
     result in the same way.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def step(state, dt):
+          return state - dt * state
 
-          def step(state, dt):
-              return state - dt * state
-
-        - torch.vmap(step)(torch.randn(4, 2), 0.1)  # VG108
-        + torch.vmap(step, in_dims=(0, None))(torch.randn(4, 2), 0.1)
-        """),
-    ],
+    - torch.vmap(step)(torch.randn(4, 2), 0.1)  # VG108
+    + torch.vmap(step, in_dims=(0, None))(torch.randn(4, 2), 0.1)
+    """),
 )
 def dims(event: DimsMismatch, context: Context) -> Reports:
     yield Report(f"`{event.option}` {event.problem}", _HELP[event.option])

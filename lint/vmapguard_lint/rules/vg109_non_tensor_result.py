@@ -12,18 +12,14 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     of tensors. A number, a string, `None` or an instance of a class that is not registered as a pytree
     raises, unless its entry in `out_dims` is `None`.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def smooth(x):
+    -     return x.cumsum(0), len(x)  # VG109
+    +     return x.cumsum(0), len(x)
 
-          def smooth(x):
-        -     return x.cumsum(0), len(x)  # VG109
-        +     return x.cumsum(0), len(x)
-
-        - torch.vmap(smooth)(torch.randn(4, 6))
-        + torch.vmap(smooth, out_dims=(0, None))(torch.randn(4, 6))
-        """),
-    ],
+    - torch.vmap(smooth)(torch.randn(4, 6))
+    + torch.vmap(smooth, out_dims=(0, None))(torch.randn(4, 6))
+    """),
 )
 def non_tensor_result(event: NonTensorResult, context: Context) -> Reports:
     yield Report(

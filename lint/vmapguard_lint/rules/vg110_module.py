@@ -17,18 +17,16 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     The rule follows `eval()` and `train()`, submodules, `functional_call` and `stack_module_state`. It is
     silent where the mode of the module is not known.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
-          from torch import nn
+    examples=Example.from_diff("""
+      import torch
+      from torch import nn
 
-        - net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.BatchNorm1d(2))
-        + net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.GroupNorm(1, 2))
+    - net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.BatchNorm1d(2))
+    + net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.GroupNorm(1, 2))
 
-        - torch.vmap(net)(torch.randn(4, 2, 1, 8))  # VG110
-        + torch.vmap(net)(torch.randn(4, 2, 1, 8))
-        """),
-    ],
+    - torch.vmap(net)(torch.randn(4, 2, 1, 8))  # VG110
+    + torch.vmap(net)(torch.randn(4, 2, 1, 8))
+    """),
 )
 def unmappable_module(event: UnmappableModule, context: Context) -> Reports:
     if event.updates_statistics:

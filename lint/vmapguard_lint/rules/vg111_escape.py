@@ -13,24 +13,20 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
     The rule reports the line that stores the value, once it has seen a use after the vmap has ended.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+    - hidden = []
+    + def layer(x):
+    +     return x * 2, x.tanh()
 
-        - hidden = []
-        + def layer(x):
-        +     return x * 2, x.tanh()
-
-        - def layer(x):
-        -     hidden.append(x.tanh())  # VG111
-        -     return x * 2
-        -
-        - torch.vmap(layer)(torch.randn(4, 3))
-        - hidden[0].mean()
-        + output, hidden = torch.vmap(layer)(torch.randn(4, 3))
-        + hidden.mean()
-        """),
-    ],
+    - def layer(x):
+    -     hidden.append(x.tanh())  # VG111
+    -     return x * 2
+    -
+    - torch.vmap(layer)(torch.randn(4, 3))
+    - hidden[0].mean()
+    + output, hidden = torch.vmap(layer)(torch.randn(4, 3))
+    + hidden.mean()
+    """),
 )
 def escape(event: Escape, context: Context) -> Reports:
     yield Report(

@@ -13,20 +13,18 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     that, and for a number that is only logged. And `.requires_grad` of a batched tensor reads False, and
     `.grad_fn` None, even when the batch requires grad.
     """,
-    examples=[
-        Example.from_diff("""
-        - import random
-          import torch
+    examples=Example.from_diff("""
+    - import random
+      import torch
 
-        - def jitter(point):
-        -     return point + random.random()  # VG112
-        + def jitter(point, noise):
-        +     return point + noise
+    - def jitter(point):
+    -     return point + random.random()  # VG112
+    + def jitter(point, noise):
+    +     return point + noise
 
-        - torch.vmap(jitter)(torch.zeros(4, 2))
-        + torch.vmap(jitter)(torch.zeros(4, 2), torch.rand(4))
-        """),
-    ],
+    - torch.vmap(jitter)(torch.zeros(4, 2))
+    + torch.vmap(jitter)(torch.zeros(4, 2), torch.rand(4))
+    """),
 )
 def silent_difference(event: SilentDifference, context: Context) -> Reports:
     if event.kind == "random":

@@ -16,17 +16,13 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
     Which ops fall back comes from the catalog for your version of torch; `vmapguard op NAME` shows an entry.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def shrink(x):
+    -     return (x * 2).clamp_(-1, 1)  # VG201
+    +     return (x * 2).clamp(-1, 1)
 
-          def shrink(x):
-        -     return (x * 2).clamp_(-1, 1)  # VG201
-        +     return (x * 2).clamp(-1, 1)
-
-          torch.vmap(shrink)(torch.randn(4, 3))
-        """),
-    ],
+      torch.vmap(shrink)(torch.randn(4, 3))
+    """),
 )
 def fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "fallback":

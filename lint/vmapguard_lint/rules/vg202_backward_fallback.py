@@ -16,26 +16,21 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     `vectorize=True` and `is_grads_batched=True` use the legacy vmap, under which most backward formulas fall
     back. There the finding is on the call that asks for it.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
-          from torch.func import grad, vmap
+    examples=Example.from_diff("""
+      import torch
+      from torch.func import grad, vmap
 
-          def roughness(signal):
-        -     windows = signal.unfold(0, 2, 1)  # VG202
-        +     windows = torch.stack([signal[:-1], signal[1:]], dim=1)
-              return windows.var(dim=1).sum()
+      def roughness(signal):
+    -     windows = signal.unfold(0, 2, 1)  # VG202
+    +     windows = torch.stack([signal[:-1], signal[1:]], dim=1)
+          return windows.var(dim=1).sum()
 
-          vmap(grad(roughness))(torch.randn(3, 8))
-        """),
-        Example.from_diff("""
-          import torch
-
-          x = torch.randn(4)
-        - torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True)  # VG202
-        + torch.func.jacrev(torch.tanh)(x)
-        """),
-    ],
+      vmap(grad(roughness))(torch.randn(3, 8))
+    @@
+      x = torch.randn(4)
+    - torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True)  # VG202
+    + torch.func.jacrev(torch.tanh)(x)
+    """),
 )
 def backward_fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "backward fallback":

@@ -13,17 +13,13 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     list of tensors raises if it has no batching rule, and some rules refuse certain arguments. Which do comes
     from the catalog for your version of torch.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      def same(a, b):
+    -     return torch.tensor(torch.equal(a, b))  # VG203
+    +     return (a == b).all()
 
-          def same(a, b):
-        -     return torch.tensor(torch.equal(a, b))  # VG203
-        +     return (a == b).all()
-
-          torch.vmap(same)(torch.ones(4, 3), torch.ones(4, 3))
-        """),
-    ],
+      torch.vmap(same)(torch.ones(4, 3), torch.ones(4, 3))
+    """),
 )
 def unsupported(event: OpProblem, context: Context) -> Reports:
     if event.problem == "unsupported":

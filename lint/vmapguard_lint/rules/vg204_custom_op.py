@@ -15,22 +15,18 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
     A rule in any file of the project counts. A `CompositeImplicitAutograd` kernel helps only under `grad`.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      @torch.library.custom_op("vg204::centre", mutates_args=())
+      def centre(x: torch.Tensor) -> torch.Tensor:
+          return x - x.mean(-1, keepdim=True)
 
-          @torch.library.custom_op("vg204::centre", mutates_args=())
-          def centre(x: torch.Tensor) -> torch.Tensor:
-              return x - x.mean(-1, keepdim=True)
-
-        - torch.vmap(centre)(torch.randn(4, 3))  # VG204
-        + @centre.register_vmap
-        + def _(info, in_dims, x):
-        +     return centre(x.movedim(in_dims[0], 0)), 0
-        +
-        + torch.vmap(centre)(torch.randn(4, 3))
-        """),
-    ],
+    - torch.vmap(centre)(torch.randn(4, 3))  # VG204
+    + @centre.register_vmap
+    + def _(info, in_dims, x):
+    +     return centre(x.movedim(in_dims[0], 0)), 0
+    +
+    + torch.vmap(centre)(torch.randn(4, 3))
+    """),
 )
 def custom_op(event: CustomOpCall, context: Context) -> Reports:
     outcome = "vmap runs it once for each sample" if event.can_loop else "it raises under vmap"

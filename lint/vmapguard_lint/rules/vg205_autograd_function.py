@@ -14,30 +14,26 @@ _ADD_RULE = "set `generate_vmap_rule = True` if it uses only torch ops, or else 
     separate `setup_context`. Under vmap, `jacfwd` and `hessian` it also needs `generate_vmap_rule = True` or
     a `vmap` static method. Without them `apply` raises, even on unbatched arguments.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      class Reverse(torch.autograd.Function):
+    +     generate_vmap_rule = True
+    +
+          @staticmethod
+    -     def forward(ctx, x):
+    +     def forward(x):
+              return x.clone()
+    +
+    +     @staticmethod
+    +     def setup_context(ctx, inputs, output):
+    +         pass
 
-          class Reverse(torch.autograd.Function):
-        +     generate_vmap_rule = True
-        +
-              @staticmethod
-        -     def forward(ctx, x):
-        +     def forward(x):
-                  return x.clone()
-        +
-        +     @staticmethod
-        +     def setup_context(ctx, inputs, output):
-        +         pass
+          @staticmethod
+          def backward(ctx, gradient):
+              return -gradient
 
-              @staticmethod
-              def backward(ctx, gradient):
-                  return -gradient
-
-        - torch.vmap(Reverse.apply)(torch.randn(4, 3))  # VG205
-        + torch.vmap(Reverse.apply)(torch.randn(4, 3))
-        """),
-    ],
+    - torch.vmap(Reverse.apply)(torch.randn(4, 3))  # VG205
+    + torch.vmap(Reverse.apply)(torch.randn(4, 3))
+    """),
 )
 def autograd_function(event: FunctionApply, context: Context) -> Reports:
     if event.lacks == "vmap":

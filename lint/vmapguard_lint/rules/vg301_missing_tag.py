@@ -19,16 +19,12 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     tensor argument. It leaves out ops that mutate, composite ops, and `custom_op` before torch 2.8, which
     takes no tags.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
-
-        - @torch.library.custom_op("vg301::snake", mutates_args=())  # VG301
-        + @torch.library.custom_op("vg301::snake", mutates_args=(), tags=(torch.Tag.pointwise,))
-          def snake(x: torch.Tensor, rate: float) -> torch.Tensor:
-              return x + torch.sin(rate * x) ** 2 / rate
-        """),
-    ],
+    examples=Example.from_diff("""
+    - @torch.library.custom_op("vg301::snake", mutates_args=())  # VG301
+    + @torch.library.custom_op("vg301::snake", mutates_args=(), tags=(torch.Tag.pointwise,))
+      def snake(x: torch.Tensor, rate: float) -> torch.Tensor:
+          return x + torch.sin(rate * x) ** 2 / rate
+    """),
 )
 def missing_tag(event: MissingTag, context: Context) -> Reports:
     yield Report(

@@ -16,16 +16,12 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     normalization or a change of layout, or depends on an element's position. A reduction that only checks
     the input does not count, nor does a change of layout that is undone.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
-
-        - @torch.library.custom_op("vg302::shares", mutates_args=(), tags=(torch.Tag.pointwise,))  # VG302
-        + @torch.library.custom_op("vg302::shares", mutates_args=())
-          def shares(x: torch.Tensor) -> torch.Tensor:
-              return x / x.sum()
-        """),
-    ],
+    examples=Example.from_diff("""
+    - @torch.library.custom_op("vg302::shares", mutates_args=(), tags=(torch.Tag.pointwise,))  # VG302
+    + @torch.library.custom_op("vg302::shares", mutates_args=())
+      def shares(x: torch.Tensor) -> torch.Tensor:
+          return x / x.sum()
+    """),
 )
 def wrong_tag(event: WrongTag, context: Context) -> Reports:
     yield Report(

@@ -18,40 +18,33 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
     The rule follows views through the compiled function and the helpers that it calls.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
+    examples=Example.from_diff("""
+      @torch.library.custom_op("vg303::shift", mutates_args=("low", "high"))
+      def shift(low: torch.Tensor, high: torch.Tensor) -> None:
+          low.sub_(1)
+          high.add_(1)
 
-          @torch.library.custom_op("vg303::shift", mutates_args=("low", "high"))
-          def shift(low: torch.Tensor, high: torch.Tensor) -> None:
-              low.sub_(1)
-              high.add_(1)
+      @torch.compile
+      def widen(bounds):
+    -     shift(bounds.detach()[0], bounds[1])  # VG303
+    +     bounds = bounds.detach()
+    +     shift(bounds[0], bounds[1])
+    @@
+      @torch.library.custom_op("vg303::decay", mutates_args=("row",))
+      def decay(row: torch.Tensor) -> None:
+          row.mul_(0.9)
 
-          @torch.compile
-          def widen(bounds):
-        -     shift(bounds.detach()[0], bounds[1])  # VG303
-        +     bounds = bounds.detach()
-        +     shift(bounds[0], bounds[1])
-        """),
-        Example.from_diff("""
-          import torch
-
-          @torch.library.custom_op("vg303::decay", mutates_args=("row",))
-          def decay(row: torch.Tensor) -> None:
-              row.mul_(0.9)
-
-          @torch.compile
-        + def loss_since(table, old):
-        +     decay(table[0])
-        +     return old - table[0]
-        +
-          def loss_of_first(table):
-        -     old = table[0].clone()
-        -     decay(table[0])  # VG303
-        -     return old - table[0]
-        +     return loss_since(table, table[0].clone())
-        """),
-    ],
+      @torch.compile
+    + def loss_since(table, old):
+    +     decay(table[0])
+    +     return old - table[0]
+    +
+      def loss_of_first(table):
+    -     old = table[0].clone()
+    -     decay(table[0])  # VG303
+    -     return old - table[0]
+    +     return loss_since(table, table[0].clone())
+    """),
 )
 def aliased_mutation(event: SplitBase | KeptSnapshot, context: Context) -> Reports:
     if isinstance(event, SplitBase):

@@ -12,15 +12,13 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     Both are deprecated. `functorch.vmap` warns and then calls `torch.vmap`. `torch._vmap_internals.vmap` is
     the prototype: it has far fewer batching rules, and does not warn when it falls back to a loop.
     """,
-    examples=[
-        Example.from_diff("""
-          import torch
-        - from functorch import vmap  # VG401
-        + from torch import vmap
+    examples=Example.from_diff("""
+      import torch
+    - from functorch import vmap  # VG401
+    + from torch import vmap
 
-          vmap(torch.dot)(torch.ones(3, 2), torch.ones(3, 2))
-        """),
-    ],
+      vmap(torch.dot)(torch.ones(3, 2), torch.ones(3, 2))
+    """),
 )
 def old_vmap(event: OldVmap, context: Context) -> Reports:
     yield Report(f"`{event.spelling}` is deprecated", "Use `torch.vmap`, which takes the same arguments.")

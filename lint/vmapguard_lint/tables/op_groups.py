@@ -93,7 +93,15 @@ PROMOTE = listed("""
 """)
 WIDEN_INTEGERS = listed("cumsum cumprod")
 COMPARE = listed("eq ne lt le gt ge less less_equal greater greater_equal not_equal")
+HAVE_PLAIN_FORM = KEEP_DTYPE | PROMOTE | WIDEN_INTEGERS | COMPARE
 
 # Shapes.
 REDUCE_AT_DIM = listed("sum mean prod amax amin max min argmax argmin any all logsumexp median nansum")
 KEEP_RANK = listed("permute movedim narrow pad conv1d conv2d conv3d index_select chunk split topk sort")
+
+_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in listed(_OPERATORS))
+
+
+def is_in_place(name: str) -> bool:
+    return name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))

@@ -1,5 +1,6 @@
 """Small programs, what the linter says of them, and what happens when they run."""
 
+import json
 import re
 import runpy
 import traceback
@@ -9,12 +10,8 @@ from pathlib import Path
 
 import torch
 
+from pytest_vmapguard.cli import main
 from pytest_vmapguard.guarding import capture
-from vmapguard_lint.driver.engine import lint
-from vmapguard_lint.driver.registry import load_registry
-from vmapguard_lint.driver.settings import LintSettings
-from vmapguard_lint.project import Project
-from vmapguard_lint.project.parsing import with_room_for_trees
 
 MARK = re.compile(r"  # (VG\d{3})$")
 TORCH = ".".join(torch.__version__.split(".")[:2])
@@ -51,18 +48,13 @@ def marks(source):
     return {(row, mark[1]) for row, line in lines if (mark := MARK.search(line))}
 
 
-def lint_folder(root, torch_version):
-    """The findings of every rule under `root`, whatever its settings say, and without a cache."""
-    project, registry = Project(root), load_registry()
-    settings = LintSettings(root, torch_version, frozenset(registry.rules))
-    targets = {module.path for module in project.modules}
-    return list(with_room_for_trees(lambda: lint(project, targets, settings, registry)).findings)
-
-
 def findings(folder, source, version=TORCH):
     """The rows and codes of the flow rules' findings, and of any failure to lint."""
     (folder / "program.py").write_text(source)
-    return {(f.span.row, f.code) for f in lint_folder(folder, version) if f.code < "VG300"}
+    report = folder / "findings.json"
+    options = [f"--torch-version={version}", "--no-cache", "--output-format=json", f"--output-file={report}"]
+    main(["lint", str(folder), *options])
+    return {(f["location"]["row"], f["code"]) for f in json.loads(report.read_text()) if f["code"] < "VG300"}
 
 
 def run(folder, source):

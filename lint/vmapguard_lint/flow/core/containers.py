@@ -1,11 +1,10 @@
 """Changing lists, dicts and objects, where the change may not be sure to happen."""
 
-from vmapguard_lint.events import Escape, Spot
+from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.data import Dict, Seq
 from vmapguard_lint.flow.core.identity import as_key
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all
-from vmapguard_lint.flow.core.objects import Instance
 from vmapguard_lint.flow.core.values import Const, Value, integer
 from vmapguard_lint.tables import limits
 
@@ -28,11 +27,7 @@ def forget_order(target: Seq | Dict, *added: Value) -> None:
 
 
 def extend(interp: Interpreter, target: Seq, more: Seq, spot: Spot) -> None:
-    escape = Escape(spot=spot, place="a list")
-    items = [interp.stored(item, target.created_in, escape) for item in more.items]
-    added = Seq(
-        "list", items, None if more.rest is None else interp.stored(more.rest, target.created_in, escape)
-    )
+    added = more.mapped(lambda item: interp.stored(item, target.created_in, spot, "a list"))
     if not interp.context.surely_follows(target.created_in):
         forget_order(added)
     concatenate(target, added)
@@ -40,24 +35,18 @@ def extend(interp: Interpreter, target: Seq, more: Seq, spot: Spot) -> None:
 
 def set_item(interp: Interpreter, target: Seq | Dict, key: Value, value: Value, spot: Spot) -> None:
     place = "a list" if isinstance(target, Seq) else "a dict"
-    value = interp.stored(value, target.created_in, Escape(spot=spot, place=place))
+    value = interp.stored(value, target.created_in, spot, place)
     index, key = integer(key), as_key(key)
     if isinstance(target, Seq) and index is not None and has_index(target, index):
         target.items[index] = interp.overwritten(target.created_in, target.items[index], value)
     elif isinstance(target, Seq) or not isinstance(key, Const):
         forget_order(target, value)
     elif key.value in target.entries or interp.context.surely_follows(target.created_in):
-        target.entries[key.value] = interp.overwritten(
-            target.created_in, target.entries.get(key.value), value
-        )
+        old = target.entries.get(key.value)
+        target.entries[key.value] = interp.overwritten(target.created_in, old, value)
     else:
         target.rest = value if target.rest is None else join_all([target.rest, value])
 
 
 def has_index(sequence: Seq, index: int) -> bool:
     return 0 <= index < len(sequence.items) or (sequence.rest is None and -len(sequence.items) <= index < 0)
-
-
-def set_attribute(interp: Interpreter, target: Instance, name: str, value: Value, spot: Spot) -> None:
-    value = interp.stored(value, target.created_in, Escape(spot=spot, place=f"the attribute `{name}`"))
-    target.attributes[name] = interp.overwritten(target.created_in, target.attributes.get(name), value)

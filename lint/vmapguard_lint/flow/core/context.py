@@ -48,7 +48,7 @@ class RunContext:
     no_grad: bool = False
     errors_caught: bool = False
     """Whether the code around expects a RuntimeError and deals with it."""
-    avoided: tuple[str, ...] = ()
+    exempt_ops: tuple[str, ...] = ()
     """Patterns of the ops that a `with` block has repaired, or that torch is steered away from."""
     is_functionalized: bool = False
     """Whether `functionalize` takes the in-place ops out before the innermost vmap sees them."""

@@ -11,7 +11,7 @@ from typing import Literal
 
 from vmapguard_lint.events import Spot, Step
 from vmapguard_lint.flow.core.context import NO_LEVELS, OUTSIDE, Levels, RunContext
-from vmapguard_lint.flow.core.objects import Class, Instance
+from vmapguard_lint.flow.core.objects import Class, Instance, Invocation
 from vmapguard_lint.flow.core.values import Data, Value
 
 Shape = tuple[int | None, ...]
@@ -21,7 +21,7 @@ Shape = tuple[int | None, ...]
 class Tensor(Data):
     levels: Levels = NO_LEVELS
     """It is surely batched at these, which are also in `maybe`."""
-    opaque: bool = False
+    maybe_tree: bool = False
     """It may also be a pytree of such tensors: all that is known of an unknown argument that vmap maps."""
     shape: Shape | None = None
     """As the mapped function sees it."""
@@ -73,7 +73,7 @@ class Factory:
 
     spot: Spot
     batched: tuple[tuple[str, Levels, bool], ...]
-    """Each with its levels, and whether it is opaque."""
+    """Each with its levels, and whether it may be a pytree."""
 
 
 @dataclass(eq=False)
@@ -91,6 +91,9 @@ class Seq(Value):
     def members(self) -> list[Value]:
         return self.items if self.rest is None else [*self.items, self.rest]
 
+    def mapped(self, change: Callable[[Value], Value]) -> Seq:
+        return Seq("iterator", [change(item) for item in self.items], self.rest and change(self.rest))
+
 
 @dataclass(eq=False)
 class Dict(Value):
@@ -107,3 +110,17 @@ class Dict(Value):
 
 def is_batched(value: Value) -> bool:
     return isinstance(value, Tensor) and bool(value.levels)
+
+
+def some(item: Value | None) -> Seq:
+    """Any number of items like this one."""
+    return Seq("iterator", [], item)
+
+
+def arguments_of(call: Invocation) -> Seq:
+    return Seq("tuple", list(call.positional), call.rest)
+
+
+def spread(spot: Spot, arguments: Seq) -> Invocation:
+    """A call with `*arguments`."""
+    return Invocation(spot, tuple(arguments.items), rest=arguments.rest)

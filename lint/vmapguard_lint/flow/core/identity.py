@@ -3,8 +3,9 @@
 import re
 from collections.abc import Hashable
 
+from vmapguard_lint.flow.core.callables import Function
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
-from vmapguard_lint.flow.core.objects import Class, Either, External, Function, Instance
+from vmapguard_lint.flow.core.objects import Class, Either, External, Instance
 from vmapguard_lint.flow.core.values import NONE, OTHER, Const, Unknown, Value
 
 SENTINEL = External("builtins.object")
@@ -30,11 +31,8 @@ def is_equal(left: Value, right: Value) -> bool | None:
         return None
     if len(left.items) != len(right.items):
         return False
-    pairs = [
-        (a, b)
-        for a, b in zip(left.items, right.items, strict=True)
-        if isinstance(a, Const) and isinstance(b, Const)
-    ]
+    both = zip(left.items, right.items, strict=True)
+    pairs = [(a, b) for a, b in both if isinstance(a, Const) and isinstance(b, Const)]
     return all(a == b for a, b in pairs) and (len(pairs) == len(left.items) or None)
 
 

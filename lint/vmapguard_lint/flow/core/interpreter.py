@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -14,10 +14,11 @@ import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.events import CustomOpCall, Escape, Event, OpProblem, SilentDifference, Site, Spot
+from vmapguard_lint.flow.core.callables import Function, Transformed
 from vmapguard_lint.flow.core.context import MAPPING, OUTSIDE, Level, RunContext
 from vmapguard_lint.flow.core.data import Seq, Tensor
 from vmapguard_lint.flow.core.lattice import join, leaves, map_leaves, sure_levels, tensors
-from vmapguard_lint.flow.core.objects import Environment, Function, Instance, Invocation, Transformed
+from vmapguard_lint.flow.core.objects import Environment, Instance, Invocation
 from vmapguard_lint.flow.core.values import Data, Unknown, Value
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.syntax import words_in
@@ -91,11 +92,12 @@ class Interpreter(ABC):
         """The call through which the innermost transform was entered."""
         self.validates_distributions = True
         self.has_frozen_parameters = False
-        self.avoided: list[str] = []
-        """As `RunContext.avoided`, for settings that stay."""
+        self.exempt_ops: list[str] = []
+        """As `RunContext.exempt_ops`, for settings that stay."""
 
     @abstractmethod
-    def evaluate(self, node: cst.BaseExpression) -> Value: ...
+    def evaluate(self, node: cst.BaseExpression | None) -> Value:
+        """An expression that is left out, as in a bare `return`, gives None."""
 
     @abstractmethod
     def execute(self, statements: Sequence[cst.CSTNode]) -> bool:
@@ -157,19 +159,29 @@ class Interpreter(ABC):
         finally:
             self.frame, self.context = before
 
-    def with_new_branch(self) -> tuple[object, ...]:
-        """The guesses of code that may or may not run from here."""
-        return (*self.context.open_branches, object())
+    def on_branch(self, **changes: Any) -> AbstractContextManager[None]:
+        """For code that may or may not run."""
+        return self.within(open_branches=(*self.context.open_branches, object()), **changes)
+
+    def open_branch(self) -> None:
+        """The code from here on may or may not run."""
+        self.context = replace(self.context, open_branches=(*self.context.open_branches, object()))
+
+    def assign(self, owner: Instance | Environment, name: str, value: Value, spot: Spot, noun: str) -> None:
+        """Write to an attribute or an outer variable."""
+        held = owner.attributes if isinstance(owner, Instance) else owner.names
+        value = self.stored(value, owner.created_in, spot, f"the {noun} `{name}`")
+        held[name] = self.overwritten(owner.created_in, held.get(name), value)
 
     def overwritten(self, created_in: RunContext, old: Value | None, new: Value) -> Value:
         """What a place in an object holds after a write that may not be sure to happen."""
         return new if old is None or self.context.surely_follows(created_in) else join(old, new)
 
-    def stored(self, value: Value, created_in: RunContext, escape: Escape) -> Value:
+    def stored(self, value: Value, created_in: RunContext, spot: Spot, place: str) -> Value:
         """The value as kept in an object. If that outlives the value's vmap, later uses are errors."""
         for level in reversed(self.context.levels):
             if level.mode in MAPPING and level not in created_in.levels:
-                value = self._escaped(value, level, escape)
+                value = self._escaped(value, level, Escape(spot=spot, place=place))
         return value
 
     def _escaped(self, value: Value, level: Level, escape: Escape) -> Value:
@@ -179,18 +191,14 @@ class Interpreter(ABC):
             if isinstance(leaf, Instance) and level in leaf.created_in.levels and leaf not in seen:
                 seen.add(leaf)
                 leaf.attributes = {name: map_leaves(mark, held) for name, held in leaf.attributes.items()}
-            if (
-                not isinstance(leaf, Tensor)
-                or level not in leaf.levels
-                or (leaf.escape and leaf.escape[0] > depth)
-            ):
+            is_marked = isinstance(leaf, Tensor) and leaf.escape and leaf.escape[0] > depth
+            if not isinstance(leaf, Tensor) or level not in leaf.levels or is_marked:
                 return leaf
             event = replace(escape, chain=self.context.chain, origin=leaf.origin)
             return replace(leaf, escape=(depth, event))
 
-        return (
-            map_leaves(mark, value) if level in sure_levels(value) or isinstance(value, Instance) else value
-        )
+        may_escape = level in sure_levels(value) or isinstance(value, Instance)
+        return map_leaves(mark, value) if may_escape else value
 
     def use(self, *values: Value) -> None:
         """Note that these values are computed with, which fails for one that has escaped its vmap."""

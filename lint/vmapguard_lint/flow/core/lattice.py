@@ -45,9 +45,8 @@ def sure_levels(*values: Value) -> Levels:
 
 
 def possible_levels(*values: Value) -> Levels:
-    return NO_LEVELS.union(
-        *(leaf.maybe for value in values for leaf in leaves(value) if isinstance(leaf, Data))
-    )
+    found = (leaf for value in values for leaf in leaves(value))
+    return NO_LEVELS.union(*(leaf.maybe for leaf in found if isinstance(leaf, Data)))
 
 
 def map_leaves(change: Callable[[Value], Value], value: Value) -> Value:
@@ -67,6 +66,10 @@ def map_leaves(change: Callable[[Value], Value], value: Value) -> Value:
         return copies[node]
 
     return copy(value)
+
+
+def map_tensors(change: Callable[[Tensor], Value], value: Value) -> Value:
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def widen(value: Value) -> Value:
@@ -123,7 +126,7 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         levels=a.levels & b.levels,
         maybe=a.maybe | b.maybe,
         escape=a.escape or b.escape,
-        opaque=a.opaque or b.opaque,
+        maybe_tree=a.maybe_tree or b.maybe_tree,
         shape=_join_shapes(a.shape, b.shape),
         boolean=a.boolean if a.boolean == b.boolean else None,
         origin=a.origin or b.origin,

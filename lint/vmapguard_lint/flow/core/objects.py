@@ -1,12 +1,10 @@
-"""The values that make up a program: modules, functions, classes, instances, and calls of them."""
+"""The values that make up a program: modules, classes, instances, and the arguments of calls."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-import libcst as cst
+from typing import Literal
 
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.context import OUTSIDE, RunContext
@@ -49,21 +47,6 @@ class Namespace(Value):
 
 
 @dataclass(eq=False)
-class Function(Value):
-    node: cst.FunctionDef | cst.Lambda
-    name: str
-    scope: Environment
-    defaults: dict[str, Value]
-    owner: Environment | None = None
-    """The body of the class that defines it."""
-    attributes: dict[str, Value] = field(default_factory=dict)
-    was_called: bool = False
-    is_cached: bool = False
-    makes_manager: bool = False
-    """Whether it is a generator under `contextlib.contextmanager`."""
-
-
-@dataclass(eq=False)
 class Class(Value):
     name: str
     spot: Spot
@@ -89,66 +72,9 @@ class Instance(Value):
 
 
 @dataclass(frozen=True, eq=False)
-class Descriptor(Value):
-    kind: str  # staticmethod, classmethod, property or cached_property
-    function: Value
-    setter: Value | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Partial(Value):
-    """A bound method, or a `functools.partial`."""
-
-    function: Value
-    bound: Invocation
-
-
-@dataclass(frozen=True, eq=False)
-class Manager(Value):
-    """A context manager, by the fields of the context that it changes."""
-
-    changes: dict[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class GeneratorManager(Value):
-    """A call of a function under `contextlib.contextmanager`, which runs when a block is entered."""
-
-    function: Function
-    call: Invocation
-
-
-@dataclass(frozen=True, eq=False)
-class Wrapped(Value):
-    """A function under a decorator such as `torch.no_grad()`. Unlike a `Native`, it binds as a method."""
-
-    function: Value
-    changes: dict[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Native(Value):
-    """A callable that the interpreter itself implements."""
-
-    run: Callable[[Invocation], Value]
-
-
-@dataclass(frozen=True, eq=False)
 class Super(Value):
     receiver: Value
     after: Environment
-
-
-@dataclass(eq=False)
-class Transformed(Value):
-    """What vmap, grad and their like return."""
-
-    entry: str
-    function: Value
-    options: Invocation
-    is_declared: bool = False
-    """A wrapper named in the config, whose checks of its arguments are not known."""
-    was_called: bool = False
 
 
 @dataclass(frozen=True, eq=False)

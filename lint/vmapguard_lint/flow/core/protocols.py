@@ -1,16 +1,18 @@
 """What Python asks of any value: whether it is true, and what iterating over it gives."""
 
 from dataclasses import replace
+from functools import partial
 
 import libcst as cst
 
 from vmapguard_lint.events import HostRead, ReadKind, Spot, TruthTest
+from vmapguard_lint.flow.core.callables import Function, Partial, Transformed
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base, find_member
 from vmapguard_lint.flow.core.identity import from_key
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all
-from vmapguard_lint.flow.core.objects import Class, Function, Instance, Invocation, Partial, Transformed
+from vmapguard_lint.flow.core.objects import Class, Instance, Invocation
 from vmapguard_lint.flow.core.values import OTHER, TEXT, Const, NonTensor, Unknown, Value
 from vmapguard_lint.tables import limits
 
@@ -26,7 +28,7 @@ def truth(
 ) -> bool | None:
     """Whether the value is true, or None if that is not known."""
     match value:
-        case Tensor(opaque=False):
+        case Tensor(maybe_tree=False):
             interp.use(value)
             if value.levels & interp.context.mapping:
                 construct = _CONSTRUCTS.get(kind, f"`{kind}`")
@@ -39,17 +41,16 @@ def truth(
         case Function() | Class() | Transformed() | Partial(function=Function()):
             return True
         case Instance():
-            answer = special_method(interp, value, "__bool__", spot) or special_method(
-                interp, value, "__len__", spot
-            )
+            ask = partial(special_method, interp, value, spot=spot)
+            answer = ask("__bool__") or ask("__len__")
             return bool(answer.value) if isinstance(answer, Const) else None
     return None
 
 
-def special_method(interp: Interpreter, value: Value, name: str, spot: Spot) -> Value | None:
+def special_method(interp: Interpreter, value: Value, name: str, spot: Spot, *args: Value) -> Value | None:
     """The result of a method such as `__len__`, if the value's class in the project has it."""
     has_it = isinstance(value, Instance) and find_member(value.cls, name)
-    return interp.call_method(value, name, Invocation(spot)) if has_it else None
+    return interp.call_method(value, name, Invocation(spot, args)) if has_it else None
 
 
 def read_on_host(

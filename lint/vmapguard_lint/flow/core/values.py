@@ -1,7 +1,7 @@
 """What the interpreter knows of a value.
 
 Every claim is one that holds on all paths, and `Unknown` claims nothing, so doubt never leads to a finding.
-Tensors and containers are in `data`, and functions, classes and their like in `objects`.
+Tensors and containers are in `data`, classes in `objects`, and functions in `callables`.
 """
 
 from __future__ import annotations

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import libcst as cst
 
-from vmapguard_lint.flow.core.data import Tensor
-from vmapguard_lint.flow.core.lattice import map_leaves, tensors
+from vmapguard_lint.flow.core.lattice import map_tensors, tensors
 from vmapguard_lint.flow.core.values import Value
 
 
@@ -13,9 +12,7 @@ def selected(value: Value) -> Value:
     """A member of a collection after a filter."""
     if not any(tensor.role for tensor in tensors(value)):
         return value
-    return map_leaves(
-        lambda v: replace(v, role="selection") if isinstance(v, Tensor) and v.role else v, value
-    )
+    return map_tensors(lambda tensor: replace(tensor, role="selection") if tensor.role else tensor, value)
 
 
 def seen_in(loop: cst.For, item: Value) -> Value:

@@ -4,18 +4,19 @@ from dataclasses import replace
 from typing import Literal
 
 from vmapguard_lint.events import AutogradCall
+from vmapguard_lint.flow.core.callables import Transformed
 from vmapguard_lint.flow.core.context import DIFFERENTIATING, FUNCTORCH_BATCHING, REVERSE, Level, Mode
-from vmapguard_lint.flow.core.data import Backward, Seq, Tensor
+from vmapguard_lint.flow.core.data import Backward, Seq, Tensor, spread
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import sure_levels, tensors
-from vmapguard_lint.flow.core.objects import Invocation, Transformed
+from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Const, Unknown, Value
 from vmapguard_lint.flow.models import derived, differentiating, factories
 from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models.derived import derive, rebind
 from vmapguard_lint.flow.models.entering import run_under
 
 Feature = Literal["backward", "requires_grad", "checkpoint", "functional"]
-
 
 _REVERSE = Const("reverse-mode")
 
@@ -32,7 +33,7 @@ def _forbid(interp: Interpreter, call: Invocation, feature: Feature, operation: 
 def _backward(interp: Interpreter, call: Invocation) -> Value:
     interp.use(*call.values)
     receiver = call.get(0)
-    if not (isinstance(receiver, Tensor) and receiver.opaque and len(call.positional) > 1):
+    if not (isinstance(receiver, Tensor) and receiver.maybe_tree and len(call.positional) > 1):
         _forbid(interp, call, "backward", "`backward()`")
     return NONE
 
@@ -47,8 +48,10 @@ def _require_grad(name: str, interp: Interpreter, call: Invocation) -> Value:
         interp.has_frozen_parameters = True
         changed = tensor.detached() if isinstance(tensor, Tensor) else tensor
     else:
-        changed = replace(factories.as_leaf(tensor), opaque=not isinstance(tensor, Tensor) or tensor.opaque)
-    derived.rebind(interp, tensor, changed)
+        changed = replace(
+            factories.as_leaf(tensor), maybe_tree=not isinstance(tensor, Tensor) or tensor.maybe_tree
+        )
+    rebind(interp, tensor, changed)
     return changed
 
 
@@ -70,16 +73,15 @@ def _grad(interp: Interpreter, call: Invocation) -> Value:
         _forbid(interp, call, "backward", "`torch.autograd.grad` of a batched output")
     elif call.get(7, "is_grads_batched", default=FALSE) == TRUE:
         is_known = any(tensor.tape for tensor in tensors(outputs))
-        reason = (
-            "followed back from its outputs" if is_known else "the graph of its outputs is built elsewhere"
-        )
+        unknown = "the graph of its outputs is built elsewhere"
+        reason = "followed back from its outputs" if is_known else unknown
         interp.note_site(call.spot, "is_grads_batched", is_known, reason)
         derived.run_backward(outputs, Backward(wanted, legacy_at=call.spot), ends)
     elif levels := sure_levels(cotangents) & interp.context.mapping:
         is_legacy = any(level.mode is Mode.LEGACY_VMAP for level in levels)
         no_grad = call.get(4, "create_graph", default=FALSE) != TRUE
         derived.run_backward(outputs, Backward(wanted, no_grad, call.spot if is_legacy else None), ends)
-    gradient = derived.derive(interp, [outputs, cotangents], differentiable=False)
+    gradient = derive(interp, [outputs, cotangents], differentiable=False)
     if call.get(6, "allow_unused", default=FALSE) != FALSE:
         return Seq("tuple", [], interp.unknown())
     return Seq("tuple", [], replace(gradient, maybe=interp.context.mapping))
@@ -94,7 +96,7 @@ def _functional(name: str, interp: Interpreter, call: Invocation) -> Value:
     level = Level(Mode.AUTOGRAD, f"{name}(vectorize=True)")
     inputs = differentiating.track(interp, call.get(1, "inputs"), level, True)
     given = inputs if isinstance(inputs, Seq) else Seq("tuple", [inputs])
-    arguments = Invocation(call.spot, tuple(given.items), rest=given.rest)
+    arguments = spread(call.spot, given)
     output = run_under(interp, Transformed("vectorize", call.get(0, "func"), call), level, arguments)
     is_plain = name == "jacobian" and call.get(5, "strategy", default=_REVERSE) == _REVERSE
     derived.run_backward(output, Backward(frozenset({level}), legacy_at=call.spot, is_plain=is_plain))

@@ -1,32 +1,41 @@
 """Lists, tuples, sets, dicts and strings: their constructors and methods."""
 
 from dataclasses import replace
+from functools import partial
 
 from vmapguard_lint.events import Spot
+from vmapguard_lint.flow.core.callables import Native, bound_to
 from vmapguard_lint.flow.core.containers import extend, forget_order, set_item
 from vmapguard_lint.flow.core.data import Dict, Seq
 from vmapguard_lint.flow.core.hierarchy import all_fields
 from vmapguard_lint.flow.core.identity import as_key, from_key
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, widen
-from vmapguard_lint.flow.core.objects import External, Invocation, Partial
+from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import any_item, items_of, read_on_host, truth
 from vmapguard_lint.flow.core.values import NONE, NUMBER, OTHER, TEXT, UNKNOWN, Const, NonTensor, Value, text
 from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
+from vmapguard_lint.tables.op_groups import listed
 
 _LIST, _DICT = "builtins.list", "builtins.dict"
 
+# The methods of constant strings by which code picks a branch.
+_FOLDED = listed(
+    "lower upper casefold capitalize strip lstrip rstrip removeprefix removesuffix startswith endswith find "
+    "isdigit split rsplit partition rpartition"
+)
+
 
 def member(owner: Seq | Dict | Const | NonTensor, name: str, spot: Spot) -> Value | None:
+    if (known := text(owner)) is not None and name in _FOLDED:
+        return Native(partial(_fold, known, name))
     if isinstance(owner, Seq) and owner.kind == "results":  # Such as `.values` of `topk`.
         return owner.members[-1 if name == "indices" else 0]
     if isinstance(owner, Const) and owner != NONE and name == "value":  # Only a member of an enum has it.
         return owner
-    method = (
-        f"{_LIST if isinstance(owner, Seq) else _DICT if isinstance(owner, Dict) else 'builtins.str'}.{name}"
-    )
-    if method in MODELS:
-        return Partial(External(method), Invocation(spot, (owner,)))
+    cls = _LIST if isinstance(owner, Seq) else _DICT if isinstance(owner, Dict) else "builtins.str"
+    if (method := f"{cls}.{name}") in MODELS:
+        return bound_to(owner, method, spot)
     return UNKNOWN if isinstance(owner, (Const, NonTensor)) else None
 
 
@@ -64,12 +73,8 @@ def _from_keys(interp: Interpreter, call: Invocation) -> Value:
 def _grow(name: str, interp: Interpreter, call: Invocation) -> Value:
     target, added = call.get(0), call.get(2 if name == "insert" else 1)
     if isinstance(target, Seq):
-        extend(
-            interp,
-            target,
-            items_of(interp, added, call.spot) if name == "extend" else Seq("list", [added]),
-            call.spot,
-        )
+        more = items_of(interp, added, call.spot) if name == "extend" else Seq("list", [added])
+        extend(interp, target, more, call.spot)
         if name in ("insert", "appendleft"):
             forget_order(target)
     return NONE
@@ -84,14 +89,8 @@ def _shrink(name: str, interp: Interpreter, call: Invocation) -> Value:
     if not isinstance(target, (Seq, Dict)):
         return interp.unknown()
     is_sure = interp.context.surely_follows(target.created_in)
-    if (
-        name == "pop"
-        and is_sure
-        and isinstance(target, Seq)
-        and target.items
-        and not target.rest
-        and len(call.positional) == 1
-    ):
+    pops_last = name == "pop" and is_sure and len(call.positional) == 1
+    if pops_last and isinstance(target, Seq) and target.items and not target.rest:
         return target.items.pop()
     forget_order(target)
     if name == "clear" and is_sure:
@@ -125,9 +124,8 @@ def _replace_fields(interp: Interpreter, call: Invocation) -> Value:
     old = call.get(0)
     if not isinstance(old, Seq) or old.cls is None or call.more_keywords:
         return interp.unknown()
-    return replace(
-        old, items=[call.keywords.get(n, v) for n, v in zip(all_fields(old.cls), old.items, strict=False)]
-    )
+    fields = zip(all_fields(old.cls), old.items, strict=False)
+    return replace(old, items=[call.keywords.get(name, value) for name, value in fields])
 
 
 @model(_LIST, "_asdict")
@@ -179,11 +177,8 @@ def _update(interp: Interpreter, call: Invocation) -> Value:
         source = _view("items", interp, call.given(source))
     pairs = Seq("list", []) if source == NONE else items_of(interp, source, call.spot)
     for index, pair in enumerate(pairs.members):
-        both = (
-            pair.items
-            if isinstance(pair, Seq) and len(pair.items) == 2
-            else [OTHER, any_item(interp, pair, call.spot)]
-        )
+        parts = pair.items if isinstance(pair, Seq) else []
+        both = parts if len(parts) == 2 else [OTHER, any_item(interp, pair, call.spot)]
         set_item(interp, target, both[0] if index < len(pairs.items) else OTHER, both[1], call.spot)
     for name, value in call.keywords.items():
         set_item(interp, target, Const(name), value, call.spot)
@@ -199,3 +194,22 @@ def _format(interp: Interpreter, call: Invocation) -> Value:
         for value in call.without(1).values if "{" in template else ():
             read_on_host(interp, value, call.spot, "`str.format`", "format")
     return TEXT
+
+
+def _fold(known: str, name: str, call: Invocation) -> Value:
+    if call.keywords or not call.is_complete:
+        return UNKNOWN
+    try:
+        result = getattr(known, name)(*map(_constant, call.positional))
+    except (TypeError, ValueError, OverflowError):
+        return UNKNOWN
+    if isinstance(result, (list, tuple)):
+        return Seq("list" if isinstance(result, list) else "tuple", [Const(part) for part in result])
+    return Const(result)
+
+
+def _constant(value: Value) -> object:
+    """Any other value is passed as it is, and refused by the method."""
+    if isinstance(value, Seq) and value.rest is None:
+        return tuple(item.value if isinstance(item, Const) else item for item in value.items)
+    return value.value if isinstance(value, Const) else value

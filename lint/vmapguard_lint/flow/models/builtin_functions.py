@@ -1,16 +1,18 @@
 """Python's built-in functions."""
 
+import itertools
 from dataclasses import replace
 
-from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.callables import Descriptor
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, arguments_of, some
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, widen
-from vmapguard_lint.flow.core.objects import Class, Descriptor, Instance, Invocation, Super
+from vmapguard_lint.flow.core.objects import Class, Instance, Invocation, Super
 from vmapguard_lint.flow.core.protocols import any_item, items_of, read_on_host, special_method, truth
 from vmapguard_lint.flow.core.values import NONE, NUMBER, TEXT, Const, Slice, Value, flag, integer, text
 from vmapguard_lint.flow.heuristics.filters import selected
 from vmapguard_lint.flow.models import layers, tensors
-from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models.declaring import gives, model, named_model
 from vmapguard_lint.tables import limits
 
 
@@ -38,9 +40,7 @@ def _torch_assert(interp: Interpreter, call: Invocation) -> Value:
     return NONE
 
 
-@model("builtins", "str", "repr")
-def _to_text(_: Interpreter, __: Invocation) -> Value:
-    return TEXT
+gives(TEXT, "builtins.str", "builtins.repr")
 
 
 @model("builtins", "format")
@@ -59,12 +59,9 @@ def _length(interp: Interpreter, call: Invocation) -> Value:
         sized = sized.attributes.get(layers.ITEMS, sized)
     if isinstance(sized, Tensor) and sized.shape and sized.shape[0] is not None:
         return Const(sized.shape[0])
-    is_counted = isinstance(sized, Dict) or (isinstance(sized, Seq) and sized.kind != "set")
-    return (
-        Const(len(sized.members))
-        if is_counted and isinstance(sized, (Seq, Dict)) and sized.rest is None
-        else NUMBER
-    )
+    if isinstance(sized, Dict) or (isinstance(sized, Seq) and sized.kind != "set"):
+        return Const(len(sized.members)) if sized.rest is None else NUMBER
+    return NUMBER
 
 
 @model("builtins", "abs")
@@ -81,11 +78,6 @@ def _real(value: Value) -> float | None:
     return value.value if isinstance(value, Const) and isinstance(value.value, (int, float)) else None
 
 
-@model("builtins", "pow")
-def _power(interp: Interpreter, call: Invocation) -> Value:
-    return interp.operate("pow", call.get(0), call.get(1), call.spot)
-
-
 @model("builtins", "sum")
 @model("math", "prod")
 def _total(interp: Interpreter, call: Invocation) -> Value:
@@ -98,14 +90,12 @@ def _total(interp: Interpreter, call: Invocation) -> Value:
 @named_model("builtins", "min", "max", "sorted")
 def _ordering(name: str, interp: Interpreter, call: Invocation) -> Value:
     several = len(call.positional) > 1
-    source = (
-        Seq("list", list(call.positional), call.rest) if several else items_of(interp, call.get(0), call.spot)
-    )
+    source = arguments_of(call) if several else items_of(interp, call.get(0), call.spot)
     key = call.get(None, "key", default=NONE)
     for item in source.members if len(source.items) > 1 or source.rest is not None else ():
         compared = item if key == NONE else interp.call(key, call.given(item))
-        if isinstance(compared, Tensor) and (several or not compared.opaque):
-            truth(interp, replace(compared, opaque=False), call.spot, name)
+        if isinstance(compared, Tensor) and (several or not compared.maybe_tree):
+            truth(interp, replace(compared, maybe_tree=False), call.spot, name)
     numbers = [number for number in map(_real, source.items) if number is not None]
     if name != "sorted" and key == NONE and 0 < len(numbers) == len(source.members):
         return Const(min(numbers) if name == "min" else max(numbers))
@@ -134,7 +124,7 @@ def _range(interp: Interpreter, call: Invocation) -> Value:
         numbers = range(*bounds)
         if not numbers[limits.MAX_RANGE :]:
             return Seq("iterator", [Const(n) for n in numbers])
-    return Seq("iterator", [], NUMBER)
+    return some(NUMBER)
 
 
 @model("builtins", "slice")
@@ -147,23 +137,19 @@ def _slice(interp: Interpreter, call: Invocation) -> Value:
 @model("builtins", "enumerate")
 def _enumerate(interp: Interpreter, call: Invocation) -> Value:
     source, start = items_of(interp, call.get(0), call.spot), integer(call.get(1, "start", default=Const(0)))
-    pairs: list[Value] = [
-        Seq("tuple", [NUMBER if start is None else Const(start + n), item])
-        for n, item in enumerate(source.items)
-    ]
+    numbers = itertools.repeat(NUMBER) if start is None else map(Const, itertools.count(start))
+    pairs: list[Value] = [Seq("tuple", list(pair)) for pair in zip(numbers, source.items, strict=False)]
     return Seq("iterator", pairs, source.rest and Seq("tuple", [NUMBER, source.rest]))
 
 
 @model("builtins", "zip")
 def _zip(interp: Interpreter, call: Invocation) -> Value:
     if call.rest is not None:
-        return Seq(
-            "iterator", [], Seq("tuple", [], join_all(any_item(interp, v, call.spot) for v in call.values))
-        )
+        return some(Seq("tuple", [], join_all(any_item(interp, v, call.spot) for v in call.values)))
     sources = [items_of(interp, value, call.spot) for value in call.positional]
     lengths = [len(source.items) for source in sources if source.rest is None]
     if not lengths:
-        return Seq("iterator", [], Seq("tuple", [join_all(source.members) for source in sources]))
+        return some(Seq("tuple", [join_all(source.members) for source in sources]))
     rows = ([s.members[min(n, len(s.items))] for s in sources] for n in range(min(lengths)))
     return Seq("iterator", [Seq("tuple", row) for row in rows])
 
@@ -171,36 +157,28 @@ def _zip(interp: Interpreter, call: Invocation) -> Value:
 @model("builtins", "map")
 def _map(interp: Interpreter, call: Invocation) -> Value:
     rows = items_of(interp, _zip(interp, call.without(1)), call.spot)
-
-    def apply(row: Value) -> Value:
-        return interp.call(call.get(0), call.given(*items_of(interp, row, call.spot).items))
-
-    return Seq("iterator", [apply(row) for row in rows.items], rows.rest and apply(rows.rest))
+    return rows.mapped(
+        lambda row: interp.call(call.get(0), call.given(*items_of(interp, row, call.spot).items))
+    )
 
 
 @model("builtins", "filter")
 def _filter(interp: Interpreter, call: Invocation) -> Value:
     item, keep = any_item(interp, call.get(1), call.spot), call.get(0)
-    is_kept = truth(
-        interp, item if keep == NONE else interp.call(keep, call.given(item)), call.spot, "`filter`"
-    )
-    return Seq("iterator", [], item if is_kept else selected(item))
+    verdict = item if keep == NONE else interp.call(keep, call.given(item))
+    return some(item if truth(interp, verdict, call.spot, "filter") else selected(item))
 
 
 @model("builtins", "reversed")
 def _reversed(interp: Interpreter, call: Invocation) -> Value:
     source = items_of(interp, call.get(0), call.spot)
-    return (
-        Seq("iterator", source.items[::-1])
-        if source.rest is None
-        else Seq("iterator", [], join_all(source.members))
-    )
+    return Seq("iterator", source.items[::-1]) if source.rest is None else some(join_all(source.members))
 
 
 @model("builtins", "iter")
 @model("itertools", "islice", "cycle")
 def _iter(interp: Interpreter, call: Invocation) -> Value:
-    return Seq("iterator", [], any_item(interp, call.get(0), call.spot))
+    return some(any_item(interp, call.get(0), call.spot))
 
 
 @model("builtins", "next")
@@ -209,6 +187,7 @@ def _next(interp: Interpreter, call: Invocation) -> Value:
 
 
 @named_model("builtins", "staticmethod", "classmethod", "property")
+@named_model("functools", "cached_property")
 def _descriptor(name: str, _: Interpreter, call: Invocation) -> Value:
     return Descriptor(name, call.get(0))
 

@@ -40,9 +40,8 @@ def derive(
 
 def _passes_on_role(interp: Interpreter, tensor: Tensor) -> bool:
     """What a module computes from one of its own parameters while it is built is a plain attribute."""
-    return (
-        tensor.module is not None or interp.frame.function is None or interp.frame.function.name != "__init__"
-    )
+    function = interp.frame.function
+    return tensor.module is not None or function is None or function.name != "__init__"
 
 
 def drawn(interp: Interpreter, tensor: Tensor, spot: Spot, surely: bool) -> Tensor:
@@ -50,10 +49,10 @@ def drawn(interp: Interpreter, tensor: Tensor, spot: Spot, surely: bool) -> Tens
     mapping = [level for level in interp.context.levels if level.mode is Mode.VMAP]
     different = frozenset(level for level in mapping if level.randomness == "different" and surely)
     maybe = tensor.maybe | {level for level in mapping if level.randomness != "same"}
-    origin = tensor.origin or Step(spot, 'is batched, since `randomness="different"`')
-    return replace(
-        tensor, levels=tensor.levels | different, maybe=maybe, origin=origin if different else tensor.origin
+    origin = tensor.origin or (
+        Step(spot, 'is batched, since `randomness="different"`') if different else None
     )
+    return replace(tensor, levels=tensor.levels | different, maybe=maybe, origin=origin)
 
 
 def check_write(
@@ -65,7 +64,9 @@ def check_write(
         return False
     event = UnbatchedWrite(spot=spot, operation=operation)
     if target.factory is not None:
-        fitting = tuple((name, opaque) for name, has, opaque in target.factory.batched if levels <= has)
+        fitting = tuple(
+            (name, maybe_tree) for name, has, maybe_tree in target.factory.batched if levels <= has
+        )
         name = fitting[0][0] if fitting else None
         event = replace(event, factory=target.factory.spot, batched_name=name, candidates=fitting)
     interp.emit(event, *written)

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from vmapguard_lint.flow.core.callables import Native, Transformed
 from vmapguard_lint.flow.core.context import Level, Mode
-from vmapguard_lint.flow.core.data import Backward, Seq, Tensor
+from vmapguard_lint.flow.core.data import Backward, Seq, Tensor, arguments_of, spread
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.lattice import leaves, map_leaves, sure_levels, tensors
-from vmapguard_lint.flow.core.objects import Invocation, Native, Transformed
+from vmapguard_lint.flow.core.lattice import leaves, map_leaves, map_tensors, sure_levels, tensors
+from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.values import FALSE, TRUE, Const, Unknown, Value, integer
 from vmapguard_lint.flow.models import derived
 from vmapguard_lint.flow.models.declaring import model
+from vmapguard_lint.flow.models.derived import derive
 from vmapguard_lint.flow.models.entering import run_under
 
 
@@ -19,10 +21,8 @@ def run(interp: Interpreter, transformed: Transformed, level: Level, call: Invoc
     argnums, has_aux = options.get(0, "argnums", default=Const(0)), options.get(1, "has_aux", default=FALSE)
     chosen = {integer(number) for number in leaves(argnums)}
     count = len(call.positional)
-    tracked = [
-        track(interp, v, level, index in chosen or index - count in chosen)
-        for index, v in enumerate(call.positional)
-    ]
+    is_chosen = [index in chosen or index - count in chosen for index in range(count)]
+    tracked = [track(interp, v, level, is_chosen[index]) for index, v in enumerate(call.positional)]
     rest = call.rest and track(interp, call.rest, level, False)
     result = run_under(interp, transformed, level, replace(call, positional=tuple(tracked), rest=rest))
     if has_aux not in (TRUE, FALSE):
@@ -44,22 +44,15 @@ def run(interp: Interpreter, transformed: Transformed, level: Level, call: Invoc
 @model("torch.func", "vjp")
 def _vjp(interp: Interpreter, call: Invocation) -> Value:
     level, primals = Level(Mode.GRAD, "vjp"), call.without(1, "has_aux")
-    has_aux = call.get(None, "has_aux", default=FALSE)
-    tracked = replace(
-        primals, positional=tuple(track(interp, value, level, True) for value in primals.positional)
-    )
-    output, aux = _split(
-        interp, run_under(interp, Transformed("vjp", call.get(0), call), level, tracked), has_aux
-    )
+    output, aux = _run_at_once(interp, call, level, primals)
 
     def pull_back(cotangents: Invocation) -> Value:
         if sure_levels(*cotangents.values) & interp.context.mapping:
             derived.run_backward(output, Backward(frozenset({level}), no_grad=interp.context.no_grad))
-        inputs = Seq("tuple", list(primals.positional), primals.rest)
-        return _derivative(interp, level, inputs, Seq("tuple", cotangents.values), True)
+        return _derivative(interp, level, arguments_of(primals), Seq("tuple", cotangents.values), True)
 
-    items = [untrack(output, level), Native(pull_back), *([untrack(aux, level)] if has_aux == TRUE else [])]
-    return Seq("tuple", items) if has_aux in (TRUE, FALSE) else interp.unknown()
+    is_known = call.get(None, "has_aux", default=FALSE) in (TRUE, FALSE)
+    return Seq("tuple", [untrack(output, level), Native(pull_back), *aux]) if is_known else interp.unknown()
 
 
 @model("torch.func", "jvp")
@@ -70,17 +63,20 @@ def _jvp(interp: Interpreter, call: Invocation) -> Value:
     # With batched tangents alone, this is what jacfwd does. Randomness is the outer vmap's business.
     only_tangents = bool(sure_levels(tangents)) and not sure_levels(primals)
     level = Level(Mode.JACFWD if only_tangents else Mode.JVP, "jvp")
-    tracked = Invocation(
-        call.spot, tuple(track(interp, value, level, True) for value in primals.items), rest=primals.rest
-    )
+    output, aux = _run_at_once(interp, call, level, spread(call.spot, primals))
+    return Seq("tuple", [untrack(output, level), _derivative(interp, level, output, tangents, True), *aux])
+
+
+def _run_at_once(
+    interp: Interpreter, call: Invocation, level: Level, primals: Invocation
+) -> tuple[Value, list[Value]]:
+    """As vjp and jvp do. It gives the output, and a list with the auxiliary result if there is one."""
     has_aux = call.get(None, "has_aux", default=FALSE)
-    output, aux = _split(
-        interp, run_under(interp, Transformed("jvp", call.get(0), call), level, tracked), has_aux
-    )
-    derivative = _derivative(interp, level, output, tangents, True)
-    return Seq(
-        "tuple", [untrack(output, level), derivative, *([untrack(aux, level)] if has_aux == TRUE else [])]
-    )
+    tracked = tuple(track(interp, value, level, True) for value in primals.positional)
+    transformed = Transformed(level.name, call.get(0), call)
+    result = run_under(interp, transformed, level, replace(primals, positional=tracked))
+    output, aux = _split(interp, result, has_aux)
+    return output, [untrack(aux, level)] if has_aux == TRUE else []
 
 
 @model("torch.func", "linearize")
@@ -96,7 +92,7 @@ def track(interp: Interpreter, value: Value, level: Level, is_differentiated: bo
 
     def change(leaf: Value) -> Value:
         if isinstance(leaf, Unknown) and is_differentiated:
-            leaf = Tensor(maybe=leaf.maybe, opaque=True)
+            leaf = Tensor(maybe=leaf.maybe, maybe_tree=True)
         if not isinstance(leaf, Tensor):
             return leaf
         sources = leaf.sources | {level} if is_differentiated else leaf.sources
@@ -107,10 +103,7 @@ def track(interp: Interpreter, value: Value, level: Level, is_differentiated: bo
 
 
 def untrack(value: Value, level: Level) -> Value:
-    return map_leaves(
-        lambda v: replace(v, sources=v.sources - {level}, wrapped=False) if isinstance(v, Tensor) else v,
-        value,
-    )
+    return map_tensors(lambda t: replace(t, sources=t.sources - {level}, wrapped=False), value)
 
 
 def _split(interp: Interpreter, result: Value, has_aux: Value) -> tuple[Value, Value]:
@@ -123,11 +116,8 @@ def _split(interp: Interpreter, result: Value, has_aux: Value) -> tuple[Value, V
 
 def _argument(interp: Interpreter, call: Invocation, number: Value) -> Value:
     index = integer(number)
-    return (
-        call.positional[index]
-        if index is not None and 0 <= index < len(call.positional)
-        else interp.unknown()
-    )
+    is_given = index is not None and 0 <= index < len(call.positional)
+    return call.get(index) if is_given else interp.unknown()
 
 
 def _derivative(
@@ -136,12 +126,11 @@ def _derivative(
     """Tensors in the structure of `like`. A Jacobian of several outputs has a structure of its own."""
 
     def one(leaf: Value) -> Value:
-        is_tensor = isinstance(leaf, Tensor) and not leaf.opaque
+        is_tensor = isinstance(leaf, Tensor) and not leaf.maybe_tree
         shape = leaf.shape if isinstance(leaf, Tensor) and keeps_shape else None
-        tensor = derived.derive(interp, [batched_as], shape)
-        return replace(
-            tensor, maybe=interp.context.mapping, opaque=not is_tensor, sources=tensor.sources - {level}
-        )
+        tensor = derive(interp, [batched_as], shape)
+        sources = tensor.sources - {level}
+        return replace(tensor, maybe=interp.context.mapping, maybe_tree=not is_tensor, sources=sources)
 
-    has_one_output = keeps_shape or (isinstance(batched_as, Tensor) and not batched_as.opaque)
+    has_one_output = keeps_shape or (isinstance(batched_as, Tensor) and not batched_as.maybe_tree)
     return map_leaves(one, like) if has_one_output else one(interp.unknown())

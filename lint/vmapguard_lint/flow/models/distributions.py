@@ -3,14 +3,16 @@
 from dataclasses import replace
 from functools import partial
 
+from vmapguard_lint.flow.core.callables import Native
 from vmapguard_lint.flow.core.data import Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import sure_levels
-from vmapguard_lint.flow.core.objects import External, Instance, Invocation, Native
+from vmapguard_lint.flow.core.objects import External, Instance, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Value
-from vmapguard_lint.flow.models import derived, effects, tensors
+from vmapguard_lint.flow.models import effects, tensors
 from vmapguard_lint.flow.models.declaring import model
+from vmapguard_lint.flow.models.derived import derive
 from vmapguard_lint.flow.models.effects import TorchCall
 from vmapguard_lint.tables.op_groups import listed
 
@@ -23,12 +25,6 @@ _STATISTICS = listed("mean mode stddev variance loc scale probs logits")
 
 def is_distribution(value: Value) -> bool:
     return external_base(value).startswith(f"{_PACKAGE}.")
-
-
-def construct(interp: Interpreter, name: str, call: Invocation) -> Value:
-    instance = Instance(External(name), interp.context)
-    _initialise(interp, instance, call)
-    return instance
 
 
 def member(interp: Interpreter, distribution: Instance, name: str) -> Value | None:
@@ -45,10 +41,7 @@ def member(interp: Interpreter, distribution: Instance, name: str) -> Value | No
         return interp.attribute(built.get(0, "mixture_distribution"), name, built.spot)
     if base in _WRAPPERS:
         inner = built.get(0, "base_distribution")
-        is_passed_on = name in ("sample", "rsample") or (
-            base == _WRAPPERS[0] and name in ("log_prob", "entropy")
-        )
-        if is_passed_on:
+        if name in ("sample", "rsample") or (base == _WRAPPERS[0] and name in ("log_prob", "entropy")):
             return interp.attribute(inner, name, built.spot)
     spelling = interp.catalog.spelling(f"{base}.{name}")
     if spelling is not None:
@@ -68,14 +61,11 @@ def _divergence(interp: Interpreter, call: Invocation) -> Value:
     p, q = call.get(0, "p"), call.get(1, "q")
     if isinstance(p, Instance) and isinstance(q, Instance) and isinstance(p.cls, External) and p.cls == q.cls:
         spelling = interp.catalog.spelling(f"{p.cls.name}.kl_divergence")
-        if (
-            spelling
-            and p.constructor
-            and effects.report_forward(interp, TorchCall(spelling, call.given(), p.constructor))
-        ):
+        op = spelling and p.constructor and TorchCall(spelling, call.given(), p.constructor)
+        if op and effects.report_forward(interp, op):
             return interp.unknown()
     built = [side.constructor for side in (p, q) if isinstance(side, Instance) and side.constructor]
-    tensor = derived.derive(interp, [value for side in built for value in side.values])
+    tensor = derive(interp, [value for side in built for value in side.values])
     return replace(tensor, maybe=interp.context.mapping)
 
 
@@ -103,7 +93,7 @@ def _run(interp: Interpreter, op: TorchCall) -> Value:
 
 def _density(interp: Interpreter, call: Invocation) -> Value:
     """Of a distribution that the catalog lacks. It is batched at least where its argument is."""
-    return replace(derived.derive(interp, call.values), maybe=interp.context.mapping)
+    return replace(derive(interp, call.values), maybe=interp.context.mapping)
 
 
 def _statistic(interp: Interpreter, base: str, built: Invocation, name: str) -> Tensor:
@@ -111,5 +101,5 @@ def _statistic(interp: Interpreter, base: str, built: Invocation, name: str) -> 
     parameters = built.without(0, "validate_args").values
     if base in _LOCATED:
         parameters = [built.get(0, "loc") if name in ("loc", "mean", "mode") else built.get(1, "scale")]
-    tensor = replace(derived.derive(interp, parameters), maybe=interp.context.mapping)
+    tensor = replace(derive(interp, parameters), maybe=interp.context.mapping)
     return replace(tensor, levels=tensor.levels.intersection(*map(sure_levels, parameters)))

@@ -13,7 +13,7 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import leaves, possible_levels, sure_levels, tensors, widen
 from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NUMBER, TEXT, UNKNOWN, Const, Unknown, Value
-from vmapguard_lint.flow.models import applied_remedies
+from vmapguard_lint.flow.models.managers import is_remedied
 
 Sources = frozenset[object]
 OWN_STATISTICS = Tensor(role="buffer")
@@ -54,9 +54,7 @@ def report_forward(interp: Interpreter, op: TorchCall) -> bool:
     """Emit what the call itself runs into, and tell whether it raises."""
     raises = False
     for level, effect in _forward_effects(interp.context, op):
-        if not applied_remedies.is_remedied(interp, interp.context, effect) and not _picks_plain_attention(
-            op, effect
-        ):
+        if not is_remedied(interp, interp.context, effect) and not _picks_plain_attention(op, effect):
             interp.emit(_event(op, effect, level), *op.values)
             raises |= effect.cause is not None
     return raises
@@ -68,7 +66,7 @@ def report_backward(interp: Interpreter, op: TorchCall, then: RunContext, backwa
         if stack is Stack.VMAP_GRAD and _is_batched_whole(interp, op, then):
             continue
         for effect in op.predict(stack, level, backward.wanted, "different"):
-            if not _is_sure(op, effect, backward) or applied_remedies.is_remedied(interp, then, effect):
+            if not _is_sure(op, effect, backward) or is_remedied(interp, then, effect):
                 continue
             event = replace(_event(op, effect, level), chain=then.chain or interp.context.chain)
             if backward.legacy_at is not None and isinstance(event, events.OpProblem):
@@ -87,9 +85,8 @@ def is_random(op: TorchCall) -> bool | None:
     if not any(case.effect.cause is Cause.RANDOMNESS for case in op.spelling.effects.get(Stack.VMAP, ())):
         return False
     level = next(iter(sure_levels(*op.values)), None)
-    return (
-        any(e.cause is Cause.RANDOMNESS for e in op.predict(Stack.VMAP, level, frozenset(), "error")) or None
-    )
+    predicted = op.predict(Stack.VMAP, level, frozenset(), "error")
+    return any(effect.cause is Cause.RANDOMNESS for effect in predicted) or None
 
 
 def _picks_plain_attention(op: TorchCall, effect: Effect) -> bool:
@@ -100,9 +97,8 @@ def _picks_plain_attention(op: TorchCall, effect: Effect) -> bool:
     needs_gradient = isinstance(mask, Tensor) and mask.sources and (mask.wrapped or not mask.levels)
     if needs_gradient or (isinstance(mask, Tensor) and mask.rank not in (None, 2, 4)):
         return True
-    shapes = [
-        t.shape for t in tensors(op.call.get(0, "query"), op.call.get(2, "value")) if t.shape and t.rank == 4
-    ]
+    operands = tensors(op.call.get(0, "query"), op.call.get(2, "value"))
+    shapes = [tensor.shape for tensor in operands if tensor.shape and tensor.rank == 4]
     alike = (0, 1, 3) if op.call.get(None, "enable_gqa", default=FALSE) == FALSE else (0, 3)
     return any(len({shape[axis] for shape in shapes} - {None}) > 1 for axis in alike)
 

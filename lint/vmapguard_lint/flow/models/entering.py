@@ -3,21 +3,11 @@
 from dataclasses import replace
 
 from vmapguard_lint.events import Step
+from vmapguard_lint.flow.core.callables import Function, Native, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import MAPPING, REVERSE, Level, Mode
 from vmapguard_lint.flow.core.hierarchy import find_member
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.objects import (
-    Class,
-    Either,
-    External,
-    Function,
-    Instance,
-    Invocation,
-    Native,
-    Partial,
-    Transformed,
-    Wrapped,
-)
+from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import Value
 from vmapguard_lint.flow.models import layers
 
@@ -36,9 +26,8 @@ def run_under(
     verb = "maps" if level.mode in MAPPING else "differentiates"
     chain = (*interp.context.chain, Step(spot, f"{level.name} {verb} `{name or 'a function'}`"))
     no_grad = interp.context.no_grad and level.mode not in REVERSE | {Mode.AUTOGRAD}
-    inner = replace(
-        interp.context, levels=(*interp.context.levels, level), chain=chain, no_grad=no_grad, seeded=False
-    )
+    levels = (*interp.context.levels, level)
+    inner = replace(interp.context, levels=levels, chain=chain, no_grad=no_grad, seeded=False)
     if level.mode in MAPPING:
         inner = replace(inner, is_functionalized=False)
     interp.last_returns = []
@@ -58,9 +47,8 @@ def name_of(callee: Value) -> str | None:
         case Partial() | Wrapped() | Transformed():
             return name_of(callee.function)
         case External():
-            return (
-                callee.name if callee.name.startswith(("torch.", "builtins.", "operator.", "math.")) else None
-            )
+            is_modelled = callee.name.startswith(("torch.", "builtins.", "operator.", "math."))
+            return callee.name if is_modelled else None
         case Instance() if layers.is_module(callee) or find_member(callee.cls, "__call__"):
             return None if callee.cls == External("torch.nn.Module") else callee.cls.name
         case Either():

@@ -9,23 +9,22 @@ from importlib import import_module
 
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow import models
+from vmapguard_lint.flow.core.callables import Native, bound_to
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation, Native, Partial
-from vmapguard_lint.flow.core.values import FALSE, NUMBER, Const, NonTensor, Unknown, Value
+from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation
+from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, Const, NonTensor, Unknown, Value
 from vmapguard_lint.flow.models import (
     builtin_containers,
     distributions,
     host,
     layers,
     stdlib,
-    strings,
     tensor_members,
     tensors,
     torch_ops,
     transforms,
-    unresolved,
 )
 from vmapguard_lint.flow.models.declaring import MODELS
 from vmapguard_lint.flow.models.transforms import apply_declared_wrapper
@@ -79,47 +78,34 @@ def _canonical(name: str) -> External:
 
 def exports(interp: Interpreter, package: str, name: str) -> bool:
     """Whether `from package import *` brings in this name."""
-    found = external(interp, f"{package}.{name}")
     if package == "math":
         return hasattr(math, name)
-    return isinstance(found, External) and (
-        found.name in MODELS or interp.catalog.spelling(found.name) is not None
-    )
+    found = external(interp, f"{package}.{name}")
+    return isinstance(found, External) and bool(found.name in MODELS or interp.catalog.spelling(found.name))
 
 
 def likely(either: Either) -> list[Value]:
-    """The options, less a legacy vmap that only stands in for the real one on an old torch."""
-    has_vmap = External("torch.func.vmap") in either.options
-    return [
-        option for option in either.options if not (has_vmap and option == External(transforms.LEGACY_VMAP))
-    ]
+    """The options, less None, and less a legacy vmap that only stands in for the real one on an old torch."""
+    stand_in = External(transforms.LEGACY_VMAP) if External("torch.func.vmap") in either.options else NONE
+    return [option for option in either.options if option not in (NONE, stand_in)]
 
 
 def call(interp: Interpreter, name: str, given: Invocation) -> Value:
     if name in MODELS:
         return MODELS[name](interp, given)
     package, _, last = name.rpartition(".")
-    if package == "torch.nn" and last[:1].isupper():
-        return layers.construct(interp, name, given)
-    if package == "torch.distributions" and last[:1].isupper():
-        return distributions.construct(interp, name, given)
+    if package in ("torch.nn", "torch.distributions") and last[:1].isupper():
+        instance = Instance(External(name), interp.context)
+        interp.call_method(instance, "__init__", given)
+        return instance
     if name.startswith("torch.ops."):
         return torch_ops.call_by_name(interp, name.removeprefix("torch.ops."), given)
-    if (
-        package == "torch"
-        and interp.catalog.spelling(name) is None
-        and interp.catalog.overloads(f"aten::{last}")
-    ):
+    is_unlisted = package == "torch" and interp.catalog.spelling(name) is None
+    if is_unlisted and interp.catalog.overloads(f"aten::{last}"):
         return torch_ops.call_by_name(interp, f"aten.{last}", given)
     if name.startswith("torch."):
         return tensors.call(interp, name, given)
     return host.call(interp, name, given) or stdlib.call(interp, name, given)
-
-
-def call_instance(interp: Interpreter, instance: Instance, given: Invocation) -> Value:
-    if layers.is_module(instance):
-        return layers.call(interp, instance, given)
-    return unresolved.call(interp, given.after(instance))
 
 
 def member(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
@@ -129,7 +115,7 @@ def member(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
         case Tensor() | Unknown():
             return tensor_members.read(interp, owner, name, spot)
         case Seq() | Dict() | Const() | NonTensor():
-            found = strings.member(owner, name) or builtin_containers.member(owner, name, spot)
+            found = builtin_containers.member(owner, name, spot)
         case Class() if name == "apply":
             found = torch_ops.function_apply(interp, owner)
         case Instance() if layers.is_module(owner):
@@ -139,5 +125,5 @@ def member(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
         case Instance() if host.is_generator(owner):
             found = Native(partial(host.draw_from, interp, owner, name))
         case Instance() if (method := f"{external_base(owner)}.{name}") in MODELS:
-            found = Partial(External(method), Invocation(spot, (owner,)))
+            found = bound_to(owner, method, spot)
     return found or interp.unknown()

@@ -11,22 +11,22 @@ from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Unknown, Value, integer
 from vmapguard_lint.flow.heuristics import equal_ends
-from vmapguard_lint.flow.models import derived, shapes, tensors
-from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models import shapes, tensors
+from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
+from vmapguard_lint.flow.models.derived import derive
 from vmapguard_lint.tables import op_groups
 
 
 @named_model("torch", *op_groups.FROM_SIZES, "eye", "arange", "linspace", "randperm")
 def _from_sizes(name: str, interp: Interpreter, call: Invocation) -> Value:
-    if name == "arange" and any(
-        read_on_host(interp, v, call.spot, "`torch.arange`", "range") for v in call.positional
-    ):
+    bounds = call.positional if name == "arange" else ()
+    if any(read_on_host(interp, bound, call.spot, "`torch.arange`", "range") for bound in bounds):
         return interp.unknown()
     made = tensors.call(interp, f"torch.{name}", call)
     if not isinstance(made, Tensor):
         return made
     if name != "linspace" and "rand" not in name:  # A tensor among the arguments is read as a number.
-        made = derived.derive(interp, [])
+        made = derive(interp, [])
     if name == "linspace":
         made = equal_ends.linspace(made, call.get(0, "start"), call.get(1, "end"))
     made = replace(made, shape=_requested_shape(name, call), factory=_factory(interp, call))
@@ -40,9 +40,8 @@ def _like(name: str, interp: Interpreter, call: Invocation) -> Value:
         return made
     if "rand" in name:  # With randomness="same" there is one draw for all samples.
         levels = frozenset(level for level in made.levels if level.randomness == "different")
-        made = replace(
-            made, levels=levels, maybe=frozenset(lv for lv in made.maybe if lv.randomness != "same")
-        )
+        maybe = frozenset(level for level in made.maybe if level.randomness != "same")
+        made = replace(made, levels=levels, maybe=maybe)
     known = template if isinstance(template, Tensor) else Tensor()
     made = replace(made.detached(), shape=known.shape, factory=_factory(interp, call))
     return _finished(made, call, known.boolean)
@@ -53,7 +52,7 @@ def _new(name: str, interp: Interpreter, call: Invocation) -> Value:
     if not isinstance(tensors.call(interp, f"torch.Tensor.{name}", call), Tensor):
         return interp.unknown()
     shape = _requested_shape(name.removeprefix("new_"), call.without(1))
-    return _finished(derived.derive(interp, [call.get(0)], shape, differentiable=False), call, None)
+    return _finished(derive(interp, [call.get(0)], shape, differentiable=False), call, None)
 
 
 @named_model("torch", "tensor", "as_tensor", "asarray", "Tensor", "FloatTensor", "DoubleTensor", "LongTensor")
@@ -63,40 +62,33 @@ def _from_data(name: str, interp: Interpreter, call: Invocation) -> Value:
         for tensor in tensors_in(data):
             read_on_host(interp, tensor, call.spot, f"`torch.{name}` of a list", "list")
         shape = _shape_of_data(data)
-        return _finished(derived.derive(interp, [], shape), call, _holds_bools(data))
+        return _finished(derive(interp, [], shape), call, _holds_bools(data))
     if not isinstance(data, Tensor):  # For the legacy constructors, a number is a size.
-        made = derived.derive(interp, [data], _shape_of_data(data) if name.islower() else None)
+        made = derive(interp, [data], _shape_of_data(data) if name.islower() else None)
         return _finished(made, call, None)
     if name == "tensor" and data.levels and not data.wrapped:  # It detaches its copy in place.
         event = OpProblem(spot=call.spot, spelling="torch.tensor", problem="unsupported", op="aten::detach_")
         interp.emit(event, data)
-    made = derived.derive(interp, [data], data.shape, differentiable=name.startswith("as"))
+    made = derive(interp, [data], data.shape, differentiable=name.startswith("as"))
     return _finished(made, call, data.boolean)
-
-
-@model("torch.Tensor", "new_tensor")
-def _new_tensor(interp: Interpreter, call: Invocation) -> Value:
-    return _from_data("tensor", interp, call.without(1))
 
 
 @model("torch", "from_numpy")
 @model("torch.Tensor", "new")
 def _unbatched(interp: Interpreter, call: Invocation) -> Value:
-    return replace(derived.derive(interp, call.without(1).values, differentiable=False), levels=frozenset())
+    return replace(derive(interp, call.without(1).values, differentiable=False), levels=frozenset())
 
 
 @model("torch.nn", "Buffer")
 def _buffer(interp: Interpreter, call: Invocation) -> Value:
     data = call.get(0, "data")
-    return replace(data if isinstance(data, Tensor) else derived.derive(interp, [data]), role="buffer")
+    return replace(data if isinstance(data, Tensor) else derive(interp, [data]), role="buffer")
 
 
 @model("torch.nn", "Parameter")
 def _parameter(interp: Interpreter, call: Invocation) -> Value:
     data = call.get(0, "data")
-    made = derived.derive(
-        interp, [data], data.shape if isinstance(data, Tensor) else None, differentiable=False
-    )
+    made = derive(interp, [data], data.shape if isinstance(data, Tensor) else None, differentiable=False)
     is_trained = call.get(1, "requires_grad", default=TRUE) == TRUE
     interp.has_frozen_parameters |= not is_trained
     return replace(as_leaf(made) if is_trained else made, role="parameter")
@@ -109,10 +101,8 @@ def as_leaf(tensor: Tensor | Unknown) -> Tensor:
 
 
 def _factory(interp: Interpreter, call: Invocation) -> Factory | None:
-    variables = interp.frame.scope.names.items()
-    batched = [
-        (n, v.levels, v.opaque) for n, v in variables if isinstance(v, Tensor) and v.levels and not v.boolean
-    ]
+    variables = ((name, v) for name, v in interp.frame.scope.names.items() if isinstance(v, Tensor))
+    batched = [(n, v.levels, v.maybe_tree) for n, v in variables if v.levels and not v.boolean]
     return Factory(call.spot, tuple(batched)) if batched else None
 
 
@@ -134,9 +124,8 @@ def _requested_shape(name: str, call: Invocation) -> Shape | None:
         case "eye":
             return shapes.sizes([call.get(0), call.get(1, "m", default=call.get(0))])
         case "arange" | "randperm":
-            return (
-                integer(call.get(0)) if len(call.positional) == 1 and "end" not in call.keywords else None,
-            )
+            is_count = len(call.positional) == 1 and "end" not in call.keywords
+            return (integer(call.get(0)) if is_count else None,)
         case "linspace":
             return (integer(call.get(2, "steps")),)
         case "full" | "randint":
@@ -156,3 +145,6 @@ def _holds_bools(data: Seq) -> bool | None:
     if isinstance(first, Seq) and first is not data:
         return _holds_bools(first)
     return all(item is TRUE or item is FALSE for item in data.items) if isinstance(first, Const) else None
+
+
+MODELS["torch.Tensor.new_tensor"] = lambda interp, call: _from_data("tensor", interp, call.without(1))

@@ -39,13 +39,8 @@ def call(interp: Interpreter, name: str, given: Invocation) -> Value | None:
     if name in _GENERATORS:
         return Instance(External(name), interp.context, constructor=given)
     if package in ("random", "numpy.random") or (name.startswith("scipy.stats.") and last == "rvs"):
-        if last in _SEEDING and interp.context.levels:
-            interp.context = replace(interp.context, seeded=True)
-        return (
-            interp.unknown()
-            if last[0].isupper()
-            else _draw(interp, name, given, is_fresh=not interp.context.seeded)
-        )
+        is_fresh = not interp.context.seeded
+        return interp.unknown() if last[0].isupper() else _draw(interp, name, given, is_fresh=is_fresh)
     if (kind := _NUMERIC.get(name.partition(".")[0])) is None:
         return None
     if name in _LEAVE_TENSORS_ALONE:
@@ -73,21 +68,19 @@ def draw_from(interp: Interpreter, generator: Instance, method: str, given: Invo
     """A generator that the mapped function makes from a seed gives a loop the same numbers too."""
     seed = generator.constructor.get(0, "seed", default=NONE) if generator.constructor else NONE
     is_local = bool(generator.created_in.mapping) and generator.created_in.mapping >= interp.context.mapping
-    if method in _SEEDING and interp.context.levels:
-        interp.context = replace(interp.context, seeded=True)
     is_fresh = not interp.context.seeded and not (is_local and seed != NONE)
     return _draw(interp, f"{external_base(generator)}().{method}", given, is_fresh=is_fresh)
 
 
 def _draw(interp: Interpreter, name: str, given: Invocation, *, is_fresh: bool) -> Value:
     last = name.rpartition(".")[2]
+    if last in _SEEDING and interp.context.levels:
+        interp.context = replace(interp.context, seeded=True)
     if last in _NO_DRAW or last in _SEEDING:
         return interp.unknown()
     # randomness="same" says that one draw for all samples is what is wanted.
-    is_shared = any(
-        level.mode is Mode.LEGACY_VMAP or level.randomness in ("error", "different")
-        for level in interp.context.mapping
-    )
+    levels = interp.context.mapping
+    is_shared = any(lv.mode is Mode.LEGACY_VMAP or lv.randomness in ("error", "different") for lv in levels)
     function = interp.frame.function
     if is_fresh and is_shared and not (function and is_only_logged(function.node, given.spot.node)):
         interp.emit(SilentDifference(spot=given.spot, kind="random", operation=f"`{name}`"))

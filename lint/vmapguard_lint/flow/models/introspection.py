@@ -2,20 +2,19 @@
 
 from typing import Any
 
+from vmapguard_lint.flow.core.callables import Function, Partial, Transformed
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
-from vmapguard_lint.flow.core.hierarchy import external_bases, find_member, is_fully_known, lineage
+from vmapguard_lint.flow.core.hierarchy import (
+    external_bases,
+    find_member,
+    is_fully_known,
+    lineage,
+    own_classes,
+)
 from vmapguard_lint.flow.core.identity import SENTINEL
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import leaves
-from vmapguard_lint.flow.core.objects import (
-    Class,
-    External,
-    Function,
-    Instance,
-    Invocation,
-    Partial,
-    Transformed,
-)
+from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import (
     FALSE,
     NONE,
@@ -29,7 +28,7 @@ from vmapguard_lint.flow.core.values import (
     text,
 )
 from vmapguard_lint.flow.models import layers, tensor_members
-from vmapguard_lint.flow.models.declaring import model
+from vmapguard_lint.flow.models.declaring import MODELS, model
 
 _TENSOR = External("torch.Tensor")
 _SCALARS = {f"builtins.{kind.__name__}": kind for kind in (bool, int, float, complex, str)}
@@ -39,15 +38,10 @@ _ABSTRACT_CONTAINERS = {
 }
 
 
-@model("builtins", "object")
-def _sentinel(interp: Interpreter, _: Invocation) -> Value:
-    return Instance(SENTINEL, interp.context)
-
-
 @model("builtins", "type")
 def _type(_: Interpreter, call: Invocation) -> Value:
     value = call.get(0)
-    if isinstance(value, Tensor) and value.levels and not value.opaque:  # Any other may be a Parameter.
+    if isinstance(value, Tensor) and value.levels and not value.maybe_tree:  # Any other may be a Parameter.
         return _TENSOR
     return value.cls if isinstance(value, Instance) else Unknown()
 
@@ -111,21 +105,6 @@ def _lacks(interp: Interpreter, owner: Value, name: str) -> bool:
     return not is_inherited and name not in owner.attributes and not has_unnamed
 
 
-@model("builtins", "callable")
-def _callable(_: Interpreter, call: Invocation) -> Value:
-    return flag(_is_instance(call.get(0), External("typing.Callable")))
-
-
-@model("numpy", "isscalar")
-def _is_scalar(_: Interpreter, call: Invocation) -> Value:
-    return flag(False if isinstance(call.get(0), Tensor) else None)
-
-
-@model("builtins", "isinstance")
-def _isinstance(_: Interpreter, call: Invocation) -> Value:
-    return flag(is_instance(call.get(0), call.get(1)))
-
-
 @model("builtins", "issubclass")
 def _issubclass(_: Interpreter, call: Invocation) -> Value:
     cls = call.get(0)
@@ -147,10 +126,10 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
         case Tensor() if kind == _TENSOR:
             return True  # Of a possible pytree, only the path for a tensor is followed.
         case Tensor() if is_container or (is_own and _is_nominal(kind)):
-            return None if value.opaque else False
+            return None if value.maybe_tree else False
         case Tensor() if is_builtin or name.startswith("numbers."):
             return False
-        case Tensor(opaque=False) if "typing.NamedTuple" in external_bases(kind):
+        case Tensor(maybe_tree=False) if "typing.NamedTuple" in external_bases(kind):
             return False
         case Const() if is_builtin:
             return name in _SCALARS and isinstance(value.value, _SCALARS[name])
@@ -167,9 +146,7 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
 
 def _is_nominal(cls: Value) -> bool:
     """A protocol, or a class with a metaclass, may take in values that do not derive from it."""
-    return not any(
-        c.is_altered if isinstance(c, Class) else c == External("typing.Protocol") for c in lineage(cls)
-    )
+    return External("typing.Protocol") not in lineage(cls) and not any(c.is_altered for c in own_classes(cls))
 
 
 def _belongs_to(instance: Instance, kind: Value, name: str) -> bool | None:
@@ -180,3 +157,9 @@ def _belongs_to(instance: Instance, kind: Value, name: str) -> bool | None:
     # torch's public layers do not derive from one another, but for the lazy ones.
     is_public_layer = name.startswith("torch.nn.") and name.count(".") == 2 and "Base" not in name
     return False if isinstance(kind, Class) or kind == _TENSOR or is_public_layer else None
+
+
+MODELS["builtins.object"] = lambda interp, _: Instance(SENTINEL, interp.context)
+MODELS["builtins.callable"] = lambda _, call: flag(_is_instance(call.get(0), External("typing.Callable")))
+MODELS["numpy.isscalar"] = lambda _, call: flag(False if isinstance(call.get(0), Tensor) else None)
+MODELS["builtins.isinstance"] = lambda _, call: flag(is_instance(call.get(0), call.get(1)))

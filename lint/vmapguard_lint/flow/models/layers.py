@@ -6,16 +6,18 @@ from dataclasses import replace
 from functools import partial
 
 from vmapguard_lint.events import Spot
+from vmapguard_lint.flow.core.callables import Native, bound_to
 from vmapguard_lint.flow.core.containers import extend
-from vmapguard_lint.flow.core.data import Dict, Seq, Shape, Tensor
+from vmapguard_lint.flow.core.data import Dict, Seq, Shape, Tensor, arguments_of
 from vmapguard_lint.flow.core.hierarchy import external_base
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join, leaves
-from vmapguard_lint.flow.core.objects import Either, External, Instance, Invocation, Native, Partial
+from vmapguard_lint.flow.core.objects import Either, External, Instance, Invocation
 from vmapguard_lint.flow.core.protocols import items_of
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, UNKNOWN, Slice, Value
-from vmapguard_lint.flow.models import derived, effects, factories, tensors, unresolved
+from vmapguard_lint.flow.models import effects, factories, tensors, unresolved
 from vmapguard_lint.flow.models.declaring import MODELS
+from vmapguard_lint.flow.models.derived import derive
 from vmapguard_lint.flow.models.effects import TorchCall
 
 MODULE = "torch.nn.Module"
@@ -36,12 +38,6 @@ _KEEPS_RANK = re.compile("Linear|Conv|Norm|Pool|Dropout|max$|Pad")
 
 def is_module(value: Value) -> bool:
     return external_base(value).startswith("torch.nn.")
-
-
-def construct(interp: Interpreter, name: str, call: Invocation) -> Value:
-    layer = Instance(External(name), interp.context)
-    _initialise(interp, layer, call)
-    return layer
 
 
 def children(module: Instance) -> Iterator[Instance]:
@@ -65,9 +61,8 @@ def has_method(name: str) -> bool:
 
 def unnamed_slot(interp: Interpreter, owner: Instance, value: Value) -> str:
     """An attribute for a value whose name is not known. Once a module is built, it may replace any layer."""
-    is_building = any(
-        f.receiver is owner and f.function and f.function.name == "__init__" for f in interp.frame.stack()
-    )
+    running = (frame.function for frame in interp.frame.stack() if frame.receiver is owner)
+    is_building = any(function and function.name == "__init__" for function in running)
     if is_module(owner) and is_module(value) and not is_building:
         unresolved.forget_state(owner)
     return f"<{len(owner.attributes)}>"
@@ -89,11 +84,10 @@ def note_change(interp: Interpreter, instance: Instance, attribute: str, value: 
 
 def member(interp: Interpreter, module: Instance, name: str, spot: Spot) -> Value | None:
     if name in ("__init__", "forward", "__call__"):
-        return Native(
-            partial({"__init__": _initialise, "forward": _forward, "__call__": call}[name], interp, module)
-        )
+        method = {"__init__": _initialise, "forward": _forward, "__call__": call}[name]
+        return Native(partial(method, interp, module))
     if f"{MODULE}.{name}" in MODELS:
-        return Partial(External(f"{MODULE}.{name}"), Invocation(spot, (module,)))
+        return bound_to(module, f"{MODULE}.{name}", spot)
     items = module.attributes.get(ITEMS)
     if name in ("get_submodule", "set_submodule", "pop", ITEMS):  # Through these any layer may be changed.
         unresolved.forget_state(module)
@@ -109,14 +103,12 @@ def member(interp: Interpreter, module: Instance, name: str, spot: Spot) -> Valu
 
 def call(interp: Interpreter, module: Instance, given: Invocation) -> Value:
     for hook in _hooks(module, PRE_HOOKS):
-        if interp.call(hook, given.given(module, Seq("tuple", list(given.positional), given.rest))) != NONE:
+        if interp.call(hook, given.given(module, arguments_of(given))) != NONE:
             given = replace(given, positional=(), rest=interp.unknown())
     output = interp.call_method(module, "forward", given)
     returns = interp.last_returns
     for hook in _hooks(module, HOOKS):
-        replacement = interp.call(
-            hook, given.given(module, Seq("tuple", list(given.positional), given.rest), output)
-        )
+        replacement = interp.call(hook, given.given(module, arguments_of(given), output))
         output = output if replacement == NONE else replacement
     interp.last_returns = returns
     return output
@@ -134,9 +126,8 @@ def _initialise(interp: Interpreter, module: Instance, given: Invocation) -> Val
     if base in _DICTS:
         module.attributes[ITEMS] = interp.call(External("builtins.dict"), given)
     elif base in _STACKS:  # Of copies of one layer.
-        module.attributes["layer"] = interp.call(
-            External("copy.deepcopy"), given.given(given.get(0, "encoder_layer", "decoder_layer"))
-        )
+        layer = given.get(0, "encoder_layer", "decoder_layer")
+        module.attributes["layer"] = interp.call(External("copy.deepcopy"), given.given(layer))
     elif base == _PARALLEL:
         module.attributes["module"] = given.get(0, "module")
     elif base in _LISTS:
@@ -161,7 +152,7 @@ def _listed(interp: Interpreter, module: Instance, base: str, given: Invocation)
         module.attributes.update({str(name): layer for name, layer in first.entries.items()})
         source = Seq("list", list(first.entries.values()), first.rest)
     elif base == _SEQUENTIAL:
-        source = Seq("list", list(given.positional), given.rest)
+        source = arguments_of(given)
     else:
         source = items if first == NONE else items_of(interp, first, given.spot)
     extend(interp, items, source, given.spot)
@@ -190,7 +181,7 @@ def _forward(interp: Interpreter, module: Instance, given: Invocation) -> Value:
     if base == "torch.nn.Identity":
         return given.get(0, "input")
     if base == MODULE and isinstance(module.cls, External):  # Known only from an annotation.
-        return replace(derived.derive(interp, given.values), maybe=interp.context.mapping, opaque=True)
+        return replace(derive(interp, given.values), maybe=interp.context.mapping, maybe_tree=True)
     spelling = interp.catalog.spelling(base)
     if spelling is None:
         return unresolved.call(interp, given)

@@ -1,11 +1,16 @@
-"""Context managers that change what the code in their block does. Each is also a decorator."""
+"""Context managers and switches that change what later code does, among them remedies that were applied."""
 
+import re
 from functools import partial
 
+from pytest_vmapguard.catalog import Cause, Effect
+from vmapguard_lint.flow.core.callables import Manager, Native, Wrapped
+from vmapguard_lint.flow.core.context import RunContext
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.objects import Class, Instance, Invocation, Manager, Native, Wrapped
+from vmapguard_lint.flow.core.lattice import leaves
+from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Value
-from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models.declaring import gives, model, named_model
 
 
 @named_model("torch", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
@@ -27,13 +32,60 @@ def _compile(interp: Interpreter, call: Invocation) -> Value:
 
 @model("torch", "is_grad_enabled")
 def _is_grad_enabled(interp: Interpreter, _: Invocation) -> Value:
-    return (
-        FALSE if interp.context.no_grad else NUMBER
-    )  # The caller, which is not in view, may have turned it off.
+    # The caller, which is not in view, may have turned it off.
+    return FALSE if interp.context.no_grad else NUMBER
 
 
-@model("torch", "autocast")
-@model("torch.amp", "autocast")
-@model("torch.profiler", "record_function")
-def _neutral(_: Interpreter, __: Invocation) -> Value:
-    return Manager({})
+gives(Manager({}), "torch.autocast", "torch.amp.autocast", "torch.profiler.record_function")
+
+
+_FUSED_ATTENTION = "scaled_dot_product"
+_FAST_PATH = "_native_multi_head_attention|_transformer_encoder_layer_fwd"
+_ANY_OP = "aten::"
+_REGISTRARS = ("register_vmap", "repair", "repaired", "FuncTorchBatched")
+
+
+def is_exempt(interp: Interpreter, context: RunContext, op: str) -> bool:
+    return any(re.search(pattern, op) for pattern in (*context.exempt_ops, *interp.exempt_ops))
+
+
+def is_remedied(interp: Interpreter, context: RunContext, effect: Effect) -> bool:
+    if effect.cause not in (None, Cause.NO_RULE):
+        return False
+    op = effect.op or _ANY_OP
+    if is_exempt(interp, context, op):
+        return True
+    named = re.compile(rf"""aten(::|\.){re.escape(op.removeprefix(_ANY_OP).partition(".")[0])}\b""")
+    modules = () if op == _ANY_OP else interp.project.mentioning(*_REGISTRARS)
+    return any(named.search(module.source.text) for module in modules)
+
+
+@model("torch.nn.attention", "sdpa_kernel")
+@model("torch.backends.cuda", "sdp_kernel")
+def _choose_attention(interp: Interpreter, call: Invocation) -> Value:
+    chosen = leaves(call.get(0, "backends"))
+    has_flash = any(isinstance(backend, External) and "FLASH" in backend.name for backend in chosen)
+    return Manager({} if has_flash else {"exempt_ops": (*interp.context.exempt_ops, _FUSED_ATTENTION)})
+
+
+@model("torch.backends.cuda", "enable_flash_sdp")
+def _enable_flash(interp: Interpreter, call: Invocation) -> Value:
+    interp.exempt_ops += [_FUSED_ATTENTION] * (call.get(0, "enabled") == FALSE)
+    return NONE
+
+
+@model("torch.backends.mha", "set_fastpath_enabled")
+def _enable_fast_path(interp: Interpreter, call: Invocation) -> Value:
+    interp.exempt_ops += [_FAST_PATH] * (call.get(0, "value") == FALSE)
+    return NONE
+
+
+@model("pytest_vmapguard.batching", "repaired")
+def _repaired(interp: Interpreter, call: Invocation) -> Value:
+    return Manager({} if call.values else {"exempt_ops": (_ANY_OP,)})
+
+
+@model("pytest_vmapguard.batching", "repair")
+def _repair(interp: Interpreter, call: Invocation) -> Value:
+    interp.exempt_ops += [] if call.values else [_ANY_OP]
+    return interp.unknown()

@@ -1,17 +1,182 @@
-"""Running a function under vmap."""
+"""Running a function under vmap, which matches `in_dims` with arguments and `out_dims` with results."""
 
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from vmapguard_lint.events import DimsMismatch, NonTensorResult, Spot, Step
+from vmapguard_lint.flow.core.callables import Function, Transformed
 from vmapguard_lint.flow.core.context import Level
-from vmapguard_lint.flow.core.data import Seq, Tensor
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, arguments_of
+from vmapguard_lint.flow.core.hierarchy import external_bases, is_fully_known, own_classes
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.lattice import leaves
-from vmapguard_lint.flow.core.objects import Invocation, Transformed
-from vmapguard_lint.flow.core.values import NONE, OTHER, UNKNOWN, Const, Value
-from vmapguard_lint.flow.models import dims
+from vmapguard_lint.flow.core.lattice import leaves, map_leaves, widen
+from vmapguard_lint.flow.core.objects import Class, Instance, Invocation
+from vmapguard_lint.flow.core.values import (
+    ARRAY,
+    NONE,
+    NUMBER,
+    OTHER,
+    TEXT,
+    UNKNOWN,
+    Const,
+    Data,
+    NonTensor,
+    Unknown,
+    Value,
+    integer,
+)
 from vmapguard_lint.flow.models.entering import run_under
+from vmapguard_lint.tables.op_groups import listed
+
+_KINDS: dict[Value, str] = {NUMBER: "a Python number", TEXT: "a string", ARRAY: "a numpy array"}
+_REGISTRARS = listed(
+    "register_pytree_node _register_pytree_node register_dataclass register_pytree_node_class"
+)
+
+
+class WrongStructure(Exception):
+    """The dims have another structure than the value."""
+
+
+def pair_up(dims: Value, value: Value, change: Callable[[Value, Value], Value]) -> Value:
+    """A copy of `value` with `change(leaf, its dim)` for each leaf."""
+    if not isinstance(dims, (Seq, Dict)):
+        return map_leaves(lambda leaf: change(leaf, dims), value)
+    if isinstance(value, Unknown) or (isinstance(value, Tensor) and value.maybe_tree):
+        return map_leaves(lambda dim: change(value, dim), dims)
+    if isinstance(dims, Seq) and isinstance(value, Seq):
+        return _pair_sequences(dims, value, change)
+    if isinstance(dims, Dict) and isinstance(value, Dict):
+        return _pair_dicts(dims, value, change)
+    if isinstance(value, (Tensor, Const, Seq, Dict)):
+        raise WrongStructure(f"has {_named(dims)} where there is {_named(value)}")
+    return change(value, Unknown())
+
+
+def _pair_sequences(dims: Seq, value: Seq, change: Callable[[Value, Value], Value]) -> Value:
+    if {dims.kind, value.kind} == {"list", "tuple"} or (value.cls and not dims.cls and not dims.rest):
+        raise WrongStructure(f"has {_named(dims)} where there is {_named(value)}")
+    wanted, found = len(dims.items), len(value.items)
+    if (dims.rest is None and found > wanted) or (value.rest is None and wanted > found):
+        raise WrongStructure(f"has {wanted} {'entry' if wanted == 1 else 'entries'} for {found}")
+    items = [pair_up(_at(dims, index), _at(value, index), change) for index in range(max(wanted, found))]
+    is_open = dims.rest is not None and value.rest is not None
+    rest = pair_up(_at(dims, wanted), _at(value, found), change) if is_open else None
+    return replace(value, items=items, rest=rest)
+
+
+def _at(sequence: Seq, index: int) -> Value:
+    return sequence.items[index] if index < len(sequence.items) else sequence.rest or Unknown()
+
+
+def _pair_dicts(dims: Dict, value: Dict, change: Callable[[Value, Value], Value]) -> Value:
+    if dims.rest is None and value.rest is None and dims.entries.keys() != value.entries.keys():
+        raise WrongStructure(f"has the keys {list(dims.entries)} for a dict with {list(value.entries)}")
+    keys = {**value.entries, **dims.entries}
+    entries = {key: pair_up(_under(dims, key), _under(value, key), change) for key in keys}
+    rest = dims.rest and value.rest and pair_up(dims.rest, value.rest, change)
+    return replace(value, entries=entries, rest=rest)
+
+
+def _under(mapping: Dict, key: Hashable) -> Value:
+    return mapping.entries.get(key) or mapping.rest or Unknown()
+
+
+def _named(value: Value) -> str:
+    if isinstance(value, Seq):
+        return f"a `{value.cls.name}`" if value.cls else "a list" if value.kind == "list" else "a tuple"
+    return "a dict" if isinstance(value, Dict) else "a single value"
+
+
+def non_tensor(interp: Interpreter, value: Value) -> str | None:
+    """A description of a leaf that is surely no tensor."""
+    if value == NONE:
+        return "`None`"
+    if isinstance(value, (Const, NonTensor)):
+        return _KINDS.get(widen(value), "a Python value")
+    if isinstance(value, Function):
+        return "a function"
+    if not isinstance(value, Instance):
+        return None
+    if not isinstance(value.cls, Class):
+        return f"a `{value.cls.name.rpartition('.')[2]}`"
+    return None if _may_be_pytree(interp, value.cls) else f"a `{value.cls.name}`, which is no pytree"
+
+
+def _may_be_pytree(interp: Interpreter, cls: Class) -> bool:
+    if not is_fully_known(cls) or any(not base.startswith("torch.nn.") for base in external_bases(cls)):
+        return True
+    if any(c.is_altered or "__init_subclass__" in c.body.names for c in own_classes(cls)):
+        return True
+    return not set(interp.project.mentioning(*_REGISTRARS)).isdisjoint(interp.project.mentioning(cls.name))
+
+
+@dataclass
+class Batching:
+    """Adds one vmap's batch dimension to its arguments, and takes it off its results."""
+
+    interp: Interpreter
+    level: Level
+    origin: Step
+    sizes: set[int] = field(default_factory=set)
+    problems: list[str] = field(default_factory=list)
+
+    def lift(self, leaf: Value, dim: Value) -> Value:
+        if dim == NONE:
+            return leaf
+        is_mapped = widen(dim) == NUMBER
+        if isinstance(leaf, Data):
+            return self._lift_data(leaf, dim) if is_mapped else self._perhaps(leaf)
+        if is_mapped and (described := non_tensor(self.interp, leaf)):
+            self.problems.append(f"maps {described}; only tensors can be mapped")
+        elif isinstance(leaf, Instance) and isinstance(leaf.cls, Class):  # A registered pytree.
+            fields = {name: map_leaves(self._perhaps, value) for name, value in leaf.attributes.items()}
+            if is_mapped and leaf.cls.is_dataclass:
+                held = leaf.attributes.items()
+                fields |= {name: self._lift_data(v, dim) for name, v in held if isinstance(v, Tensor)}
+            return Instance(leaf.cls, self.interp.context, fields, leaf.constructor)
+        return leaf
+
+    def lower(self, leaf: Value, dim: Value) -> Value:
+        if not isinstance(leaf, Data):
+            return leaf if dim == NONE else Unknown(maybe=self.interp.context.mapping)
+        if not isinstance(leaf, Tensor):
+            return Unknown(maybe=leaf.maybe - {self.level})
+        shape, at = leaf.shape, integer(dim)
+        if dim == NONE and self.level in leaf.levels:
+            self.problems.append("is None for a result that is batched")
+        elif dim != NONE and shape is not None:
+            if at is not None and not -len(shape) - 1 <= at <= len(shape):
+                rank = len(shape) + 1
+                self.problems.append(f"is {at} for a result that has {rank} dimensions with the batch")
+            size = next(iter(self.sizes), None)
+            shape = None if at is None else (*shape[: (at := at % (len(shape) + 1))], size, *shape[at:])
+        levels, maybe = leaf.levels - {self.level}, leaf.maybe - {self.level}
+        return replace(leaf, levels=levels, maybe=maybe, shape=shape, escape=None, factory=None)
+
+    def _perhaps(self, leaf: Value) -> Value:
+        if isinstance(leaf, Tensor):
+            return replace(leaf, maybe=leaf.maybe | {self.level}, shape=None)
+        return Unknown(maybe=leaf.maybe | {self.level}) if isinstance(leaf, Data) else leaf
+
+    def _lift_data(self, leaf: Data, dim: Value) -> Tensor:
+        tensor = leaf if isinstance(leaf, Tensor) else Tensor(maybe=leaf.maybe, maybe_tree=True)
+        shape, at = tensor.shape, integer(dim)
+        if shape is None or at is None:
+            shape = None
+        elif -len(shape) <= at < len(shape):
+            self.sizes.update(size for size in [shape[at]] if size is not None)
+            shape = shape[:at] + shape[at:][1:]
+        else:
+            self.problems.append(f"maps dimension {at} of a tensor that has {len(shape)}")
+            shape = None
+        tensor = replace(tensor, levels=tensor.levels | {self.level}, maybe=tensor.maybe | {self.level})
+        return replace(tensor, shape=shape, origin=self.origin, wrapped=False, factory=None)
+
+
+def is_known(dims: Value) -> bool:
+    return all(leaf == NONE or widen(leaf) == NUMBER for leaf in leaves(dims))
 
 
 def in_dims_of(mapped: Transformed) -> Value:
@@ -20,28 +185,23 @@ def in_dims_of(mapped: Transformed) -> Value:
 
 def run(interp: Interpreter, mapped: Transformed, level: Level, call: Invocation) -> Value:
     interp.use(*call.values)
-    batching = dims.Batching(interp, level, Step(call.spot, "its arguments are batched"))
-    arguments = _lifted(batching, in_dims_of(mapped), Seq("tuple", list(call.positional), call.rest))
+    batching = Batching(interp, level, Step(call.spot, "its arguments are batched"))
+    arguments = _lifted(batching, in_dims_of(mapped), arguments_of(call))
     # Of several possible vmaps, the program picks the one that fits its arguments.
     is_sure = not mapped.is_declared and not interp.context.callee_is_unsure
     if batching.problems and is_sure:
-        interp.emit(
-            DimsMismatch(
-                spot=call.spot, option="in_dims", problem=batching.problems[0], chain=_callers(interp)
-            )
-        )
-    doubt = None if dims.is_known(in_dims_of(mapped)) else "its `in_dims` is computed at run time"
-    result = run_under(
-        interp, mapped, level, replace(call, positional=tuple(arguments.items), rest=arguments.rest), doubt
-    )
+        problem, chain = batching.problems[0], _callers(interp)
+        interp.emit(DimsMismatch(spot=call.spot, option="in_dims", problem=problem, chain=chain))
+    doubt = None if is_known(in_dims_of(mapped)) else "its `in_dims` is computed at run time"
+    lifted = replace(call, positional=tuple(arguments.items), rest=arguments.rest)
+    result = run_under(interp, mapped, level, lifted, doubt)
     returns, interp.last_returns = interp.last_returns, []
     if mapped.is_declared:
         return interp.unknown()
     out_dims = mapped.options.get(1, "out_dims", default=Const(0))
     for value, spot in returns or [(result, call.spot)]:
-        _check_returned(
-            interp, value, out_dims, spot, Step(mapped.options.spot, f"{level.name} has to stack the result")
-        )
+        entry = Step(mapped.options.spot, f"{level.name} has to stack the result")
+        _check_returned(interp, value, out_dims, spot, entry)
     return _lowered(replace(batching, problems=[]), out_dims, result, call.spot)
 
 
@@ -52,7 +212,7 @@ def _callers(interp: Interpreter) -> tuple[Step, ...]:
     return interp.context.chain or tuple(reversed(steps))
 
 
-def _lifted(batching: dims.Batching, in_dims: Value, given: Seq) -> Seq:
+def _lifted(batching: Batching, in_dims: Value, given: Seq) -> Seq:
     if not given.members:
         batching.problems.append("has nothing to map, since keyword arguments are never mapped")
     elif in_dims == NONE or (isinstance(in_dims, Seq) and in_dims.kind == "list"):
@@ -61,10 +221,10 @@ def _lifted(batching: dims.Batching, in_dims: Value, given: Seq) -> Seq:
     elif all(dim == NONE for dim in leaves(in_dims)):
         batching.problems.append("maps no argument")
     try:
-        arguments = dims.pair_up(in_dims, given, batching.lift)
-    except dims.WrongStructure as mismatch:
+        arguments = pair_up(in_dims, given, batching.lift)
+    except WrongStructure as mismatch:
         batching.problems.insert(0, str(mismatch))
-        arguments = dims.pair_up(UNKNOWN, given, batching.lift)
+        arguments = pair_up(UNKNOWN, given, batching.lift)
     if len(batching.sizes) > 1:
         sizes = " and ".join(map(str, sorted(batching.sizes)))
         batching.problems.append(f"maps dimensions of different sizes, {sizes}")
@@ -74,30 +234,26 @@ def _lifted(batching: dims.Batching, in_dims: Value, given: Seq) -> Seq:
 
 def _for_result(out_dims: Value, result: Value) -> Value:
     """A single tensor may have its dim in a tuple of one."""
-    is_single = isinstance(result, Tensor) and isinstance(out_dims, Seq) and out_dims.kind == "tuple"
-    return (
-        out_dims.items[0]
-        if is_single and isinstance(out_dims, Seq) and len(out_dims.items) == 1
-        else out_dims
-    )
+    items = out_dims.items if isinstance(out_dims, Seq) and out_dims.kind == "tuple" else []
+    return items[0] if isinstance(result, Tensor) and len(items) == 1 else out_dims
 
 
 def _check_returned(interp: Interpreter, result: Value, out_dims: Value, spot: Spot, entry: Step) -> None:
     def check(leaf: Value, dim: Value) -> Value:
-        if dim != NONE and dims.is_known(dim) and (described := dims.non_tensor(interp, leaf)):
+        if dim != NONE and is_known(dim) and (described := non_tensor(interp, leaf)):
             interp.emit(NonTensorResult(spot=spot, described=described, chain=(*interp.context.chain, entry)))
         return leaf
 
     if isinstance(result, Seq) and result.kind in ("set", "iterator"):  # Neither is a pytree.
         result = OTHER
-    with suppress(dims.WrongStructure):
-        dims.pair_up(_for_result(out_dims, result), result, check)
+    with suppress(WrongStructure):
+        pair_up(_for_result(out_dims, result), result, check)
 
 
-def _lowered(batching: dims.Batching, out_dims: Value, result: Value, spot: Spot) -> Value:
+def _lowered(batching: Batching, out_dims: Value, result: Value, spot: Spot) -> Value:
     try:
-        lowered = dims.pair_up(_for_result(out_dims, result), result, batching.lower)
-    except dims.WrongStructure as mismatch:
+        lowered = pair_up(_for_result(out_dims, result), result, batching.lower)
+    except WrongStructure as mismatch:
         batching.problems.insert(0, str(mismatch))
         lowered = batching.interp.unknown()
     if batching.problems:

@@ -16,7 +16,7 @@ def _map(interp: Interpreter, given: Invocation) -> Value:
 
     def change(leaf: Value) -> Value:
         result = interp.call(given.get(0, "func"), given.given(leaf, *others))
-        return result if isinstance(leaf, Tensor) and not leaf.opaque else _tree_of(interp, result)
+        return result if isinstance(leaf, Tensor) and not leaf.maybe_tree else _tree_of(interp, result)
 
     return map_leaves(change, given.get(1, "tree"))
 
@@ -44,4 +44,4 @@ def _unflatten(interp: Interpreter, given: Invocation) -> Value:
 
 def _tree_of(interp: Interpreter, leaf: Value) -> Value:
     """A tree whose structure is not known, and whose leaves are all like this one."""
-    return replace(leaf, opaque=True, shape=None) if isinstance(leaf, Tensor) else interp.unknown()
+    return replace(leaf, maybe_tree=True, shape=None) if isinstance(leaf, Tensor) else interp.unknown()

@@ -1,28 +1,19 @@
 """The parts of the standard library, and of torch's utilities, that pass functions and values on."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
-from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.callables import Function, Manager, Native, Partial, Wrapped
+from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, some, spread
+from vmapguard_lint.flow.core.hierarchy import all_fields, find_member, own_classes
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, leaves, map_leaves
-from vmapguard_lint.flow.core.objects import (
-    Class,
-    Descriptor,
-    Environment,
-    External,
-    Function,
-    Instance,
-    Invocation,
-    Manager,
-    Native,
-    Partial,
-    Wrapped,
-)
+from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
 from vmapguard_lint.flow.core.protocols import any_item, items_of, read_on_host, truth
 from vmapguard_lint.flow.core.values import NONE, NUMBER, Const, NonTensor, Value, text
 from vmapguard_lint.flow.models import unresolved
-from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models.declaring import MODELS, gives, model, named_model
 from vmapguard_lint.tables.op_groups import listed
 
 _OPERATORS = listed("add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem")
@@ -70,19 +61,7 @@ def _context_manager(interp: Interpreter, given: Invocation) -> Value:
     return generator
 
 
-@model("functools", "wraps")
-def _wraps(_: Interpreter, __: Invocation) -> Value:
-    return _IDENTITY
-
-
-@model("typing", "cast")
-def _cast(_: Interpreter, given: Invocation) -> Value:
-    return given.get(1, "val")
-
-
-@model("functools", "partial")
-def _partial(_: Interpreter, given: Invocation) -> Value:
-    return Partial(given.get(0), given.without(1))
+gives(_IDENTITY, "functools.wraps")
 
 
 @model("functools", "partialmethod")
@@ -100,11 +79,6 @@ def _patch(interp: Interpreter, given: Invocation) -> Value:
     return interp.unknown()
 
 
-@model("functools", "cached_property")
-def _cached_property(_: Interpreter, given: Invocation) -> Value:
-    return Descriptor("cached_property", given.get(0))
-
-
 @model("functools", "reduce")
 def _reduce(interp: Interpreter, given: Invocation) -> Value:
     source = items_of(interp, given.get(1), given.spot)
@@ -116,6 +90,7 @@ def _reduce(interp: Interpreter, given: Invocation) -> Value:
 
 
 @named_model("operator", *_OPERATORS)
+@named_model("builtins", "pow")
 def _operator(name: str, interp: Interpreter, given: Invocation) -> Value:
     return interp.operate(name.rstrip("_"), given.get(0), given.get(1), given.spot)
 
@@ -123,9 +98,8 @@ def _operator(name: str, interp: Interpreter, given: Invocation) -> Value:
 @model("operator", "methodcaller")
 def _method_caller(interp: Interpreter, given: Invocation) -> Value:
     name = text(given.get(0)) or ""
-    return Native(
-        lambda then: interp.call_method(then.get(0), name, replace(given.without(1), spot=then.spot))
-    )
+    arguments = given.without(1)
+    return Native(lambda then: interp.call_method(then.get(0), name, replace(arguments, spot=then.spot)))
 
 
 @model("operator", "itemgetter")
@@ -151,20 +125,16 @@ def _bisect(name: str, interp: Interpreter, given: Invocation) -> Value:
 
 @named_model("itertools", "product", "combinations", "permutations", "pairwise")
 def _tuples(name: str, interp: Interpreter, given: Invocation) -> Value:
-    items = [
-        any_item(interp, source, given.spot)
-        for source in given.positional[: None if name == "product" else 1]
-    ]
+    sources = given.positional if name == "product" else given.positional[:1]
+    items = [any_item(interp, source, given.spot) for source in sources]
     is_exact = name == "product" and not given.keywords and given.rest is None
-    return Seq("iterator", [], Seq("tuple", items) if is_exact else Seq("tuple", [], join_all(items)))
+    return some(Seq("tuple", items) if is_exact else Seq("tuple", [], join_all(items)))
 
 
 @model("itertools", "starmap")
 def _starmap(interp: Interpreter, given: Invocation) -> Value:
     row = items_of(interp, any_item(interp, given.get(1), given.spot), given.spot)
-    return Seq(
-        "iterator", [], interp.call(given.get(0), Invocation(given.spot, tuple(row.items), rest=row.rest))
-    )
+    return some(interp.call(given.get(0), spread(given.spot, row)))
 
 
 @model("itertools", "accumulate")
@@ -172,7 +142,7 @@ def _accumulate(interp: Interpreter, given: Invocation) -> Value:
     item = any_item(interp, given.get(0, "iterable"), given.spot)
     first = given.get(None, "initial", default=item)
     function = given.get(1, "func", default=External("operator.add"))
-    return Seq("iterator", [], join_all([first, interp.call(function, given.given(first, item))]))
+    return some(join_all([first, interp.call(function, given.given(first, item))]))
 
 
 @model("itertools.chain", "from_iterable")
@@ -182,7 +152,7 @@ def _flatten(interp: Interpreter, given: Invocation) -> Value:
 
 @model("itertools", "chain")
 def _chain(interp: Interpreter, given: Invocation) -> Value:
-    return Seq("iterator", [], join_all(any_item(interp, source, given.spot) for source in given.values))
+    return some(join_all(any_item(interp, source, given.spot) for source in given.values))
 
 
 @model("collections", "namedtuple")
@@ -191,11 +161,8 @@ def _namedtuple(interp: Interpreter, given: Invocation) -> Value:
     names = [text(item) or "" for item in listed.items] if isinstance(listed, Seq) else [text(listed) or ""]
     fields = " ".join(names).replace(",", " ").split()
     body = Environment(interp.frame.scope.module, "class")
-    return (
-        Class(text(given.get(0)) or "tuple", given.spot, body, [External("typing.NamedTuple")], fields)
-        if fields
-        else interp.unknown()
-    )
+    cls = Class(text(given.get(0)) or "tuple", given.spot, body, [External("typing.NamedTuple")], fields)
+    return cls if fields else interp.unknown()
 
 
 @model("types", "SimpleNamespace")
@@ -220,7 +187,72 @@ def _copy(name: str, interp: Interpreter, given: Invocation) -> Value:
     original = given.get(0, "x")
     for leaf in leaves(original) if name == "deepcopy" else [original]:
         read_on_host(interp, leaf, given.spot, f"`copy.{name}`, which needs its storage,", "copy")
-    copied = map_leaves(
-        duplicate if name == "deepcopy" or isinstance(original, Instance) else lambda v: v, original
-    )
+    makes_objects = name == "deepcopy" or isinstance(original, Instance)
+    copied = map_leaves(duplicate if makes_objects else lambda leaf: leaf, original)
     return replace(copied, created_in=interp.context) if isinstance(copied, (Seq, Dict)) else copied
+
+
+def given_to(interp: Interpreter, cls: Class, call: Invocation) -> dict[str, Value]:
+    """The value of each field after this call of the constructor."""
+    fields = all_fields(cls)
+    by_keyword = {name for c in own_classes(cls) for name in c.keyword_fields}
+    positional = [name for name in fields if name not in by_keyword]
+    values = {}
+    for name in fields:
+        index = None if name in by_keyword else positional.index(name)
+        default = find_member(cls, name) or interp.unknown()
+        value = call.get(index, name, default=default) if call.is_complete else call.get(index, name)
+        is_factory = value is default and isinstance(value, Native)  # From `dataclasses.field`.
+        values[name] = interp.call(value, call.given()) if is_factory else value
+    return values
+
+
+@model("dataclasses", "dataclass")
+def _dataclass(interp: Interpreter, given: Invocation) -> Value:
+    cls = given.get(0, default=NONE)
+    if isinstance(cls, Class):
+        cls.is_dataclass = True
+        cls.body.names.setdefault("__init__", Wrapped(Native(partial(_initialise, interp, cls)), {}))
+    return Native(partial(_dataclass, interp)) if cls == NONE else cls
+
+
+def _initialise(interp: Interpreter, cls: Class, call: Invocation) -> Value:
+    instance, values = call.get(0), given_to(interp, cls, call.without(1))
+    if isinstance(instance, Instance):
+        instance.attributes.update(values)
+        if find_member(instance.cls, "__post_init__"):
+            passed = {name for c in own_classes(cls) for name in c.init_variables}
+            arguments = (values[name] for name in values if name in passed)
+            interp.call_method(instance, "__post_init__", call.given(*arguments))
+    return NONE
+
+
+@model("dataclasses", "field")
+def _field(interp: Interpreter, given: Invocation) -> Value:
+    factory = given.get(None, "default_factory")
+    return given.keywords.get("default") or Native(lambda then: interp.call(factory, then))
+
+
+@model("dataclasses", "replace")
+def _replace_fields(interp: Interpreter, given: Invocation) -> Value:
+    old = given.get(0)
+    if not isinstance(old, Instance) or given.more_keywords:
+        return interp.unknown()
+    return Instance(old.cls, interp.context, old.attributes | given.keywords)
+
+
+@model("dataclasses", "asdict")
+def _as_dict(interp: Interpreter, given: Invocation) -> Value:
+    """It copies and converts what the fields hold, so only Python's own scalars stay known."""
+    source = given.get(0)
+    if not isinstance(source, Instance) or not isinstance(source.cls, Class):
+        return interp.unknown()
+    held = {name: source.attributes.get(name) for name in all_fields(source.cls)}
+    known: dict[Hashable, Value] = {
+        n: v if isinstance(v, (Const, NonTensor)) else interp.unknown() for n, v in held.items()
+    }
+    return Dict(known, None, interp.context)
+
+
+MODELS["typing.cast"] = lambda _, call: call.get(1, "val")
+MODELS["functools.partial"] = lambda _, call: Partial(call.get(0), call.without(1))

@@ -12,42 +12,38 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import tensors, widen
 from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.values import NONE, NUMBER, TEXT, Const, Slice, Value
-from vmapguard_lint.flow.models import derived, effects
+from vmapguard_lint.flow.models import effects
+from vmapguard_lint.flow.models.derived import check_write, derive, rebind
 from vmapguard_lint.flow.models.effects import TorchCall
 
 _ELLIPSIS = Const(...)
+_GETITEM = "torch.Tensor.__getitem__"
 
 
 def read(interp: Interpreter, owner: Tensor, key: Value, spot: Spot) -> Value:
     interp.use(owner, key)
-    if owner.opaque and widen(key) == TEXT:
+    if owner.maybe_tree and widen(key) == TEXT:
         return owner
     if _is_refused(interp, owner, key, spot):
         return interp.unknown()
     parts = _parts(key)
     replay = _replay_read(interp, Invocation(spot, (owner, next(iter(tensors(key)), key))))
-    item = derived.derive(
-        interp, [owner, key], _shape(owner.shape, parts), boolean=owner.boolean, replay=replay
-    )
+    item = derive(interp, [owner, key], _shape(owner.shape, parts), boolean=owner.boolean, replay=replay)
     is_view = not tensors(key)
-    return replace(
-        item,
-        opaque=owner.opaque and len(parts) == 1 and is_view and not isinstance(key, Slice),
-        factory=owner.factory if is_view else None,
-    )
+    may_be_member = owner.maybe_tree and len(parts) == 1 and is_view and not isinstance(key, Slice)
+    return replace(item, maybe_tree=may_be_member, factory=owner.factory if is_view else None)
 
 
 def write(interp: Interpreter, owner: Tensor, key: Value, value: Value, spot: Spot) -> None:
     interp.use(owner, key, value)
-    if owner.opaque and not isinstance(key, (Seq, Slice, Tensor)):
+    if owner.maybe_tree and not isinstance(key, (Seq, Slice, Tensor)):
         return
-    if derived.check_write(interp, owner, [key, value], spot, "item assignment") or _is_refused(
-        interp, owner, key, spot
-    ):
+    is_unbatched = check_write(interp, owner, [key, value], spot, "item assignment")
+    if is_unbatched or _is_refused(interp, owner, key, spot):
         return
-    computed = derived.derive(interp, [owner, value], replay=partial(_replay_write, interp, spot))
+    computed = derive(interp, [owner, value], replay=partial(_replay_write, interp, spot))
     if computed.sources:
-        derived.rebind(interp, owner, replace(owner, sources=computed.sources, tape=computed.tape))
+        rebind(interp, owner, replace(owner, sources=computed.sources, tape=computed.tape))
 
 
 def _parts(key: Value) -> list[Value]:
@@ -64,11 +60,7 @@ def _is_refused(interp: Interpreter, owner: Tensor, key: Value, spot: Spot) -> b
         if part.rank == 0 and part.wrapped:  # Seeing no batch, torch takes it for a Python integer.
             interp.emit(HostRead(spot=spot, reader="a scalar index under `grad`", kind="scalar"), part)
             return True
-        spelling = (
-            None
-            if interp.context.has(DIFFERENTIATING)
-            else interp.catalog.spelling("torch.Tensor.__getitem__")
-        )
+        spelling = None if interp.context.has(DIFFERENTIATING) else interp.catalog.spelling(_GETITEM)
         if spelling and effects.report_forward(interp, TorchCall(spelling, Invocation(spot, (owner, part)))):
             return True
     return False
@@ -85,7 +77,7 @@ def _replay_write(interp: Interpreter, spot: Spot, backward: Backward) -> None:
 
 
 def _replay_read(interp: Interpreter, call: Invocation) -> Callable[[Backward], None]:
-    spelling = interp.catalog.spelling("torch.Tensor.__getitem__")
+    spelling = interp.catalog.spelling(_GETITEM)
     if spelling is None:
         return lambda _: None
     return partial(effects.report_backward, interp, TorchCall(spelling, call), interp.context)

@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 
 from vmapguard_lint.events import AutogradCall, SilentDifference, Spot
+from vmapguard_lint.flow.core.callables import bound_to
 from vmapguard_lint.flow.core.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import possible_levels
-from vmapguard_lint.flow.core.objects import External, Invocation, Partial
+from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import (
     ARRAY,
@@ -26,10 +27,11 @@ from vmapguard_lint.flow.core.values import (
     flag,
 )
 from vmapguard_lint.flow.heuristics.equal_ends import Uniform
-from vmapguard_lint.flow.models import derived, factories, host, shapes, tensors
-from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
+from vmapguard_lint.flow.models import factories, host, shapes
+from vmapguard_lint.flow.models.declaring import MODELS, gives, model, named_model
+from vmapguard_lint.flow.models.derived import derive, rebind
 from vmapguard_lint.tables import op_groups
-from vmapguard_lint.tables.op_groups import listed
+from vmapguard_lint.tables.op_groups import is_in_place, listed
 
 _VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _METADATA = listed(
@@ -54,30 +56,26 @@ def read(interp: Interpreter, owner: Tensor | Unknown, name: str, spot: Spot) ->
         shape = owner.shape
         if shape and not name.islower():
             shape = (*shape[:-2], *shape[:-3:-1]) if name.startswith("m") else shape[::-1]
-        return derived.derive(interp, [owner], shape, boolean=owner.boolean)
-    if owner.opaque and name in ("items", "values", "keys", "get"):
-        return Partial(External(f"builtins.dict.{name}"), Invocation(spot, (Dict({}, owner),)))
+        return derive(interp, [owner], shape, boolean=owner.boolean)
+    if owner.maybe_tree and name in ("items", "values", "keys", "get"):
+        return bound_to(Dict({}, owner), f"builtins.dict.{name}", spot)
     if name in _RARE_LAYOUTS and owner.levels:
         return FALSE
     if name in _METADATA:
         return TEXT if name == "device" else OTHER  # A device stands where its name can.
     is_method = name != "grad" and _is_method(interp, name)
-    return (
-        Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
-        if is_method
-        else interp.unknown()
-    )
+    return bound_to(owner, f"torch.Tensor.{name}", spot) if is_method else interp.unknown()
 
 
 def write(interp: Interpreter, owner: Tensor, name: str, value: Value, spot: Spot) -> None:
     if name == "data" and (owner.levels or is_batched(value)):
         interp.emit(AutogradCall(spot=spot, feature="data", operation="assigning to `.data`"), owner, value)
     elif name == "data":
-        derived.rebind(interp, owner, replace(owner, shape=None))
+        rebind(interp, owner, replace(owner, shape=None))
     elif name == "requires_grad" and value != TRUE:
         interp.has_frozen_parameters = True
     elif name == "requires_grad" and not owner.levels:
-        derived.rebind(interp, owner, factories.as_leaf(owner))
+        rebind(interp, owner, factories.as_leaf(owner))
 
 
 def has(interp: Interpreter, name: str) -> bool:
@@ -90,10 +88,10 @@ def _is_method(interp: Interpreter, name: str) -> bool:
 
 def _of_unknown(interp: Interpreter, owner: Unknown, name: str, spot: Spot) -> Value:
     if name == "requires_grad_":
-        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (owner,)))
-    if (name in op_groups.ONLY_TENSORS_HAVE or tensors.is_in_place(name)) and _is_method(interp, name):
-        receiver = Tensor(maybe=owner.maybe, escape=owner.escape, opaque=True)
-        return Partial(External(f"torch.Tensor.{name}"), Invocation(spot, (receiver,)))
+        return bound_to(owner, f"torch.Tensor.{name}", spot)
+    if (name in op_groups.ONLY_TENSORS_HAVE or is_in_place(name)) and _is_method(interp, name):
+        receiver = Tensor(maybe=owner.maybe, escape=owner.escape, maybe_tree=True)
+        return bound_to(receiver, f"torch.Tensor.{name}", spot)
     if name == "shape" or name in _METADATA:
         return UNKNOWN
     interp.use(owner)
@@ -103,18 +101,16 @@ def _of_unknown(interp: Interpreter, owner: Unknown, name: str, spot: Spot) -> V
 def _autograd_flag(interp: Interpreter, tensor: Tensor, name: str, spot: Spot) -> Value:
     """A batched tensor says that it needs no gradient, though the batch behind it does."""
     is_hidden = any(level.mode is Mode.VMAP for level in tensor.levels)
-    if is_hidden and not interp.context.has(DIFFERENTIATING) and (tensor.sources or tensor.opaque):
+    if is_hidden and not interp.context.has(DIFFERENTIATING) and (tensor.sources or tensor.maybe_tree):
         interp.emit(SilentDifference(spot=spot, kind="autograd flag", operation=f"`.{name}`"), tensor)
     if name == "grad_fn":
         return OTHER
-    is_own_parameter = (
-        tensor.role == "parameter" and tensor.sources and not (tensor.tape or interp.context.levels)
-    )
-    return TRUE if is_own_parameter and not interp.has_frozen_parameters else NUMBER
+    is_leaf = tensor.role == "parameter" and tensor.sources and not (tensor.tape or interp.context.levels)
+    return TRUE if is_leaf and not interp.has_frozen_parameters else NUMBER
 
 
 def _data(interp: Interpreter, tensor: Tensor, spot: Spot) -> Value:
-    if tensor.opaque and not tensor.levels:
+    if tensor.maybe_tree and not tensor.levels:
         return interp.unknown()
     if tensor.levels and not tensor.wrapped and interp.context.has(FUNCTORCH_BATCHING):
         interp.emit(AutogradCall(spot=spot, feature="data", operation="`.data`"), tensor)
@@ -159,9 +155,8 @@ def _to_host(name: str, interp: Interpreter, call: Invocation) -> Value:
 @model("torch", "is_tensor")
 def is_tensor(_: Interpreter, call: Invocation) -> Value:
     value = call.get(0, "obj")
-    return (
-        FALSE if isinstance(value, (Const, NonTensor, Seq, Dict)) else flag(isinstance(value, Tensor) or None)
-    )
+    is_something_else = isinstance(value, (Const, NonTensor, Seq, Dict))
+    return FALSE if is_something_else else flag(isinstance(value, Tensor) or None)
 
 
 @model("torch._C._functorch", "is_batchedtensor", "is_functorch_wrapped_tensor")
@@ -170,12 +165,9 @@ def _is_batched(_: Interpreter, call: Invocation) -> Value:
     return TRUE if is_batched(value) else NUMBER if possible_levels(value) else FALSE
 
 
-@model("torch.jit", "is_scripting", "is_tracing")
-@model("torch.onnx", "is_in_onnx_export")
-@model("torch", "is_anomaly_enabled")
-def _is_in_special_mode(_: Interpreter, __: Invocation) -> Value:
-    """Neither TorchScript nor ONNX export runs under vmap, and anomaly mode is only for debugging."""
-    return FALSE
+# Neither TorchScript nor ONNX export runs under vmap, and anomaly mode is only for debugging.
+gives(FALSE, "torch.jit.is_scripting", "torch.jit.is_tracing", "torch.onnx.is_in_onnx_export")
+gives(FALSE, "torch.is_anomaly_enabled")
 
 
 @model("torch._C", "_are_functorch_transforms_active")
@@ -185,6 +177,5 @@ def _transforms_active(interp: Interpreter, _: Invocation) -> Value:
 
 @model("torch._C._functorch", "maybe_current_level", "peek_interpreter_stack")
 def _innermost_transform(interp: Interpreter, _: Invocation) -> Value:
-    return (
-        NUMBER if interp.context.has(FUNCTORCH_BATCHING) else UNKNOWN
-    )  # What matters is that it is not None.
+    # What matters is that it is not None.
+    return NUMBER if interp.context.has(FUNCTORCH_BATCHING) else UNKNOWN

@@ -12,36 +12,29 @@ from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import NONE, NUMBER, OTHER, TEXT, Const, Value
 from vmapguard_lint.flow.heuristics import equal_ends
-from vmapguard_lint.flow.models import derived, effects, shapes, unresolved
+from vmapguard_lint.flow.models import effects, shapes, unresolved
+from vmapguard_lint.flow.models.derived import check_write, derive, drawn, rebind
 from vmapguard_lint.flow.models.effects import TorchCall
 from vmapguard_lint.tables import op_groups
-from vmapguard_lint.tables.op_groups import listed
+from vmapguard_lint.tables.op_groups import is_in_place, listed
 
 _DISCRETE = frozenset(
     External(f"torch.{name}") for name in listed("bool uint8 int8 int16 int32 int64 int long")
 )
-_IN_PLACE_OPERATORS = frozenset(
-    f"__i{name}__" for name in listed("add sub mul truediv floordiv mod pow and or xor lshift rshift")
-)
-
-
-def is_in_place(name: str) -> bool:
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def call(interp: Interpreter, name: str, given: Invocation) -> Value:
     spelling, last = interp.catalog.spelling(name), name.rpartition(".")[2]
     first = given.get(0, "input", "self", "tensor")
-    if isinstance(first, Tensor) and first.opaque and widen(given.get(1, default=NONE)) == TEXT:
-        return (
-            replace(first, shape=None) if last == "to" else interp.unknown()
-        )  # A method of a dict-like pytree.
+    if isinstance(first, Tensor) and first.maybe_tree and widen(given.get(1, default=NONE)) == TEXT:
+        # A method of a dict-like pytree.
+        return replace(first, shape=None) if last == "to" else interp.unknown()
     if spelling is None:
         return unresolved.call(interp, given)
     interp.use(*given.values)
     if interp.context.is_functionalized and is_in_place(last) and isinstance(first, Tensor):
         changed = call(interp, name.replace(".__i", ".__") if last.endswith("__") else name[:-1], given)
-        derived.rebind(interp, first, changed)
+        rebind(interp, first, changed)
         return changed
     if _is_refused(interp, name, given) or _reads_a_bound(interp, last, given):
         return interp.unknown()
@@ -49,7 +42,7 @@ def call(interp: Interpreter, name: str, given: Invocation) -> Value:
     if effects.report_forward(interp, op):
         return interp.unknown()
     if isinstance(out := given.keywords.get("out"), Tensor):  # It is resized to fit.
-        derived.rebind(interp, out, replace(out, shape=None))
+        rebind(interp, out, replace(out, shape=None))
     if is_in_place(last) and isinstance(first, Tensor):
         return _changed_in_place(interp, op, first)
     return _result(interp, op, last.strip("_"))
@@ -57,7 +50,7 @@ def call(interp: Interpreter, name: str, given: Invocation) -> Value:
 
 def result_of(interp: Interpreter, op: TorchCall, inputs: list[Value], shape: Shape | None = None) -> Tensor:
     spelling = op.spelling
-    tensor = derived.derive(
+    tensor = derive(
         interp,
         inputs,
         shape,
@@ -66,9 +59,7 @@ def result_of(interp: Interpreter, op: TorchCall, inputs: list[Value], shape: Sh
         replay=partial(effects.report_backward, interp, op, interp.context),
     )
     is_random = effects.is_random(op) if interp.context.levels else False
-    return (
-        tensor if is_random is False else derived.drawn(interp, tensor, op.call.spot, surely=bool(is_random))
-    )
+    return tensor if is_random is False else drawn(interp, tensor, op.call.spot, surely=bool(is_random))
 
 
 def packed(interp: Interpreter, spelling: Spelling, tensor: Tensor) -> Value:
@@ -79,7 +70,7 @@ def packed(interp: Interpreter, spelling: Spelling, tensor: Tensor) -> Value:
         case Result.TENSORS:
             return Seq("results", [], tensor, interp.context)
         case Result.VARIES:
-            return replace(tensor, opaque=True, shape=None)
+            return replace(tensor, maybe_tree=True, shape=None)
     return tensor
 
 
@@ -93,16 +84,15 @@ def _is_refused(interp: Interpreter, name: str, given: Invocation) -> bool:
     if not is_in_place(last) or last in op_groups.FOLLOW_FIRST or not isinstance(target, Tensor):
         return False
     operation = "this in-place operator" if last.startswith("__") else f"`{last}`"
-    return derived.check_write(interp, target, given.without(1).values, given.spot, operation)
+    return check_write(interp, target, given.without(1).values, given.spot, operation)
 
 
 def _reads_a_bound(interp: Interpreter, name: str, given: Invocation) -> bool:
     """clamp takes two numbers or two tensors, so beside a number a tensor is read as one."""
     bounds = [given.get(1, "min"), given.get(2, "max")] if name.rstrip("_") in ("clamp", "clip") else []
-    return NUMBER in map(widen, bounds) and any(
-        read_on_host(interp, bound, given.spot, f"`{name}` with a number as one bound", "bound")
-        for bound in bounds
-    )
+    reader = f"`{name}` with a number as one bound"
+    reads = (read_on_host(interp, bound, given.spot, reader, "bound") for bound in bounds)
+    return NUMBER in map(widen, bounds) and any(reads)
 
 
 def _changed_in_place(interp: Interpreter, op: TorchCall, target: Tensor) -> Tensor:
@@ -113,7 +103,7 @@ def _changed_in_place(interp: Interpreter, op: TorchCall, target: Tensor) -> Ten
     changed = replace(equal_ends.after_write(target), shape=shape)
     if not interp.context.no_grad:
         changed = replace(changed, sources=computed.sources, tape=computed.tape)
-    derived.rebind(interp, target, changed)
+    rebind(interp, target, changed)
     return changed
 
 
@@ -175,8 +165,8 @@ def _like_first(tensor: Tensor, first: Tensor, spelling: Spelling, name: str, gi
         tensor = tensor.detached()
     if name in op_groups.CONVERSIONS or spelling.view:
         tensor = replace(tensor, factory=first.factory)
-    stays_opaque = name in ("clone", "detach", "to", "cpu", "cuda")
-    return replace(tensor, opaque=True) if first.opaque and stays_opaque else tensor
+    keeps_tree = name in ("clone", "detach", "to", "cpu", "cuda")
+    return replace(tensor, maybe_tree=True) if first.maybe_tree and keeps_tree else tensor
 
 
 def _are_masks(values: list[Value]) -> bool | None:
@@ -191,7 +181,7 @@ def _extremum(interp: Interpreter, tensor: Tensor, given: Invocation) -> Value:
     if second == NONE:
         return tensor
     if not isinstance(second, Const):
-        return replace(tensor, opaque=True, shape=None)
+        return replace(tensor, maybe_tree=True, shape=None)
     return _with_indices(interp, tensor)
 
 

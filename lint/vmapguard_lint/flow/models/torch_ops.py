@@ -3,12 +3,14 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import libcst as cst
 
 from pytest_vmapguard.catalog import Outcome
 from vmapguard_lint.custom_ops.index import CustomOp, OpIndex
 from vmapguard_lint.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
+from vmapguard_lint.flow.core.callables import Native
 from vmapguard_lint.flow.core.context import (
     DIFFERENTIATING,
     FUNCTORCH_BATCHING,
@@ -17,14 +19,16 @@ from vmapguard_lint.flow.core.context import (
     Mode,
     RunContext,
 )
-from vmapguard_lint.flow.core.data import Backward, Seq, Tensor
+from vmapguard_lint.flow.core.data import Backward, Seq, Tensor, arguments_of, spread
 from vmapguard_lint.flow.core.hierarchy import external_bases, find_member, is_fully_known, own_classes
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.lattice import join, map_leaves, sure_levels
-from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation, Native
+from vmapguard_lint.flow.core.lattice import join_all, map_tensors, sure_levels
+from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Value
-from vmapguard_lint.flow.models import applied_remedies, derived, tensors
+from vmapguard_lint.flow.models import tensors
 from vmapguard_lint.flow.models.declaring import model
+from vmapguard_lint.flow.models.derived import derive
+from vmapguard_lint.flow.models.managers import is_exempt
 
 _CONTEXT = "torch.autograd.function.FunctionCtx"
 _VMAPS = frozenset({Mode.VMAP, Mode.JACFWD})
@@ -42,9 +46,8 @@ def defined_by(interp: Interpreter, node: cst.FunctionDef | cst.Call) -> Value |
 
 @model("torch.library", "custom_op", "triton_op")
 def _custom_op(interp: Interpreter, call: Invocation) -> Value:
-    return (
-        defined_by(interp, call.spot.node) if isinstance(call.spot.node, cst.Call) else None
-    ) or interp.unknown()
+    node = call.spot.node
+    return (defined_by(interp, node) if isinstance(node, cst.Call) else None) or interp.unknown()
 
 
 def call_by_name(interp: Interpreter, path: str, call: Invocation) -> Value:
@@ -61,17 +64,13 @@ def _call_aten(interp: Interpreter, name: str, call: Invocation, is_overload: bo
     for spelling in (f"torch.{packet}", f"torch.Tensor.{packet}"):
         if interp.catalog.spelling(spelling):
             return tensors.call(interp, spelling, call)
-    found = [
-        op
-        for op in interp.catalog.overloads(f"aten::{packet}")
-        if not is_overload or op.name == f"aten::{name}"
-    ]
+    overloads = interp.catalog.overloads(f"aten::{packet}")
+    found = [op for op in overloads if not is_overload or op.name == f"aten::{name}"]
     ops = [op for op in found if "out" not in op.name.partition(".")[2]]
     is_batched = any(level.mode is Mode.VMAP for level in sure_levels(*call.values))
     if ops and is_batched and not any("composite" in op.tags and interp.context.has(REVERSE) for op in ops):
-        event = OpProblem(
-            spot=call.spot, spelling=f"torch.ops.aten.{name}", problem="fallback", op=ops[0].name
-        )
+        spelling = f"torch.ops.aten.{name}"
+        event = OpProblem(spot=call.spot, spelling=spelling, problem="fallback", op=ops[0].name)
         if all(op.vmap.outcome is Outcome.FALLS_BACK for op in ops):
             interp.emit(event, *call.values)
         elif all(op.vmap.outcome is Outcome.RAISES for op in ops):
@@ -84,7 +83,7 @@ def _call_custom(interp: Interpreter, op: CustomOp, call: Invocation) -> Value:
     returns_tensors = bool(op.returns) and all(kind == "Tensor" for kind in op.returns or ())
     # Only autograd splits a composite op into its parts before vmap sees it.
     is_split = interp.context.has(DIFFERENTIATING) and op.is_composite
-    is_served = op.has_vmap_rule or is_split or applied_remedies.is_avoided(interp, interp.context, op.name)
+    is_served = op.has_vmap_rule or is_split or is_exempt(interp, interp.context, op.name)
     if sure_levels(*call.values) & interp.context.mapping and not is_served:
         can_loop = not op.mutated and (returns_tensors or op.returns is None)
         declared = op.declaration.call
@@ -93,7 +92,7 @@ def _call_custom(interp: Interpreter, op: CustomOp, call: Invocation) -> Value:
         interp.emit(event, *call.values)
     if not returns_tensors:
         return interp.unknown()
-    return replace(derived.derive(interp, call.values), opaque=op.returns != ("Tensor",))
+    return replace(derive(interp, call.values), maybe_tree=op.returns != ("Tensor",))
 
 
 def function_apply(interp: Interpreter, cls: Class) -> Value | None:
@@ -104,52 +103,36 @@ def function_apply(interp: Interpreter, cls: Class) -> Value | None:
 def _apply(interp: Interpreter, cls: Class, call: Invocation) -> Value:
     interp.use(*call.values)
     ctx = Instance(External(_CONTEXT), interp.context)
-    tracked = derived.derive(
-        interp, call.values, replay=partial(_run_backward, interp, cls, ctx, call, interp.context)
-    )
+    replay = partial(_run_backward, interp, cls, ctx, call, interp.context)
+    tracked = derive(interp, call.values, replay=replay)
     if not interp.context.has(FUNCTORCH_BATCHING):  # A vmap may still batch its backward pass.
-        return (
-            replace(tracked, opaque=True)
-            if tracked.sources and not interp.context.levels
-            else interp.unknown()
-        )
+        is_on_tape = tracked.sources and not interp.context.levels
+        return replace(tracked, maybe_tree=True) if is_on_tape else interp.unknown()
     generated = find_member(cls, "generate_vmap_rule") or FALSE
     has_rule = generated != FALSE or find_member(cls, "vmap") is not None
-    if find_member(cls, "setup_context") is None or (interp.context.has(_VMAPS) and not has_rule):
+    has_context = find_member(cls, "setup_context") is not None
+    if not has_context or (interp.context.has(_VMAPS) and not has_rule):
         if not (cls.is_altered or interp.context.is_traced):  # Dynamo follows `forward` itself.
-            lacks_context = find_member(cls, "setup_context") is None
-            event = FunctionApply(
-                spot=call.spot,
-                name=cls.name,
-                lacks="setup_context" if lacks_context else "vmap",
-                definitions=tuple(Step(c.spot, f"`{c.name}` is defined here") for c in own_classes(cls)),
-            )
+            lacks: Literal["setup_context", "vmap"] = "vmap" if has_context else "setup_context"
+            definitions = tuple(Step(c.spot, f"`{c.name}` is defined here") for c in own_classes(cls))
+            event = FunctionApply(spot=call.spot, name=cls.name, lacks=lacks, definitions=definitions)
             interp.emit(event, *call.values)
         return interp.unknown()
-    output: Value = replace(derived.derive(interp, call.values, differentiable=False), opaque=True)
+    output: Value = replace(derive(interp, call.values, differentiable=False), maybe_tree=True)
     sees_arguments = generated == TRUE or not interp.context.mapping  # A rule of its own takes the batch off.
     undifferentiated = tuple(level for level in interp.context.levels if level.mode not in DIFFERENTIATING)
     with interp.within(no_grad=True, levels=undifferentiated) if sees_arguments else nullcontext():
         if sees_arguments:
             output = interp.call_method(cls, "forward", _untracked(call))
         if sees_arguments or interp.context.levels[-1].mode in REVERSE:
-            interp.call_method(
-                cls, "setup_context", call.given(ctx, Seq("tuple", list(call.positional), call.rest), output)
-            )
+            interp.call_method(cls, "setup_context", call.given(ctx, arguments_of(call), output))
     _run_jvp(interp, cls, ctx, call)
-    return map_leaves(
-        lambda v: replace(v, sources=tracked.sources, tape=tracked.tape) if isinstance(v, Tensor) else v,
-        output,
-    )
+    return map_tensors(lambda tensor: replace(tensor, sources=tracked.sources, tape=tracked.tape), output)
 
 
 def _untracked(call: Invocation) -> Invocation:
-    def bare(leaf: Value) -> Value:
-        return (
-            replace(leaf, sources=frozenset(), tape=(), wrapped=False) if isinstance(leaf, Tensor) else leaf
-        )
-
-    return replace(call, positional=tuple(map_leaves(bare, value) for value in call.positional))
+    bare = partial(map_tensors, lambda tensor: replace(tensor.detached(), wrapped=False))
+    return replace(call, positional=tuple(map(bare, call.positional)))
 
 
 def _run_jvp(interp: Interpreter, cls: Class, ctx: Instance, call: Invocation) -> None:
@@ -160,13 +143,10 @@ def _run_jvp(interp: Interpreter, cls: Class, ctx: Instance, call: Invocation) -
     step = Step(call.spot, f"`{cls.name}.jvp` gets batched tangents")
     with interp.within(levels=(*interp.context.levels[:-1], batch), chain=(*interp.context.chain, step)):
         tangent = Tensor(levels=frozenset({batch}), maybe=interp.context.mapping, origin=step)
-        given = [
-            tangent if isinstance(v, Tensor) and forward in v.sources else interp.unknown()
-            for v in call.positional
-        ]
-        interp.call_method(
-            cls, "jvp", Invocation(call.spot, (ctx, *given), rest=call.rest and interp.unknown())
-        )
+        has_tangent = (isinstance(v, Tensor) and forward in v.sources for v in call.positional)
+        given = [tangent if has else interp.unknown() for has in has_tangent]
+        rest = call.rest and interp.unknown()
+        interp.call_method(cls, "jvp", Invocation(call.spot, (ctx, *given), rest=rest))
 
 
 def _run_backward(
@@ -179,9 +159,8 @@ def _run_backward(
     running = then.levels if then.mapping else ()
     if any(level.mode is Mode.JACREV and level in backward.wanted for level in then.levels):
         running += (Level(Mode.VMAP, "jacrev", "error"),)
-    inner = replace(
-        then, levels=running or (Level(Mode.VMAP, "the backward pass"),), chain=(*then.chain, step)
-    )
+    levels = running or (Level(Mode.VMAP, "the backward pass"),)
+    inner = replace(then, levels=levels, chain=(*then.chain, step))
     gradient = Tensor(levels=inner.mapping, maybe=inner.mapping, origin=step)
     with interp.running(interp.frame, inner):
         interp.call_method(cls, "backward", Invocation(call.spot, (ctx, gradient), rest=gradient))
@@ -189,9 +168,7 @@ def _run_backward(
 
 @model(_CONTEXT, "save_for_backward")
 def _save_for_backward(interp: Interpreter, call: Invocation) -> Value:
-    interp.set_attribute(
-        call.get(0), "saved_tensors", Seq("tuple", list(call.positional[1:]), call.rest), call.spot
-    )
+    interp.set_attribute(call.get(0), "saved_tensors", arguments_of(call.without(1)), call.spot)
     return NONE
 
 
@@ -201,11 +178,10 @@ def _cond(interp: Interpreter, call: Invocation) -> Value:
     operands = call.get(3, "operands", default=Seq("tuple", []))
     if not isinstance(operands, Seq):
         return interp.unknown()
-    arguments = Invocation(call.spot, tuple(operands.items), rest=operands.rest)
-    either = join(
-        interp.call(call.get(1, "true_fn"), arguments), interp.call(call.get(2, "false_fn"), arguments)
-    )
+    arguments = spread(call.spot, operands)
+    branches = call.get(1, "true_fn"), call.get(2, "false_fn")
+    either = join_all(interp.call(branch, arguments) for branch in branches)
     inputs = [call.get(0, "pred"), either if isinstance(either, Tensor) else NONE]
     return replace(
-        derived.derive(interp, inputs, differentiable=False), maybe=interp.context.mapping, opaque=True
+        derive(interp, inputs, differentiable=False), maybe=interp.context.mapping, maybe_tree=True
     )

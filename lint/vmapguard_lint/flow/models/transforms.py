@@ -3,12 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
+from vmapguard_lint.flow.core.callables import Native, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import Level, Mode
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.objects import Invocation, Native, Transformed, Wrapped
+from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.values import NONE, Const, Value, text
-from vmapguard_lint.flow.models import differentiating, dims, mapping
-from vmapguard_lint.flow.models.declaring import model, named_model
+from vmapguard_lint.flow.models import differentiating, mapping
+from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
 from vmapguard_lint.flow.models.entering import NO_SITES
 
 LEGACY_VMAP = "torch.legacy_vmap"
@@ -24,29 +25,21 @@ def _transform(entry: str, interp: Interpreter, call: Invocation) -> Value:
     return transformed
 
 
-@model("torch.func", "chunk_vmap")
-def _chunk_vmap(interp: Interpreter, call: Invocation) -> Value:
-    return _transform("vmap", interp, call)
-
-
 @model("torch.func", "functionalize")
 def _functionalize(_: Interpreter, call: Invocation) -> Value:
     return Wrapped(call.get(0, "func"), {"is_functionalized": True})
 
 
-@model(*LEGACY_VMAP.split("."))
-def _legacy_vmap(interp: Interpreter, call: Invocation) -> Value:
-    return _transform("legacy vmap", interp, call)
+MODELS["torch.func.chunk_vmap"] = partial(_transform, "vmap")
+MODELS[LEGACY_VMAP] = partial(_transform, "legacy vmap")
 
 
 def apply_declared_wrapper(interp: Interpreter, name: str, call: Invocation) -> Value:
     """A wrapper from the config is called as vmap is, or with the function and its arguments at once."""
     if not call.positional:  # As a decorator with options.
-        return Native(
-            lambda then: apply_declared_wrapper(interp, name, replace(then, keywords=call.keywords))
-        )
+        return Native(lambda f: apply_declared_wrapper(interp, name, replace(f, keywords=call.keywords)))
     rest = call.without(1)
-    is_immediate = rest.rest is not None or not all(map(dims.is_known, rest.positional))
+    is_immediate = rest.rest is not None or not all(map(mapping.is_known, rest.positional))
     options = replace(rest, positional=(), rest=None) if is_immediate else rest
     mapped = _transform("vmap", interp, options.after(call.get(0)))
     assert isinstance(mapped, Transformed)
@@ -66,9 +59,8 @@ def run(interp: Interpreter, transformed: Transformed, call: Invocation) -> Valu
         return mapping.run(interp, transformed, Level(Mode.LEGACY_VMAP, "the legacy vmap"), call)
     if entry == "hessian":
         inner = Native(partial(differentiating.run, interp, transformed, Level(Mode.JACREV, entry)))
-        return differentiating.run(
-            interp, Transformed("jvp", inner, options), Level(Mode.JACFWD, entry, "error"), call
-        )
+        outer = Transformed("jvp", inner, options)
+        return differentiating.run(interp, outer, Level(Mode.JACFWD, entry, "error"), call)
     # One row at a time needs no vmap.
     chunk_size = options.get(None, "chunk_size", default=NONE)
     mode = Mode.GRAD if chunk_size == Const(1) else _MODES[entry]

@@ -4,11 +4,10 @@ import libcst as cst
 
 from vmapguard_lint.flow.core.containers import extend
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
-from vmapguard_lint.flow.core.hierarchy import find_member
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all
-from vmapguard_lint.flow.core.objects import Instance, Invocation
-from vmapguard_lint.flow.core.protocols import items_of
+from vmapguard_lint.flow.core.objects import Invocation
+from vmapguard_lint.flow.core.protocols import items_of, special_method
 from vmapguard_lint.flow.core.values import Value
 from vmapguard_lint.flow.models import tensors
 from vmapguard_lint.flow.python import attributes, operators, subscripts, variables
@@ -18,7 +17,7 @@ def assign(interp: Interpreter, target: cst.BaseExpression, value: Value) -> Non
     spot = interp.spot(target)
     match target:
         case cst.Name():
-            variables.store(interp, target.value, value, spot)
+            variables.store(interp, target.value, value, target)
         case cst.Attribute():
             attributes.write(interp, interp.evaluate(target.value), target.attr.value, value, spot)
         case cst.Subscript():
@@ -45,8 +44,8 @@ def run_augmented(interp: Interpreter, node: cst.AugAssign) -> None:
         extend(interp, old, items_of(interp, operand, spot), spot)
     elif isinstance(old, Dict) and name == "or":
         interp.call_method(old, "update", Invocation(spot, (operand,)))
-    elif isinstance(old, Instance) and find_member(old.cls, f"__i{name}__"):
-        assign(interp, node.target, interp.call_method(old, f"__i{name}__", Invocation(spot, (operand,))))
+    elif result := special_method(interp, old, f"__i{name}__", spot, operand):
+        assign(interp, node.target, result)
     elif isinstance(old, Tensor) and name != "matmul":  # Tensor has no `@=` of its own.
         tensors.call(interp, f"torch.Tensor.__i{name}__", Invocation(spot, (old, operand)))
     else:

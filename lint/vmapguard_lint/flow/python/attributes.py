@@ -2,27 +2,13 @@
 
 from dataclasses import replace
 
-from vmapguard_lint.events import Escape, Spot
-from vmapguard_lint.flow.core.containers import set_attribute
+from vmapguard_lint.events import Spot
+from vmapguard_lint.flow.core.callables import Descriptor, Function, Native, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.data import Seq, Tensor
 from vmapguard_lint.flow.core.hierarchy import all_fields, find_member
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, widen
-from vmapguard_lint.flow.core.objects import (
-    Class,
-    Descriptor,
-    Either,
-    External,
-    Function,
-    Instance,
-    Invocation,
-    Namespace,
-    Native,
-    Partial,
-    Super,
-    Transformed,
-    Wrapped,
-)
+from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation, Namespace, Super
 from vmapguard_lint.flow.core.values import NONE, TEXT, Value
 from vmapguard_lint.flow.models import externals, layers, tensor_members
 from vmapguard_lint.flow.python import variables
@@ -45,12 +31,9 @@ def read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
                 return owner.items[fields.index(name)]
             if (found := find_member(owner.cls, name)) is not None:
                 value = _bind(interp, found, owner, spot)
-                if (
-                    isinstance(owner, Instance)
-                    and isinstance(found, Descriptor)
-                    and found.kind == "cached_property"
-                ):
-                    set_attribute(interp, owner, name, value, spot)
+                is_cached = isinstance(found, Descriptor) and found.kind == "cached_property"
+                if is_cached and isinstance(owner, Instance):
+                    interp.assign(owner, name, value, spot, "attribute")
                 return value
         case Class() if (found := find_member(owner, name)) is not None:
             return _bind(interp, found, owner, spot)
@@ -58,12 +41,9 @@ def read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
             return TEXT
         case Super(receiver=receiver):
             cls = receiver.cls if isinstance(receiver, Instance) else receiver
-            found = find_member(cls, name, after=owner.after)
-            return (
-                externals.member(interp, receiver, name, spot)
-                if found is None
-                else _bind(interp, found, receiver, spot)
-            )
+            if found := find_member(cls, name, after=owner.after):
+                return _bind(interp, found, receiver, spot)
+            return externals.member(interp, receiver, name, spot)
         case Either():
             return join_all(read(interp, option, name, spot) for option in owner.options if option != NONE)
     return externals.member(interp, owner, name, spot)
@@ -77,18 +57,17 @@ def write(interp: Interpreter, owner: Value, name: str, value: Value, spot: Spot
             interp.call(setter, Invocation(spot, (owner, value)))
         case Instance():
             layers.note_change(interp, owner, name, value)
-            set_attribute(interp, owner, name, value, spot)
+            interp.assign(owner, name, value, spot, "attribute")
         case Function():
-            escape = Escape(spot=spot, place=f"the attribute `{name}`")
-            owner.attributes[name] = interp.stored(widen(value), owner.scope.created_in, escape)
+            place = f"the attribute `{name}`"
+            owner.attributes[name] = interp.stored(widen(value), owner.scope.created_in, spot, place)
         case Tensor():
             tensor_members.write(interp, owner, name, value, spot)
         case Class() | Namespace():
             scope = owner.body if isinstance(owner, Class) else variables.module_scope(interp, owner.module)
-            value = interp.stored(value, scope.created_in, Escape(spot=spot, place=f"the attribute `{name}`"))
-            scope.names[name] = interp.overwritten(scope.created_in, scope.names.get(name), value)
+            interp.assign(scope, name, value, spot, "attribute")
         case Either():
-            with interp.within(open_branches=interp.with_new_branch()):
+            with interp.on_branch():
                 for option in owner.options:
                     write(interp, option, name, value, spot)
 

@@ -2,29 +2,25 @@
 
 import libcst as cst
 
-from vmapguard_lint.flow.core.containers import concatenate
-from vmapguard_lint.flow.core.data import Dict, Seq
-from vmapguard_lint.flow.core.hierarchy import find_member
-from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.lattice import join_all
-from vmapguard_lint.flow.core.objects import (
-    Class,
+from vmapguard_lint.flow.core.callables import (
     Descriptor,
-    Either,
-    External,
     Function,
     GeneratorManager,
-    Instance,
-    Invocation,
     Manager,
     Native,
     Partial,
     Transformed,
     Wrapped,
 )
+from vmapguard_lint.flow.core.containers import concatenate
+from vmapguard_lint.flow.core.data import Dict, Seq, arguments_of
+from vmapguard_lint.flow.core.hierarchy import find_member
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import join_all
+from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation
 from vmapguard_lint.flow.core.protocols import items_of
-from vmapguard_lint.flow.core.values import NONE, Value
-from vmapguard_lint.flow.models import externals, transforms, unresolved
+from vmapguard_lint.flow.core.values import Value
+from vmapguard_lint.flow.models import externals, layers, transforms, unresolved
 from vmapguard_lint.flow.python import classes, functions, with_blocks
 
 
@@ -43,17 +39,9 @@ def evaluate_call(interp: Interpreter, node: cst.Call) -> Value:
             concatenate(positional, items_of(interp, value, interp.spot(arg)))
         else:
             concatenate(positional, Seq("tuple", [value]))
-    return call(
-        interp,
-        callee,
-        Invocation(
-            interp.spot(_place(node, callee)),
-            tuple(positional.items),
-            keywords,
-            positional.rest,
-            more_keywords,
-        ),
-    )
+    spot = interp.spot(_place(node, callee))
+    given = Invocation(spot, tuple(positional.items), keywords, positional.rest, more_keywords)
+    return call(interp, callee, given)
 
 
 def call(interp: Interpreter, callee: Value, given: Invocation) -> Value:
@@ -74,13 +62,12 @@ def call(interp: Interpreter, callee: Value, given: Invocation) -> Value:
             return transforms.run(interp, callee, given)
         case Class():
             return classes.instantiate(interp, callee, given)
+        case Instance() if find_member(callee.cls, "__call__"):
+            return interp.call_method(callee, "__call__", given)
+        case Instance() if layers.is_module(callee):
+            return layers.call(interp, callee, given)
         case Instance():
-            known = find_member(callee.cls, "__call__")
-            return (
-                interp.call_method(callee, "__call__", given)
-                if known
-                else externals.call_instance(interp, callee, given)
-            )
+            given = given.after(callee)
         case Manager():
             return Wrapped(given.get(0), callee.changes)
         case Wrapped():
@@ -89,10 +76,8 @@ def call(interp: Interpreter, callee: Value, given: Invocation) -> Value:
         case Descriptor(kind="staticmethod"):
             return call(interp, callee.function, given)
         case Either():
-            with interp.within(open_branches=interp.with_new_branch(), callee_is_unsure=True):
-                return join_all(
-                    call(interp, option, given) for option in externals.likely(callee) if option != NONE
-                )
+            with interp.on_branch(callee_is_unsure=True):
+                return join_all(call(interp, option, given) for option in externals.likely(callee))
     return unresolved.call(interp, given)
 
 
@@ -105,7 +90,7 @@ def _place(node: cst.Call, callee: Value) -> cst.CSTNode:
 
 
 def _combined(bound: Invocation, given: Invocation) -> Invocation:
-    positional = Seq("tuple", list(bound.positional), bound.rest)
-    concatenate(positional, Seq("tuple", list(given.positional), given.rest))
+    positional = arguments_of(bound)
+    concatenate(positional, arguments_of(given))
     keywords, more_keywords = bound.keywords | given.keywords, bound.more_keywords or given.more_keywords
     return Invocation(given.spot, tuple(positional.items), keywords, positional.rest, more_keywords)

@@ -10,7 +10,7 @@ from vmapguard_lint.flow.core.hierarchy import all_fields, external_bases, find_
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
 from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import Const, Value
-from vmapguard_lint.flow.models import dataclass_fields, externals
+from vmapguard_lint.flow.models import externals, stdlib
 from vmapguard_lint.flow.python.functions import bind_definition, decorate
 from vmapguard_lint.project.syntax import dotted_name, statements_of
 
@@ -22,9 +22,7 @@ def run_definition(interp: Interpreter, node: cst.ClassDef) -> None:
 def instantiate(interp: Interpreter, cls: Class, call: Invocation) -> Value:
     bases = external_bases(cls)
     if "typing.NamedTuple" in bases:
-        return Seq(
-            "tuple", list(dataclass_fields.given_to(interp, cls, call).values()), None, interp.context, cls
-        )
+        return Seq("tuple", list(stdlib.given_to(interp, cls, call).values()), None, interp.context, cls)
     if "typing.TypedDict" in bases:
         return interp.call(External("builtins.dict"), call)
     if _is_enum(cls):
@@ -55,12 +53,8 @@ def _member_with(interp: Interpreter, cls: Class, value: Value) -> Value:
 
 def _define(interp: Interpreter, node: cst.ClassDef) -> Value:
     body = Environment(interp.frame.scope.module, "class", interp.frame.scope, interp.context)
-    cls = Class(
-        node.name.value,
-        Spot(body.module, node.name),
-        body,
-        [interp.evaluate(base.value) for base in node.bases],
-    )
+    bases = [interp.evaluate(base.value) for base in node.bases]
+    cls = Class(node.name.value, Spot(body.module, node.name), body, bases)
     _read_fields(cls, node)
     with interp.running(Frame(body, caller=interp.frame), interp.context):
         interp.execute(node.body.body)
@@ -74,15 +68,10 @@ def _define(interp: Interpreter, node: cst.ClassDef) -> Value:
 def _number_members(cls: Class, node: cst.ClassDef) -> None:
     """Give `auto()` its values, in an enum that has no others."""
     members = [s for s in statements_of(node.body.body) if isinstance(s, cst.Assign)]
-    are_automatic = all(
-        isinstance(s.value, cst.Call) and dotted_name(s.value.func) in ("auto", "enum.auto") for s in members
-    )
+    makers = {dotted_name(s.value.func) if isinstance(s.value, cst.Call) else "" for s in members}
     base = external_bases(cls)
-    if (
-        are_automatic
-        and base in (["enum.Enum"], ["enum.IntEnum"], ["enum.StrEnum"])
-        and not find_member(cls, "_generate_next_value_")
-    ):
+    is_plain = base in (["enum.Enum"], ["enum.IntEnum"], ["enum.StrEnum"])
+    if makers <= {"auto", "enum.auto"} and is_plain and not find_member(cls, "_generate_next_value_"):
         for number, member in enumerate(members, 1):
             name = dotted_name(member.targets[0].target)
             cls.body.names[name] = Const(name.lower() if base == ["enum.StrEnum"] else number)
@@ -93,9 +82,8 @@ def _read_fields(cls: Class, node: cst.ClassDef) -> None:
     for statement in statements_of(node.body.body):
         if isinstance(statement, cst.AnnAssign) and isinstance(statement.target, cst.Name):
             name, annotation = statement.target.value, statement.annotation.annotation
-            kind = dotted_name(
-                annotation.value if isinstance(annotation, cst.Subscript) else annotation
-            ).rpartition(".")[2]
+            head = annotation.value if isinstance(annotation, cst.Subscript) else annotation
+            kind = dotted_name(head).rpartition(".")[2]
             is_past_marker |= kind == "KW_ONLY"
             if kind not in ("ClassVar", "KW_ONLY"):
                 cls.fields.append(name)

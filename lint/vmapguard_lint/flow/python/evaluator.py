@@ -32,7 +32,9 @@ _KEYWORDS = {"None": NONE, "True": TRUE, "False": FALSE}
 
 
 class Evaluator(Interpreter):
-    def evaluate(self, node: cst.BaseExpression) -> Value:
+    def evaluate(self, node: cst.BaseExpression | None) -> Value:
+        if node is None:
+            return NONE
         self.budget.steps += 1
         if self.budget.steps > limits.MAX_STEPS:
             raise OutOfBudget
@@ -72,7 +74,7 @@ def _yield(interp: Interpreter, node: cst.Yield) -> Value:
     """A generator is run to its end at once."""
     spot, frame = interp.spot(node), interp.frame
     if frame.at_yield is not None and not isinstance(node.value, cst.From):
-        frame.at_yield(NONE if node.value is None else interp.evaluate(node.value))
+        frame.at_yield(interp.evaluate(node.value))
         return NONE
     frame.yields = frame.yields or Seq("iterator", [], None, frame.scope.created_in)
     if isinstance(node.value, cst.From):
@@ -81,16 +83,14 @@ def _yield(interp: Interpreter, node: cst.Yield) -> Value:
         extend(
             interp,
             frame.yields,
-            Seq("list", [NONE if node.value is None else interp.evaluate(node.value)]),
+            Seq("list", [interp.evaluate(node.value)]),
             spot,
         )
     return interp.unknown()
 
 
 def _return(interp: Interpreter, node: cst.Return) -> bool:
-    interp.frame.returns.append(
-        (NONE if node.value is None else interp.evaluate(node.value), interp.spot(node))
-    )
+    interp.frame.returns.append((interp.evaluate(node.value), interp.spot(node)))
     return False
 
 

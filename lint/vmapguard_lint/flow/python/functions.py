@@ -7,16 +7,17 @@ from functools import partial
 import libcst as cst
 
 from vmapguard_lint.events import Spot, Step
+from vmapguard_lint.flow.core.callables import Function, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import RunContext
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, map_leaves, possible_levels, sure_levels, widen
-from vmapguard_lint.flow.core.objects import Environment, Function, Invocation, Partial, Transformed, Wrapped
+from vmapguard_lint.flow.core.objects import Environment, Invocation
 from vmapguard_lint.flow.core.values import NONE, Const, Data, NonTensor, Value
 from vmapguard_lint.flow.models import torch_ops, unresolved
 from vmapguard_lint.flow.python import variables
 from vmapguard_lint.project.outline import TRIGGER_WORDS
-from vmapguard_lint.project.syntax import dotted_name, statements_of
+from vmapguard_lint.project.syntax import dotted_name, named_parameters, positional_parameters, statements_of
 from vmapguard_lint.tables import limits
 
 _CALLABLES = (Function, Partial, Transformed, Wrapped)
@@ -34,16 +35,12 @@ def bind_definition(
     is_due = interp.frame.scope.kind == "function" or any("register" in dotted_name(f) for f in called)
     # `@name.setter` reads the property that this definition replaces.
     is_due |= any(dotted_name(d.decorator) == f"{node.name.value}.setter" for d in node.decorators)
-    variables.store(
-        interp, node.name.value, define() if is_due else variables.later(interp, define), interp.spot(node)
-    )
+    variables.store(interp, node.name.value, define() if is_due else variables.later(interp, define), node)
 
 
 def make_function(interp: Interpreter, node: cst.FunctionDef | cst.Lambda) -> Function:
     scope = interp.frame.scope
-    defaults = {
-        p.name.value: interp.evaluate(p.default) for p in named_parameters(node) if p.default is not None
-    }
+    defaults = {p.name.value: interp.evaluate(p.default) for p in named_parameters(node) if p.default}
     name = node.name.value if isinstance(node, cst.FunctionDef) else "lambda"
     if scope.kind == "class" and scope.parent is not None:
         return Function(node, name, scope.parent, defaults, owner=scope)
@@ -54,15 +51,9 @@ def make_function(interp: Interpreter, node: cst.FunctionDef | cst.Lambda) -> Fu
 
 
 def decorate(interp: Interpreter, decorators: Sequence[cst.Decorator], value: Value) -> Value:
-    for decorator in reversed(decorators):
-        value = interp.call(
-            interp.evaluate(decorator.decorator), Invocation(interp.spot(decorator.decorator), (value,))
-        )
+    for node in (each.decorator for each in reversed(decorators)):
+        value = interp.call(interp.evaluate(node), Invocation(interp.spot(node), (value,)))
     return value
-
-
-def named_parameters(node: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
-    return [*node.params.posonly_params, *node.params.params, *node.params.kwonly_params]
 
 
 def call(
@@ -98,9 +89,8 @@ def _is_worth_following(
     if interp.context.levels or not stack or not TRIGGER_WORDS.isdisjoint(interp.words_in(function.node)):
         return True
     may_be_wrapper = any(isinstance(value, _CALLABLES) for value in call.values)
-    if not may_be_wrapper and (
-        len(interp.context.open_branches) > limits.MAX_SETUP_BRANCHES or function.node in stack
-    ):
+    is_far = len(interp.context.open_branches) > limits.MAX_SETUP_BRANCHES or function.node in stack
+    if is_far and not may_be_wrapper:
         return False
     interp.budget.setup_calls_left -= 1
     return interp.budget.setup_calls_left + limits.SPARE_SETUP_CALLS * may_be_wrapper >= 0
@@ -108,14 +98,10 @@ def _is_worth_following(
 
 def _define(interp: Interpreter, node: cst.FunctionDef) -> Value:
     function = make_function(interp, node)
-    is_op = any(
-        torch_ops.is_definer(interp.evaluate(d.decorator.func))
-        for d in node.decorators
-        if isinstance(d.decorator, cst.Call)
-    )
-    return (torch_ops.defined_by(interp, node) if is_op else None) or decorate(
-        interp, node.decorators, function
-    )
+    called = (each.decorator.func for each in node.decorators if isinstance(each.decorator, cst.Call))
+    is_op = any(torch_ops.is_definer(interp.evaluate(callee)) for callee in called)
+    op = torch_ops.defined_by(interp, node) if is_op else None
+    return op or decorate(interp, node.decorators, function)
 
 
 def _likeness(value: Value) -> object:
@@ -135,9 +121,8 @@ def _run(
     if context.levels and call.spot is not interp.entry_call:
         context = replace(context, chain=(*context.chain, Step(call.spot, f"calls `{function.name}`")))
     scope = Environment(function.scope.module, "function", function.scope, context)
-    frame = Frame(
-        scope, function, next(iter(call.positional), None), interp.frame, call.spot, at_yield=at_yield
-    )
+    receiver = next(iter(call.positional), None)
+    frame = Frame(scope, function, receiver, interp.frame, call.spot, at_yield=at_yield)
     interp.entered.add(node)
     function.was_called = True
     with interp.running(frame, context):
@@ -167,17 +152,15 @@ def _is_placeholder(function: Function) -> bool:
 
 
 def _bind(interp: Interpreter, function: Function, call: Invocation) -> dict[str, Value]:
-    params = function.node.params
-    positional = [*params.posonly_params, *params.params]
+    params, positional = function.node.params, positional_parameters(function.node)
     bound: dict[str, Value] = {}
     for index, param in enumerate(named_parameters(function.node)):
         name, position = param.name.value, index if index < len(positional) else None
         value = call.get(position, name, default=function.defaults.get(name, interp.unknown()))
         is_passed = name in call.keywords or index < min(len(call.positional), len(positional))
         if not is_passed and not call.is_complete:
-            value = (
-                call.rest if call.rest and position is not None and not param.default else interp.unknown()
-            )
+            takes_rest = position is not None and not param.default
+            value = call.rest if call.rest and takes_rest else interp.unknown()
         bound[name] = _named(value, param, call, interp.spot(param.name))
     if isinstance(params.star_arg, cst.Param):
         extra = list(call.positional[len(positional) :])
@@ -195,6 +178,6 @@ def _named(value: Value, param: cst.Param, call: Invocation, spot: Spot) -> Valu
         return value
     if value.origin is not None and value.origin.spot is call.spot:
         value = replace(value, origin=Step(spot, f"`{param.name.value}` is batched"))
-    if value.opaque and param.annotation and dotted_name(param.annotation.annotation).endswith("Tensor"):
-        value = replace(value, opaque=False)
+    if value.maybe_tree and param.annotation and dotted_name(param.annotation.annotation).endswith("Tensor"):
+        value = replace(value, maybe_tree=False)
     return value

@@ -1,13 +1,12 @@
 """Loops and comprehensions. A short known sequence is unrolled; any other loop runs twice."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import libcst as cst
 
 from vmapguard_lint.flow.core.containers import extend, set_item
-from vmapguard_lint.flow.core.data import Dict, Seq
+from vmapguard_lint.flow.core.data import Dict, Seq, some
 from vmapguard_lint.flow.core.interpreter import Exits, Interpreter
 from vmapguard_lint.flow.core.lattice import advance, join_all
 from vmapguard_lint.flow.core.objects import Environment
@@ -42,11 +41,8 @@ def run_while(interp: Interpreter, node: cst.While) -> bool:
     def passes() -> bool:
         open_branches, exits = interp.context.open_branches, interp.frame.loops[-1]
         for _ in range(limits.MAX_SURE_PASSES if interp.budget.steps < limits.UNROLLING_STEPS else 0):
-            if (
-                not operators.condition(interp, node.test, "while")
-                or exits.breaks
-                or interp.context.open_branches != open_branches
-            ):
+            goes_on = operators.condition(interp, node.test, "while")
+            if not goes_on or exits.breaks or interp.context.open_branches != open_branches:
                 break
             if not _run_pass(interp, partial(interp.execute, node.body.body)):
                 return False
@@ -60,9 +56,8 @@ def run_while(interp: Interpreter, node: cst.While) -> bool:
 
 def leave(interp: Interpreter, node: cst.Break | cst.Continue) -> bool:
     for loop in interp.frame.loops[-1:]:
-        (loop.breaks if isinstance(node, cst.Break) else loop.continues).append(
-            dict(interp.frame.scope.names)
-        )
+        exits = loop.breaks if isinstance(node, cst.Break) else loop.continues
+        exits.append(dict(interp.frame.scope.names))
     return False
 
 
@@ -91,7 +86,7 @@ def dict_comprehension(interp: Interpreter, node: cst.DictComp) -> Value:
 def _source(interp: Interpreter, node: cst.BaseExpression) -> Seq:
     source = items_of(interp, interp.evaluate(node), interp.spot(node))
     if len(source.items) > (limits.MAX_UNROLLED if interp.budget.steps < limits.UNROLLING_STEPS else 1):
-        return Seq("iterator", [], join_all(source.members))
+        return some(join_all(source.members))
     return source
 
 
@@ -102,7 +97,7 @@ def _run_loop(interp: Interpreter, passes: Callable[[], bool], orelse: cst.Else 
         exhausted = passes()
     frame.loops.pop()
     if len(frame.returns) > returns_before:
-        interp.context = replace(interp.context, open_branches=interp.with_new_branch())
+        interp.open_branch()
     ends = exits.breaks
     if exhausted and (orelse is None or interp.execute(orelse.body.body)):
         ends.append(frame.scope.names)
@@ -126,7 +121,7 @@ def _repeat(interp: Interpreter, body: Callable[[], bool]) -> bool:
     scope = interp.frame.scope
     for _ in range(2):
         before = dict(scope.names)
-        with interp.within(open_branches=interp.with_new_branch()):
+        with interp.on_branch():
             goes_on = _run_pass(interp, body)
         scope.names = merge([before, scope.names], advance) if goes_on else before
         if not goes_on:
@@ -146,8 +141,10 @@ def _comprehend(interp: Interpreter, first: cst.CompFor, produce: Callable[[bool
                 answers.append(False if False in answers else operators.condition(interp, check.test, "if"))
             is_sure = index < len(source.items) and None not in answers
             if False not in answers:
-                with interp.within(
-                    open_branches=interp.context.open_branches if is_sure else interp.with_new_branch()
+                with (
+                    interp.within(open_branches=interp.context.open_branches)
+                    if is_sure
+                    else interp.on_branch()
                 ):
                     run_clause(clause.inner_for_in, is_filtered or None in answers)
         return None

@@ -41,12 +41,8 @@ def _formatted_part(interp: Interpreter, part: cst.BaseFormattedStringContent) -
     as_text = part.conversion is not None or (part.equal is not None and not part.format_spec)
     if isinstance(value, Tensor) and not as_text and (part.format_spec or value.rank == 0):
         read_on_host(interp, value, interp.spot(part.expression), "an f-string", "format")
-    is_plain = not (as_text or part.format_spec)
-    return (
-        str(value.value)
-        if is_plain and isinstance(value, Const) and type(value.value) in (str, int)
-        else None
-    )
+    constant = value.value if isinstance(value, Const) and not (as_text or part.format_spec) else None
+    return str(constant) if type(constant) in (str, int) else None
 
 
 def sequence(interp: Interpreter, node: cst.Tuple | cst.List | cst.Set) -> Value:
@@ -56,9 +52,8 @@ def sequence(interp: Interpreter, node: cst.Tuple | cst.List | cst.Set) -> Value
     for element in node.elements:
         value = interp.evaluate(element.value)
         is_starred = isinstance(element, cst.StarredElement)
-        concatenate(
-            result, items_of(interp, value, interp.spot(element)) if is_starred else Seq("tuple", [value])
-        )
+        added = items_of(interp, value, interp.spot(element)) if is_starred else Seq("tuple", [value])
+        concatenate(result, added)
     return result
 
 

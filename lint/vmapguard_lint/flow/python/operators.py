@@ -9,7 +9,6 @@ import libcst as cst
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.containers import concatenate
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
-from vmapguard_lint.flow.core.hierarchy import find_member
 from vmapguard_lint.flow.core.identity import as_key, is_equal, is_known_class, is_same
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join, join_all, leaves, possible_levels, widen
@@ -69,7 +68,7 @@ def boolean_operation(interp: Interpreter, node: cst.BooleanOperation) -> Value:
     answer = truth(interp, left, interp.spot(node.left), "or" if decisive else "and")
     if answer is not None:
         return left if answer is decisive else interp.evaluate(node.right)
-    with interp.within(open_branches=interp.with_new_branch()):
+    with interp.on_branch():
         right = interp.evaluate(node.right)
     return interp.unknown() if is_batched(left) else join(left, right)
 
@@ -78,7 +77,7 @@ def conditional(interp: Interpreter, node: cst.IfExp) -> Value:
     answer = condition(interp, node.test, "if")
     if answer is not None:
         return interp.evaluate(node.body if answer else node.orelse)
-    with interp.within(open_branches=interp.with_new_branch()):
+    with interp.on_branch():
         return join(interp.evaluate(node.body), interp.evaluate(node.orelse))
 
 
@@ -97,13 +96,8 @@ def unary_operation(interp: Interpreter, node: cst.UnaryOperation) -> Value:
 
 
 def binary_operation(interp: Interpreter, node: cst.BinaryOperation) -> Value:
-    return binary(
-        interp,
-        BINARY[type(node.operator)],
-        interp.evaluate(node.left),
-        interp.evaluate(node.right),
-        interp.spot(node),
-    )
+    left, right = interp.evaluate(node.left), interp.evaluate(node.right)
+    return binary(interp, BINARY[type(node.operator)], left, right, interp.spot(node))
 
 
 def binary(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot) -> Value:
@@ -115,10 +109,7 @@ def binary(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot
         return _container_operation(interp, name, left, right, spot)
     for owner, other, method in ((left, right, f"__{name}__"), (right, left, f"__r{name}__")):
         if isinstance(owner, Instance):
-            known = find_member(owner.cls, method)
-            return (
-                interp.call_method(owner, method, Invocation(spot, (other,))) if known else interp.unknown()
-            )
+            return special_method(interp, owner, method, spot, other) or interp.unknown()
     if right == ARRAY and read_on_host(interp, left, spot, "arithmetic with a numpy array", "mixed"):
         return interp.unknown()
     if isinstance(left, Tensor) or isinstance(right, Tensor):
@@ -153,7 +144,7 @@ def compare(interp: Interpreter, name: str, left: Value, right: Value, spot: Spo
         if isinstance(one, Tensor):
             # Equality with None or a string is plain False, and a pytree's keys may be strings.
             is_numeric = isinstance(other, Tensor) or widen(other) == NUMBER
-            if is_numeric or name not in ("eq", "ne") or (isinstance(other, Unknown) and not one.opaque):
+            if is_numeric or name not in ("eq", "ne") or (isinstance(other, Unknown) and not one.maybe_tree):
                 return _tensor_operation(interp, f"__{name}__", f"__{_MIRRORED[name]}__", left, right, spot)
     if name in ("eq", "ne") and (answer := is_equal(left, right)) is not None:
         return Const(answer == (name == "eq"))
@@ -162,11 +153,8 @@ def compare(interp: Interpreter, name: str, left: Value, right: Value, spot: Spo
 
 def _is_type(value: Value) -> bool:
     if isinstance(value, Seq):
-        return (
-            value.kind == "tuple"
-            and bool(value.items)
-            and all(isinstance(item, (Class, External)) for item in value.items)
-        )
+        are_classes = all(isinstance(item, (Class, External)) for item in value.items)
+        return value.kind == "tuple" and bool(value.items) and are_classes
     return isinstance(value, Class) or is_known_class(value)
 
 
@@ -227,7 +215,7 @@ def _container_operation(interp: Interpreter, name: str, left: Value, right: Val
 
 
 def _contains(interp: Interpreter, container: Value, item: Value, spot: Spot) -> bool | None:
-    if isinstance(container, Tensor) and not container.opaque and widen(item) != TEXT:
+    if isinstance(container, Tensor) and not container.maybe_tree and widen(item) != TEXT:
         for side in (container, item):
             read_on_host(interp, side, spot, "`in`")
     elif isinstance(container, Dict) and isinstance(key := as_key(item), Const):

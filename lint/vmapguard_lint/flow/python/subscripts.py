@@ -10,17 +10,7 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, possible_levels, widen
 from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.core.protocols import any_item, read_on_host
-from vmapguard_lint.flow.core.values import (
-    ARRAY,
-    NONE,
-    OTHER,
-    Const,
-    NonTensor,
-    Slice,
-    Unknown,
-    Value,
-    integer,
-)
+from vmapguard_lint.flow.core.values import ARRAY, OTHER, Const, NonTensor, Slice, Unknown, Value, integer
 from vmapguard_lint.flow.heuristics.filters import selected
 from vmapguard_lint.flow.models import tensor_keys, unresolved
 
@@ -62,9 +52,8 @@ def get_item(interp: Interpreter, owner: Value, key: Value, spot: Spot) -> Value
         case Tensor():
             return tensor_keys.read(interp, owner, key, spot)
         case Seq():
-            read_on_host(
-                interp, key, spot, f"indexing a {'list' if owner.kind == 'list' else 'tuple'}", "table"
-            )
+            kind = "list" if owner.kind == "list" else "tuple"
+            read_on_host(interp, key, spot, f"indexing a {kind}", "table")
             return _from_sequence(interp, owner, key)
         case Dict() if isinstance(constant := as_key(key), Const):
             return owner.entries.get(constant.value) or owner.rest or interp.unknown()
@@ -97,9 +86,7 @@ def _key_part(interp: Interpreter, node: cst.BaseSlice) -> Value:
     if isinstance(node, cst.Index):
         return interp.unknown() if node.star else interp.evaluate(node.value)
     assert isinstance(node, cst.Slice)
-    bounds = [
-        NONE if bound is None else interp.evaluate(bound) for bound in (node.lower, node.upper, node.step)
-    ]
+    bounds = [interp.evaluate(bound) for bound in (node.lower, node.upper, node.step)]
     for bound in bounds:
         read_on_host(interp, bound, interp.spot(node), "a slice bound", "slice")
     return Slice.of(bounds)

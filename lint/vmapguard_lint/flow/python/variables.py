@@ -5,10 +5,10 @@ from functools import partial
 
 import libcst as cst
 
-from vmapguard_lint.events import Escape, Spot
+from vmapguard_lint.flow.core.callables import Native
 from vmapguard_lint.flow.core.context import OUTSIDE
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
-from vmapguard_lint.flow.core.objects import Environment, External, Lazy, Namespace, Native, force
+from vmapguard_lint.flow.core.objects import Environment, External, Lazy, Namespace, force
 from vmapguard_lint.flow.core.values import TEXT, UNKNOWN, Unknown, Value
 from vmapguard_lint.flow.models import externals, transforms
 from vmapguard_lint.project import Module
@@ -24,17 +24,14 @@ def load(interp: Interpreter, name: str, scope: Environment) -> Value:
     return externals.builtin(name) or interp.unknown()
 
 
-def store(interp: Interpreter, name: str, value: Value, spot: Spot) -> None:
+def store(interp: Interpreter, name: str, value: Value, node: cst.CSTNode) -> None:
     scope = interp.frame.scope
     if name in scope.declared:
-        scope = scope.declared[name]
-        value = interp.stored(
-            value, scope.created_in, Escape(spot=spot, place=f"the outer variable `{name}`")
-        )
-        value = interp.overwritten(scope.created_in, scope.names.get(name), value)
+        interp.assign(scope.declared[name], name, value, interp.spot(node), "outer variable")
     elif scope.kind == "module" and (dotted := f"{scope.module.name}.{name}") in interp.wrappers:
-        value = Native(partial(transforms.apply_declared_wrapper, interp, dotted))
-    scope.names[name] = value
+        scope.names[name] = Native(partial(transforms.apply_declared_wrapper, interp, dotted))
+    else:
+        scope.names[name] = value
 
 
 def declare(interp: Interpreter, node: cst.Global | cst.Nonlocal) -> None:

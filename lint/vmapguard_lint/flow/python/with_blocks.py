@@ -6,9 +6,8 @@ from typing import TypeVar
 
 import libcst as cst
 
-from vmapguard_lint.flow.core.hierarchy import find_member
+from vmapguard_lint.flow.core.callables import GeneratorManager, Manager, Native, Wrapped
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.objects import GeneratorManager, Instance, Invocation, Manager, Native, Wrapped
 from vmapguard_lint.flow.core.protocols import special_method
 from vmapguard_lint.flow.core.values import NONE, Value
 from vmapguard_lint.flow.python import functions
@@ -42,8 +41,7 @@ def _enter(interp: Interpreter, items: Sequence[cst.WithItem], body: Sequence[cs
         with interp.within(**manager.changes):
             return inside(interp.unknown()) or "errors_caught" in manager.changes
     goes_on = inside(special_method(interp, manager, "__enter__", spot) or interp.unknown())
-    if isinstance(manager, Instance) and find_member(manager.cls, "__exit__"):
-        interp.call_method(manager, "__exit__", Invocation(spot, (NONE, NONE, NONE)))
+    special_method(interp, manager, "__exit__", spot, NONE, NONE, NONE)
     return goes_on
 
 
@@ -54,12 +52,8 @@ def _around(interp: Interpreter, manager: GeneratorManager, block: Callable[[Val
 
     def at_yield(entered: Value) -> None:
         if not ends:
-            with interp.running(
-                frame,
-                replace(
-                    interp.context, levels=outer.levels, chain=outer.chain, open_branches=outer.open_branches
-                ),
-            ):
+            place = {name: getattr(outer, name) for name in ("levels", "chain", "open_branches")}
+            with interp.running(frame, replace(interp.context, **place)):
                 ends.append((block(entered), interp.context.open_branches))
 
     functions.call(interp, manager.function, manager.call, at_yield)

@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import commit_all
 from tests.lint.workspace import CALLER, HELPER, OLD_IMPORT
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SHIPPED = ("pyproject.toml", "README.md", "LICENSE", ".pre-commit-hooks.yaml")
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lint.workspace import BRANCH, CALLER, HELPER
 from vmapguard_lint.project import Project, prefilter
-from vmapguard_lint.project import project as project_module
+from vmapguard_lint.tables import limits
 
 WRAPPER = "import torch\ndef batched(fn):\n    return torch.vmap(fn)\n"
 ROUTES = {
@@ -94,9 +94,9 @@ def test_in_a_large_project_wrappers_are_followed_further_than_other_callers(wor
         return {module.path.name for module in prefilter.reaching(Project(workspace.root), ["vmap"])}
 
     assert starts() == set(files)
-    monkeypatch.setattr(prefilter, "MAX_LINES", 0)
+    monkeypatch.setattr(limits, "MAX_CALLER_LINES", 0)
     assert starts() == set(files) - {"c2.py", "c3.py", "c4.py"}
-    monkeypatch.setattr(prefilter, "MAX_WRAPPER_LINES", 0)
+    monkeypatch.setattr(limits, "MAX_WRAPPER_LINES", 0)
     assert starts() == {"w0.py", "c0.py", "w1.py"}
 
 
@@ -155,7 +155,7 @@ def test_where_the_cache_is_written(workspace):
 def test_dropping_trees_changes_nothing(workspace, monkeypatch):
     workspace.write({"helper.py": HELPER, "a.py": CALLER, "b.py": CALLER + BRANCH})
     expected = workspace.json("--no-cache")
-    monkeypatch.setattr(project_module, "_MAX_PARSED_CHARACTERS", 0)
+    monkeypatch.setattr(limits, "MAX_PARSED_CHARACTERS", 0)
     assert len(expected) == 2
     assert workspace.json("--no-cache") == expected
 

@@ -9,7 +9,8 @@ import torch
 
 from tests.lint.workspace import BRANCH, OLD_IMPORT
 from vmapguard_lint.driver.registry import load_registry
-from vmapguard_lint.output.rule_pages import index, page
+from vmapguard_lint.output.rule_pages import index, options_table, page
+from vmapguard_lint.rule import Example
 
 RULES = load_registry().rules
 EXAMPLES = [
@@ -17,7 +18,7 @@ EXAMPLES = [
     for code, rule in RULES.items()
     for number, example in enumerate(rule.examples)
 ]
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.mark.parametrize(("code", "example"), EXAMPLES)
@@ -45,6 +46,20 @@ def test_generated_pages_are_current():
     hint = "run scripts/generate_rule_pages.py"
     assert {path.name: path.read_text("utf-8") for path in (DOCS / "rules").iterdir()} == expected, hint
     assert (DOCS / "rules.md").read_text("utf-8") == index(RULES.values()), hint
+    assert options_table() in (DOCS / "linter.md").read_text("utf-8"), hint
+
+
+def test_a_diff_gives_both_sides_of_each_example():
+    first, second = Example.from_diff("""
+    - torch.old(x)
+    + torch.new(x)
+      y = 1
+    @@
+    + z = 2
+      print(z)
+    """)
+    assert first == Example("import torch\n\ntorch.old(x)\ny = 1", "import torch\n\ntorch.new(x)\ny = 1")
+    assert second == Example("print(z)", "z = 2\nprint(z)")
 
 
 def test_rule_command(workspace):

@@ -30,7 +30,7 @@ def test_neither_torch_nor_the_code_is_imported_and_a_rerun_needs_no_parser(work
     workspace.write({"a.py": BOTH + "open('ran', 'w')\n"})
     script = (
         "import sys; from pytest_vmapguard.cli import main; main(['lint', '--output-file=out'])\n"
-        "print('loaded:', *(name for name in ('torch', 'pytest', 'libcst') if name in sys.modules))"
+        "print('loaded:', *(name for name in ('torch', 'pytest', 'libcst', 'rich') if name in sys.modules))"
     )
     runs = [subprocess.run([sys.executable, "-c", script], capture_output=True, text=True) for _ in range(2)]
     assert [run.stdout.splitlines()[-1] for run in runs] == ["loaded: libcst", "loaded:"]

@@ -145,9 +145,7 @@ ALL_DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16,
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "op", sorted(op_groups.KEEP_DTYPE | op_groups.PROMOTE | op_groups.WIDEN_INTEGERS | op_groups.COMPARE)
-)
+@pytest.mark.parametrize("op", sorted(op_groups.HAVE_PLAIN_FORM))
 def test_listed_op_computes_what_its_in_place_form_does(op):
     forms = next((forms for ops, forms in OTHERS.items() if op in ops.split()), ["2", "1.5", "True", "z"])
     whole = torch.tensor([[1.5, 0.0, 3.0], [2.0, 5.25, 1.0], [4.0, 1.0, 2.5]])
