@@ -12,6 +12,8 @@ from vmapguard_lint.events import Spot
 from vmapguard_lint.project.syntax import walk
 from vmapguard_lint.tables import op_groups
 
+_ELEMENTWISE_LOSS = re.compile("(mse|l1|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy.*")
+
 
 class Kind(IntEnum):
     """Of two operands of an elementwise operation, the result has the higher kind."""
@@ -110,9 +112,6 @@ def _is_tagged(spelling: str, plain: str, operand_count: int, catalog: Catalog) 
     if known and known.pointwise:
         return True
     return any("pointwise" in op.tags for op in catalog.overloads(f"aten::{plain}"))
-
-
-_ELEMENTWISE_LOSS = re.compile("(mse|l1|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy.*")
 
 
 def acts_as(spelling: str, call: cst.Call) -> str:

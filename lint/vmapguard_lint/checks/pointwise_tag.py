@@ -17,6 +17,8 @@ from vmapguard_lint.project.syntax import last_statement, words_in
 from vmapguard_lint.rule import Context
 
 _BEFORE_CUSTOM_OP_TOOK_TAGS = ("2.6", "2.7")
+_NUMBERS = ("float", "int", "bool", "str", "Scalar", "SymInt", "Number", "ScalarType", "dtype")
+_HARMLESS = (cst.Assert, cst.Raise, cst.Pass, cst.Return, cst.Import, cst.ImportFrom, cst.FunctionDef)
 
 
 def judge_tags(module: Module, context: Context) -> Iterator[Event]:
@@ -43,10 +45,6 @@ def _could_take_the_tag(op: CustomOp, catalog: Catalog) -> bool:
     is_functional = not op.mutated and set(op.returns or ()) == {"Tensor"}
     # A composite op is gone before anything reads its tags.
     return takes_tags and op.declaration.is_pointwise is False and is_functional and not op.is_composite
-
-
-_NUMBERS = ("float", "int", "bool", "str", "Scalar", "SymInt", "Number", "ScalarType", "dtype")
-_HARMLESS = (cst.Assert, cst.Raise, cst.Pass, cst.Return, cst.Import, cst.ImportFrom, cst.FunctionDef)
 
 
 def read_kernel(kernel: Resolved, schema: Schema, names: Names, catalog: Catalog) -> Elements:

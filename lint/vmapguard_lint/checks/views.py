@@ -5,14 +5,16 @@ The compiler groups an op's mutated arguments by their base, and writes each bas
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any
+from typing import TypeVar
 
 from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.events import KeptSnapshot, SplitBase, Spot, Step
 from vmapguard_lint.tables import op_groups
+
+E = TypeVar("E")
 
 
 @dataclass(eq=False)
@@ -62,7 +64,7 @@ class Mutation:
             detach = one.detached or other.detached
             if detach and one.memory is other.memory and one.detached != other.detached:
                 origin = Step(detach, f"`{detach.module.code(detach.node)}` becomes a base of its own")
-                return SplitBase(**self._facts(origin, one), arguments=(first, second))
+                return self._event(SplitBase, origin, one, arguments=(first, second))
         return None
 
     def outdated_clones(self, variables: Mapping[str, View]) -> Iterator[tuple[Memory, KeptSnapshot]]:
@@ -72,13 +74,7 @@ class Mutation:
             source, spot = tensor.clone_of or (View(), self.spot)
             if source.is_part and source.memory in mutated and tensor.memory not in mutated:
                 origin = Step(spot, f"`{name}` is cloned before the op, and used after it")
-                yield tensor.memory, KeptSnapshot(**self._facts(origin, source), snapshot=name)
+                yield tensor.memory, self._event(KeptSnapshot, origin, source, snapshot=name)
 
-    def _facts(self, origin: Step, view: View) -> dict[str, Any]:
-        return {
-            "spot": self.spot,
-            "chain": self.chain,
-            "origin": origin,
-            "op": self.op,
-            "base": view.memory.name,
-        }
+    def _event(self, kind: Callable[..., E], origin: Step, base: View, **own: object) -> E:
+        return kind(spot=self.spot, chain=self.chain, origin=origin, op=self.op, base=base.memory.name, **own)

@@ -46,10 +46,8 @@ def parse_schema(text: str) -> Schema | None:
 def infer_schema(module: Module, function: FunctionNode, mutated: Collection[str]) -> Schema | None:
     if not isinstance(function, cst.FunctionDef) or function.returns is None:
         return None
-    found = tuple(
-        Parameter(p.name.value, _type(_spelled(module, p.annotation)), p.name.value in mutated)
-        for p in parameters(function)
-    )
+    types = {p.name.value: _type(_spelled(module, p.annotation)) for p in parameters(function)}
+    found = tuple(Parameter(name, kind, name in mutated) for name, kind in types.items())
     result = _spelled(module, function.returns)
     several = re.fullmatch(r"[Tt]uple\[(.*)\]", result)
     return Schema(found, tuple(map(_type, _items(several[1]) if several else [result] * (result != "None"))))

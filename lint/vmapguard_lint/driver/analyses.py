@@ -11,6 +11,7 @@ from vmapguard_lint.project import Module, Project, prefilter
 from vmapguard_lint.project.outline import TRIGGER_WORDS
 from vmapguard_lint.rule import Context
 
+Analyse = Callable[[Module, Context], Analysis]
 TriggerNames = frozenset[str] | None
 """The names in a module that may lead to a transform, or None if any may."""
 
@@ -54,7 +55,7 @@ def _naming_an_old_vmap(project: Project) -> list[Module]:
     return [each for each in project.mentioning("functorch", "_vmap_internals") if each.mentions("vmap")]
 
 
-CHECKS: dict[Callable[[Module, Context], Analysis], Callable[[Project], list[Module]]] = {
+CHECKS: dict[Analyse, Callable[[Project], list[Module]]] = {
     _tags: words.declaring,
     _aliases: words.compiling,
     _spellings: _naming_an_old_vmap,

@@ -7,8 +7,15 @@ from pathlib import Path
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.common import terminal
-from vmapguard_lint.driver.analyses import CHECKS, TriggerNames, follow_batched_values, reaching_a_transform
+from vmapguard_lint.driver.analyses import (
+    CHECKS,
+    Analyse,
+    TriggerNames,
+    follow_batched_values,
+    reaching_a_transform,
+)
 from vmapguard_lint.driver.cache import Cache
+from vmapguard_lint.driver.jobs import Job
 from vmapguard_lint.driver.lint_findings import (
     Coverage,
     LintFinding,
@@ -21,31 +28,29 @@ from vmapguard_lint.driver.lint_findings import (
 from vmapguard_lint.driver.registry import Registry
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.driver.suppressions import unsuppressed
-from vmapguard_lint.events import Analysis
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.spans import Span
 from vmapguard_lint.rule import Context
 
 
-def lint(
-    project: Project, targets: Collection[Path], settings: LintSettings, registry: Registry
-) -> LintOutcome:
+def lint(project: Project, job: Job, registry: Registry) -> LintOutcome:
     """What lies in a target, or is reached through one. Call it through `with_room_for_trees`."""
-    cache = Cache(project, settings, registry.files)
+    targets, cache = job.targets, Cache(project, job.settings, registry.files)
 
     def analyse() -> LintOutcome:
-        tasks = terminal.progress(list(_tasks(project, targets, settings, registry)), "Linting")
+        tasks = terminal.progress(list(_tasks(project, job, registry)), "Linting")
         return _merged([cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks], targets)
 
-    outcome = cache.whole_run((sorted(map(str, targets)), settings.prefilter), analyse)
-    shown = unsuppressed(outcome.findings, project, targets, settings, registry.rules)
+    outcome = cache.whole_run((sorted(map(str, targets)), job.settings.prefilter), analyse)
+    shown = unsuppressed(outcome.findings, project, job, registry.rules)
     return LintOutcome(tuple(in_order(shown)), outcome.sites)
 
 
 def _tasks(
-    project: Project, targets: Collection[Path], settings: LintSettings, registry: Registry
+    project: Project, job: Job, registry: Registry
 ) -> Iterator[tuple[str, Module, Callable[[], LintOutcome]]]:
     """Module by module, so that a tree serves all its analyses before it may be dropped."""
+    settings, targets = job.settings, job.targets
     starts: Mapping[Module, TriggerNames] = dict.fromkeys(project.modules)
     checked = {check: set(project.modules) for check in CHECKS}
     if settings.prefilter:
@@ -73,11 +78,7 @@ def _problems(module: Module) -> tuple[LintFinding, ...]:
 
 
 def _analyse(
-    module: Module,
-    project: Project,
-    settings: LintSettings,
-    registry: Registry,
-    analyse: Callable[[Module, Context], Analysis],
+    module: Module, project: Project, settings: LintSettings, registry: Registry, analyse: Analyse
 ) -> LintOutcome:
     context = Context(project, catalog.load(settings.torch_version))
     try:

@@ -47,7 +47,7 @@ def run_job(job: Job, registry: Registry, results: LintResults, *, fix: bool, up
     rewrites = Rewrites(settings.unsafe_fixes)
     for remaining in reversed(range(limits.MAX_FIX_PASSES)):
         project = job.project(rewrites.contents())
-        outcome = lint(project, job.targets, settings, registry)
+        outcome = lint(project, job, registry)
         found = [*outcome.findings, *(unreadable(*folder) for folder in job.unreadable_folders.items())]
         new = baseline.new(found, project) if baseline else found
         own = [finding for finding in new if finding.span.path in job.targets]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from vmapguard_lint.driver.jobs import Job
 from vmapguard_lint.driver.lint_findings import LintFinding
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.project import Module, Project, lexing
@@ -39,11 +40,7 @@ class _Suppression:
 
 
 def unsuppressed(
-    findings: Iterable[LintFinding],
-    project: Project,
-    targets: Collection[Path],
-    settings: LintSettings,
-    codes: Collection[str],
+    findings: Iterable[LintFinding], project: Project, job: Job, codes: Collection[str]
 ) -> Iterator[LintFinding]:
     """The findings that are enabled and not suppressed, and one for each suppression that did nothing."""
     by_path: dict[Path, list[LintFinding]] = defaultdict(list)
@@ -51,15 +48,15 @@ def unsuppressed(
         by_path[finding.span.path].append(finding)
     # A file that was not linted may hold the vmap call that a suppression is for.
     is_complete = not any(f.code == UNREADABLE for found in by_path.values() for f in found)
-    for path in {*by_path, *targets}:
+    for path in {*by_path, *job.targets}:
         found = by_path[path]
         suppressions = list(_suppressions(project.module(path)))
-        if is_complete and path in targets and settings.is_enabled(UNUSED_SUPPRESSION, path):
-            found = [*found, *_unused(suppressions, found, settings, codes)]
+        if is_complete and path in job.targets and job.settings.is_enabled(UNUSED_SUPPRESSION, path):
+            found = [*found, *_unused(suppressions, found, job.settings, codes)]
         for finding in found:
             # A suppression for every rule cannot excuse itself.
             able = (s for s in suppressions if s.code or finding.code != UNUSED_SUPPRESSION)
-            if settings.is_enabled(finding.code, path) and not any(s.covers(finding) for s in able):
+            if job.settings.is_enabled(finding.code, path) and not any(s.covers(finding) for s in able):
                 yield finding
 
 

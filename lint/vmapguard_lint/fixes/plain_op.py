@@ -17,12 +17,7 @@ from vmapguard_lint.project.spans import Edit, Fix
 from vmapguard_lint.project.syntax import walk
 from vmapguard_lint.rule import Context
 from vmapguard_lint.tables import op_groups
-from vmapguard_lint.tables.op_groups import (
-    COMPARE,
-    KEEP_DTYPE,
-    PROMOTE,
-    SEE_STRIDES,
-)
+from vmapguard_lint.tables.op_groups import COMPARE, KEEP_DTYPE, PROMOTE, SEE_STRIDES
 
 _OPERATORS = {"__imod__": "remainder", "__ifloordiv__": "floor_divide", "__ipow__": "pow"}
 

@@ -6,6 +6,7 @@ Library code has no `main`. So whatever nothing in view calls is called with arg
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import libcst as cst
@@ -166,12 +167,11 @@ def _some_instance(interp: Interpreter, cls: Class, spot: Spot) -> Value:
 def _some_arguments(interp: Interpreter, function: Function, receiver: list[Value], spot: Spot) -> Invocation:
     params = function.node.params
     positional = positional_parameters(function.node)[len(receiver) :]
+    some_value = partial(_some_value, interp, function, spot=spot)
+    keywords = {param.name.value: some_value(param) for param in params.kwonly_params}
+    rest = Unknown() if isinstance(params.star_arg, cst.Param) else None
     return Invocation(
-        spot,
-        (*receiver, *(_some_value(interp, function, param, spot) for param in positional)),
-        {param.name.value: _some_value(interp, function, param, spot) for param in params.kwonly_params},
-        Unknown() if isinstance(params.star_arg, cst.Param) else None,
-        params.star_kwarg is not None,
+        spot, (*receiver, *map(some_value, positional)), keywords, rest, bool(params.star_kwarg)
     )
 
 

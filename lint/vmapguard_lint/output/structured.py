@@ -120,17 +120,10 @@ def _message(text: str) -> dict[str, str]:
 def _location(span: Span, results: LintResults) -> dict[str, Any]:
     path = relative(span.path)
     uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
-    physical: dict[str, Any] = {"artifactLocation": {"uri": uri}}
+    file = {"artifactLocation": {"uri": uri}}
     if results.source(span.path).cell_and_row(span.row)[0]:
-        # A region would count the lines of the notebook's JSON.
-        return {
-            "physicalLocation": {**physical, "region": {"startLine": 1}},
-            "message": _message(results.place(span)),
-        }
-    physical["region"] = {
-        "startLine": span.row,
-        "startColumn": span.column,
-        "endLine": span.end_row,
-        "endColumn": span.end_column,
-    }
-    return {"physicalLocation": physical}
+        whole = {**file, "region": {"startLine": 1}}  # A row would count the lines of the notebook's JSON.
+        return {"physicalLocation": whole, "message": _message(results.place(span))}
+    start = {"startLine": span.row, "startColumn": span.column}
+    region = {**start, "endLine": span.end_row, "endColumn": span.end_column}
+    return {"physicalLocation": {**file, "region": region}}

@@ -122,12 +122,8 @@ class Names:
         if isinstance(owner, Module) and self._project:
             own = self._bound(top_scope(owner), name) if _binds(owner, name) else None
             return own or self._project.submodule(owner, name) or self._unbound(owner, name)
-        if (
-            isinstance(owner, Resolved)
-            and isinstance(owner.node, cst.ClassDef)
-            and name in owner.inner.bindings
-        ):
-            return self._bound(owner.inner, name)
+        if isinstance(owner, Resolved) and isinstance(owner.node, cst.ClassDef):
+            return self._bound(owner.inner, name) if name in owner.inner.bindings else None
         return None
 
 

@@ -14,11 +14,8 @@ class Positions:
     def __init__(self, path: Path, source: Source, tree: cst.Module) -> None:
         self._path, self._source, self._tree = path, source, tree
         self._ranges = MetadataWrapper(tree, unsafe_skip_copy=True).resolve(PositionProvider)
-        self._definitions = sorted(
-            (where.start.line, where.end.line, node.name.value)
-            for node, where in self._ranges.items()
-            if isinstance(node, cst.FunctionDef | cst.ClassDef)
-        )
+        named = ((n, at) for n, at in self._ranges.items() if isinstance(n, cst.FunctionDef | cst.ClassDef))
+        self._definitions = sorted((at.start.line, at.end.line, node.name.value) for node, at in named)
 
     def span(self, node: cst.CSTNode) -> Span:
         """Of a compound statement, only its first line."""

@@ -188,14 +188,9 @@ def _forward(interp: Interpreter, module: Instance, given: Invocation) -> Value:
     interp.use(*given.values)
     training = module.attributes.get("training")
     weight = module.attributes.get(WEIGHT, UNKNOWN)
-    op = TorchCall(
-        spelling,
-        given,
-        module.constructor or Invocation(given.spot, rest=UNKNOWN, more_keywords=True),
-        training == TRUE if training in (TRUE, FALSE) else None,
-        weight,
-        module.attributes.get(STATISTICS, UNKNOWN),
-    )
+    built = module.constructor or Invocation(given.spot, rest=UNKNOWN, more_keywords=True)
+    is_training = training == TRUE if training in (TRUE, FALSE) else None
+    op = TorchCall(spelling, given, built, is_training, weight, module.attributes.get(STATISTICS, UNKNOWN))
     if effects.report_forward(interp, op):
         return interp.unknown()
     if "Norm" in base and isinstance(weight, Tensor):  # It may have no parameters.

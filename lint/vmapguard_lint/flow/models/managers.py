@@ -12,6 +12,11 @@ from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocati
 from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Value
 from vmapguard_lint.flow.models.declaring import gives, model, named_model
 
+_FUSED_ATTENTION = "scaled_dot_product"
+_FAST_PATH = "_native_multi_head_attention|_transformer_encoder_layer_fwd"
+_ANY_OP = "aten::"
+_REGISTRARS = ("register_vmap", "repair", "repaired", "FuncTorchBatched")
+
 
 @named_model("torch", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
 def _grad_mode(name: str, _: Interpreter, call: Invocation) -> Value:
@@ -37,12 +42,6 @@ def _is_grad_enabled(interp: Interpreter, _: Invocation) -> Value:
 
 
 gives(Manager({}), "torch.autocast", "torch.amp.autocast", "torch.profiler.record_function")
-
-
-_FUSED_ATTENTION = "scaled_dot_product"
-_FAST_PATH = "_native_multi_head_attention|_transformer_encoder_layer_fwd"
-_ANY_OP = "aten::"
-_REGISTRARS = ("register_vmap", "repair", "repaired", "FuncTorchBatched")
 
 
 def is_exempt(interp: Interpreter, context: RunContext, op: str) -> bool:

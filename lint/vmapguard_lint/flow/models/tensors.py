@@ -50,14 +50,9 @@ def call(interp: Interpreter, name: str, given: Invocation) -> Value:
 
 def result_of(interp: Interpreter, op: TorchCall, inputs: list[Value], shape: Shape | None = None) -> Tensor:
     spelling = op.spelling
-    tensor = derive(
-        interp,
-        inputs,
-        shape,
-        boolean=spelling.result is Result.BOOL_TENSOR or None,
-        differentiable=spelling.differentiable,
-        replay=partial(effects.report_backward, interp, op, interp.context),
-    )
+    boolean, has_gradient = spelling.result is Result.BOOL_TENSOR or None, spelling.differentiable
+    replay = partial(effects.report_backward, interp, op, interp.context)
+    tensor = derive(interp, inputs, shape, boolean=boolean, differentiable=has_gradient, replay=replay)
     is_random = effects.is_random(op) if interp.context.levels else False
     return tensor if is_random is False else drawn(interp, tensor, op.call.spot, surely=bool(is_random))
 

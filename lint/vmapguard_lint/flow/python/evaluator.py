@@ -80,12 +80,7 @@ def _yield(interp: Interpreter, node: cst.Yield) -> Value:
     if isinstance(node.value, cst.From):
         extend(interp, frame.yields, items_of(interp, interp.evaluate(node.value.item), spot), spot)
     else:
-        extend(
-            interp,
-            frame.yields,
-            Seq("list", [interp.evaluate(node.value)]),
-            spot,
-        )
+        extend(interp, frame.yields, Seq("list", [interp.evaluate(node.value)]), spot)
     return interp.unknown()
 
 

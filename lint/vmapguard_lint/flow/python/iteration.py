@@ -1,6 +1,7 @@
 """Loops and comprehensions. A short known sequence is unrolled; any other loop runs twice."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import libcst as cst
@@ -141,11 +142,7 @@ def _comprehend(interp: Interpreter, first: cst.CompFor, produce: Callable[[bool
                 answers.append(False if False in answers else operators.condition(interp, check.test, "if"))
             is_sure = index < len(source.items) and None not in answers
             if False not in answers:
-                with (
-                    interp.within(open_branches=interp.context.open_branches)
-                    if is_sure
-                    else interp.on_branch()
-                ):
+                with nullcontext() if is_sure else interp.on_branch():
                     run_clause(clause.inner_for_in, is_filtered or None in answers)
         return None
 
