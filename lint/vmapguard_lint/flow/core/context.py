@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from vmapguard_lint.events import Step
 
@@ -59,7 +60,7 @@ class RunContext:
     seeded: bool = False
     """Whether the mapped function has seeded Python's or numpy's generator, as each pass of a loop would."""
 
-    @property
+    @cached_property
     def mapping(self) -> Levels:
         """The levels at which a value can be batched."""
         return frozenset(level for level in self.levels if level.mode in MAPPING)

@@ -144,11 +144,12 @@ class Interpreter(ABC):
     def within(self, **changes: Any) -> Iterator[None]:
         """Change some fields of the context for a while."""
         before = self.context
-        self.context = replace(before, **changes)
+        self.context = inner = replace(before, **changes)
         try:
             yield
         finally:
-            self.context = replace(self.context, **{name: getattr(before, name) for name in changes})
+            old = {name: getattr(before, name) for name in changes}
+            self.context = before if self.context is inner else replace(self.context, **old)
 
     @contextmanager
     def running(self, frame: Frame, context: RunContext) -> Iterator[None]:
