@@ -1,26 +1,20 @@
-"""How a rule is declared. The declaration is also its tests, its docs page and `vmapguard rule CODE`.
-
-Another package adds rules with an entry point in the group `vmapguard_lint`, which names a module with:
-
-    @hookimpl
-    def vmapguard_rules():
-        return [my_rule]
-"""
+"""How a rule is declared. The declaration is also its tests, its docs page and `vmapguard rule CODE`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from textwrap import dedent
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pluggy
 
-if TYPE_CHECKING:
-    from pytest_vmapguard.catalog import Catalog
-    from vmapguard_lint.project import Project
+from pytest_vmapguard.catalog import Catalog
+from vmapguard_lint.events import Event
+from vmapguard_lint.project import Project
+from vmapguard_lint.project.spans import Edit, Fix
 
-__all__ = ["Context", "Example", "Report", "Rule", "hookimpl", "rule"]
+__all__ = ["Context", "Edit", "Example", "Fix", "Report", "Reports", "Rule", "hookimpl", "rule"]
 
 hookimpl = pluggy.HookimplMarker("vmapguard_lint")
 
@@ -29,6 +23,8 @@ hookimpl = pluggy.HookimplMarker("vmapguard_lint")
 class Context:
     project: Project
     catalog: Catalog
+    events: Sequence[Event] = ()
+    """All that the analysis saw."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +45,26 @@ class Example:
     def __post_init__(self) -> None:
         self.bad, self.good = _block(self.bad), _block(self.good)
 
+    @classmethod
+    def from_diff(cls, diff: str) -> list[Example]:
+        """From one text, in which `-` starts the lines of `bad` alone, and `+` those of `good` alone.
 
+        A line `@@` separates two examples, and `import torch` may be left out.
+        """
+        return [cls(_side(hunk, "+"), _side(hunk, "-")) for hunk in dedent(diff).split("\n@@")]
+
+
+Reports = Iterator[Report]
 Check = Callable[[Any, Context], Iterable[Report]]
+Propose = Callable[[Any, Context], Fix | None]
+
+
+@dataclass(frozen=True)
+class Fixer:
+    propose: Propose
+    description: str
+    """A sentence for the rule's page, whose subject is the option `--fix`."""
+    is_safe: bool
 
 
 @dataclass(eq=False)
@@ -62,9 +76,14 @@ class Rule:
     examples: Sequence[Example]
     on: type | tuple[type, ...] = ()
     check: Check = lambda event, context: ()
+    fixer: Fixer | None = None
 
     def __post_init__(self) -> None:
         self.why = _block(self.why)
+
+    def fix(self, description: str, *, is_safe: bool = False) -> Callable[[Propose], None]:
+        """Declare the function that gives the fix for a reported event, or None if it has none."""
+        return lambda propose: setattr(self, "fixer", Fixer(propose, description, is_safe))
 
 
 def rule(
@@ -76,3 +95,8 @@ def rule(
 
 def _block(text: str) -> str:
     return dedent(text).strip("\n ") + "\n"
+
+
+def _side(hunk: str, other: str) -> str:
+    code = "\n".join(line[2:] for line in hunk.splitlines() if not line.startswith(other)).lstrip("\n")
+    return f"import torch\n\n{code}" if "torch" in code and "import torch" not in code else code

@@ -1,35 +1,22 @@
 """What several fixes need. They find their places in the tree and edit the text, which keeps other bytes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import libcst as cst
 
-from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.findings import Edit
-from vmapguard_lint.flow.events import Event
 from vmapguard_lint.project import Module
+from vmapguard_lint.project.code_scopes import CodeScope
 from vmapguard_lint.project.names import Names
-from vmapguard_lint.project.scopes import Scope
+from vmapguard_lint.project.spans import Edit
 from vmapguard_lint.project.syntax import statements_of
 
 _TIGHT = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.BaseNumber)
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    catalog: Catalog
-    events: Sequence[Event]
-    """All that the analysis saw."""
-
-
-def torch_name(scope: Scope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ...]] | None:
+def torch_name(scope: CodeScope, user: cst.CSTNode) -> tuple[str, tuple[Edit, ...]] | None:
     """How `user` can say `torch`, and the import to add for that, if any. None if the name is taken."""
     module = scope.module
     statements = statements_of(module.tree.body)
-    earlier = [
-        s for s in statements if module.positions.start(_with_decorators(s)) <= module.positions.start(user)
-    ]
+    start = module.positions.start
+    earlier = [statement for statement in statements if start(_with_decorators(statement)) <= start(user)]
     for alias in (alias for s in earlier if isinstance(s, cst.Import) for alias in s.names):
         name = alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
         if Names().dotted(scope, cst.Name(name)) == "torch":

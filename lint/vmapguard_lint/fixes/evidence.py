@@ -11,31 +11,19 @@ from functools import cached_property
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog, Cause, Result, Spelling, Stack
-from vmapguard_lint.flow.library.registry import listed
 from vmapguard_lint.flow.python.operators import BINARY
 from vmapguard_lint.project import Module
-from vmapguard_lint.project.names import Names, Value
-from vmapguard_lint.project.scopes import Application, Scope, passed
+from vmapguard_lint.project.code_scopes import Application, CodeScope, passed, top_scope
+from vmapguard_lint.project.names import Names, Resolved
 from vmapguard_lint.project.syntax import parents, walk
+from vmapguard_lint.tables import limits, op_groups
+from vmapguard_lint.tables.op_groups import is_in_place, listed
 
-# A composite op may hand back its input, as `contiguous` does, and no schema says so. These never do.
-_NEW_COMPOSITES = listed(
-    "tensor matmul linear outer kron softmax log_softmax square clip norm normalize layer_norm conv1d conv2d "
-    "conv3d concat hstack vstack tile diag diff subtract multiply divide negative fix"
-)
-_MAY_ALIAS = listed("dequantize lift resize resize_as unsafe_split unsafe_split_with_sizes")
 _METADATA = listed("shape dtype device ndim size dim numel")
-_TENSORS_ALONE = listed("clone detach abs sin cos exp tanh relu sigmoid norm to float unsqueeze")
 _NUMBERS = listed("math.pi math.e math.inf math.nan math.tau torch.pi torch.e torch.inf torch.nan")
 _LIMITS = ("torch.finfo", "torch.iinfo")
 _NUMBER_TYPES = ("builtins.int", "builtins.float")
 _TRANSFORM = re.compile("vmap|grad|jac|hessian|vjp|jvp")
-_MAX_DEPTH = 6
-_MAX_VARIABLES = 60
-
-
-def is_in_place(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__")
 
 
 def called_name(node: cst.CSTNode) -> str:
@@ -60,11 +48,11 @@ def is_plain_index(node: cst.Subscript) -> bool:
 class Evidence:
     """About the code of one scope."""
 
-    def __init__(self, scope: Scope, catalog: Catalog) -> None:
+    def __init__(self, scope: CodeScope, catalog: Catalog) -> None:
         self.scope, self.catalog = scope, catalog
         self.module: Module = scope.module
 
-    def about(self, scope: Scope) -> "Evidence":
+    def about(self, scope: CodeScope) -> "Evidence":
         return self if scope is self.scope else Evidence(scope, self.catalog)
 
     @cached_property
@@ -80,23 +68,24 @@ class Evidence:
     def mentions(self, name: str) -> list[cst.Name]:
         """Of a variable, in inner functions too."""
         found = (node for node in self.parents if isinstance(node, cst.Name) and node.value == name)
-        return [
-            node
-            for node in found
-            if not any(getattr(self.parents[node], field, None) is node for field in ("attr", "keyword"))
-        ]
+        labels = ("attr", "keyword")
+        return [n for n in found if not any(getattr(self.parents[n], label, None) is n for label in labels)]
 
     @cached_property
     def callers(self) -> list[Application]:
         """The calls in this file that name the function."""
-        calls = self.module.scope.applications()
+        calls = top_scope(self.module).applications()
         return [call for call in calls if called_name(call.node) == self.scope.name]
+
+    def dotted(self, node: cst.CSTNode | None) -> str:
+        """The name outside the file that it stands for, or nothing."""
+        return Names().dotted(self.scope, node)
 
     def spelling(self, node: cst.CSTNode | None) -> Spelling | None:
         """The torch function or the tensor's method that a call runs."""
         if not isinstance(node, cst.Call) or any(arg.star == "**" for arg in node.args):
             return None
-        if dotted := Names().dotted(self.scope, node.func):
+        if dotted := self.dotted(node.func):
             return self.catalog.spelling(dotted)
         if not isinstance(node.func, cst.Attribute) or self._is_redefined(name := node.func.attr.value):
             return None
@@ -113,7 +102,7 @@ class Evidence:
         """The tensor that an in-place call changes and returns."""
         if not (isinstance(node, cst.Call) and is_in_place(called_name(node)) and self.spelling(node)):
             return None
-        if isinstance(node.func, cst.Attribute) and not Names().dotted(self.scope, node.func):
+        if isinstance(node.func, cst.Attribute) and not self.dotted(node.func):
             return node.func.value
         first = node.args[0] if node.args else None
         return first.value if first and not first.star and not first.keyword else None
@@ -135,9 +124,9 @@ class Evidence:
                 name = known.name.rpartition(".")[2]
                 tags = [op.tags for op in self.catalog.overloads(f"aten::{name}")]
                 has_kernel = any("composite" not in each for each in tags)
-                is_view = known.view or name in _MAY_ALIAS or any("view" in each for each in tags)
+                is_view = known.view or name in op_groups.MAY_ALIAS or any("view" in each for each in tags)
                 is_leaf = any(arg.keyword and arg.keyword.value == "requires_grad" for arg in node.args)
-                return (has_kernel or name in _NEW_COMPOSITES) and not is_view and not is_leaf
+                return (has_kernel or name in op_groups.NEW_COMPOSITES) and not is_view and not is_leaf
         return False
 
     def is_metadata(self, node: cst.CSTNode) -> bool:
@@ -158,20 +147,19 @@ class Evidence:
                     if self._may_write(node, known) or any(c.effect.cause is Cause.RANDOMNESS for c in cases):
                         return False
                 case cst.Call(function) if not self.is_metadata(function) and not self.is_number(node):
-                    if Names().dotted(self.scope, function) not in _LIMITS:
+                    if self.dotted(function) not in _LIMITS:
                         return False
         return True
 
     def is_repeatable(self, root: cst.CSTNode) -> bool:
         """Whether evaluating it again gives the same memory, or else an equal copy."""
         calls = ((node, self.spelling(node)) for node in walk(root))
-        return self.is_pure(root) and all(
-            known.view or self.is_always_a_tensor(node) for node, known in calls if known
-        )
+        repeats = all(known.view or self.is_always_a_tensor(node) for node, known in calls if known)
+        return repeats and self.is_pure(root)
 
     def is_number(self, node: cst.CSTNode | None, depth: int = 0) -> bool:
         """Whether it is a Python number, which cannot widen a tensor that takes it in place."""
-        if depth > _MAX_DEPTH:
+        if depth > limits.MAX_NUMBER_DEPTH:
             return False
         match node:
             case cst.Integer() | cst.Float() | cst.Name("True" | "False"):
@@ -181,9 +169,9 @@ class Evidence:
             case cst.BinaryOperation(left, _, right):
                 return self.is_number(left, depth + 1) and self.is_number(right, depth + 1)
             case cst.Attribute(cst.Call(function)):
-                return Names().dotted(self.scope, function) in _LIMITS
+                return self.dotted(function) in _LIMITS
             case cst.Call(function):
-                return Names().dotted(self.scope, function) in (*_NUMBER_TYPES, "builtins.len", "math.sqrt")
+                return self.dotted(function) in (*_NUMBER_TYPES, "builtins.len", "math.sqrt")
             case cst.Name(name) if (home := self.scope.home_of(name)) and not self._is_declared(name):
                 there = self.about(home)
                 return all(
@@ -192,7 +180,7 @@ class Evidence:
                     else there.annotation(name) in _NUMBER_TYPES
                     for value in home.bindings[name]
                 )
-        return Names().dotted(self.scope, node) in _NUMBERS
+        return self.dotted(node) in _NUMBERS
 
     def is_always_a_tensor(self, node: cst.CSTNode, seen: set[object] | None = None) -> bool:
         """For a value that is a tensor under vmap: whether no other call makes it a number or an array."""
@@ -208,11 +196,11 @@ class Evidence:
                 return True
             case cst.Call(cst.Attribute(inner)) if self.spelling(node):
                 parts = [inner]
-            case cst.Call(function, [cst.Arg(inner)]) if (
-                Names().dotted(self.scope, function) == "builtins.abs"
-            ):
+            case cst.Call(function, [cst.Arg(inner)]) if self.dotted(function) == "builtins.abs":
                 parts = [inner]
-            case cst.Name(name) if (home := self.scope.home_of(name)) and len(seen) < _MAX_VARIABLES:
+            case cst.Name(name) if (home := self.scope.home_of(name)) and len(
+                seen
+            ) < limits.MAX_EVIDENCE_VARIABLES:
                 is_open = (home, name) in seen
                 seen.add((home, name))
                 return is_open or self.about(home)._holds_tensors(name, seen)
@@ -247,12 +235,12 @@ class Evidence:
     def _is_handed_on(self, parameter: str) -> bool:
         """Whether this file gives the function to something, other than a transform, that may call it."""
         understood: set[cst.CSTNode | None] = {getattr(self.scope.node, "name", None)}
-        for call in self.module.scope.applications():
+        for call in top_scope(self.module).applications():
             name = called_name(call.node)
             sets_others = name == "partial" and call.argument(1, parameter) is None
             understood |= {call.callee, call.argument(0) if sets_others or _TRANSFORM.search(name) else None}
         is_method = self.scope.parent is not None and isinstance(self.scope.parent.node, cst.ClassDef)
-        uses = [] if is_method else self.about(self.module.scope).mentions(self.scope.name)
+        uses = [] if is_method else self.about(top_scope(self.module)).mentions(self.scope.name)
         return not understood.issuperset(uses)
 
     def _is_given_to_torch(self, name: str) -> bool:
@@ -261,7 +249,7 @@ class Evidence:
             return True
         return any(
             isinstance(member := self.parents[mention], cst.Attribute)
-            and member.attr.value in _TENSORS_ALONE
+            and member.attr.value in op_groups.TENSORS_ALONE
             and not any(isinstance(outer, cst.If | cst.IfExp | cst.Try) for outer in self.around(mention))
             for mention in self.mentions(name)
         )
@@ -270,7 +258,7 @@ class Evidence:
         known = self.spelling(node)
         if known is None or known.result not in (Result.TENSOR, Result.BOOL_TENSOR):
             return False
-        return not known.name.startswith("torch.Tensor.") or called_name(node) in _TENSORS_ALONE
+        return not known.name.startswith("torch.Tensor.") or called_name(node) in op_groups.TENSORS_ALONE
 
     def _may_write(self, call: cst.Call, known: Spelling) -> bool:
         given = {arg.keyword.value for arg in call.args if arg.keyword}
@@ -283,12 +271,12 @@ class Evidence:
 
     def _may_be_true(self, node: cst.BaseExpression) -> bool:
         value = Names().meaning(self.scope, node)
-        return not (isinstance(value, Value) and isinstance(value.node, cst.Float | cst.Tuple))
+        return not (isinstance(value, Resolved) and isinstance(value.node, cst.Float | cst.Tuple))
 
     def annotation(self, name: str) -> str:
         given = (p.annotation for p in self.scope.parameters if p.name.value == name and not p.star)
         annotation = next(given, None)
-        return Names().dotted(self.scope, annotation.annotation) if annotation else ""
+        return self.dotted(annotation.annotation) if annotation else ""
 
     def _is_declared(self, name: str) -> bool:
         """Whether `global` or `nonlocal` lets another function rebind a variable of this name."""
@@ -299,11 +287,11 @@ class Evidence:
 
     @cached_property
     def _everything(self) -> list[cst.CSTNode]:
-        return [node for scope in self.module.scope.with_inner() for node in scope.nodes]
+        return [node for scope in top_scope(self.module).with_inner() for node in scope.nodes]
 
     @cached_property
-    def _classes(self) -> list[Scope]:
-        return [scope for scope in self.module.scope.with_inner() if isinstance(scope.node, cst.ClassDef)]
+    def _classes(self) -> list[CodeScope]:
+        return [each for each in top_scope(self.module).with_inner() if isinstance(each.node, cst.ClassDef)]
 
     @cached_property
     def _members(self) -> set[str]:

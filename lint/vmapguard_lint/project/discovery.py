@@ -75,9 +75,7 @@ class Discovery:
             self.unreadable[folder] = f"Cannot read the folder: {error.strerror}"
             return []
         return [
-            (folder / name, is_folder)
-            for name, is_folder in kinds
-            if is_folder or name.lower().endswith(SUFFIXES)
+            (folder / name, is_dir) for name, is_dir in kinds if is_dir or name.lower().endswith(SUFFIXES)
         ]
 
     def _is_left_out(
@@ -131,3 +129,9 @@ def _is_tool_folder(folder: Path) -> bool:
     if folder.name in DEFAULT_EXCLUDE:
         return not has(folder, "__init__.py")  # A package may be called `build` or `dist`.
     return has(folder, "pyvenv.cfg") or has(folder, "conda-meta")
+
+
+def relative(path: Path) -> Path:
+    """From the current folder, if it lies below it."""
+    here = Path.cwd().resolve()
+    return path.relative_to(here) if path.is_relative_to(here) else path

@@ -1,33 +1,30 @@
 """What a name stands for, where that needs no running: an import, a definition or a single assignment."""
 
-from __future__ import annotations
-
 import builtins
 from dataclasses import dataclass
 
 import libcst as cst
 
+from vmapguard_lint.project.code_scopes import Binding, CodeScope, FunctionNode, top_scope
+from vmapguard_lint.project.imports import Imported, starred
 from vmapguard_lint.project.module import Module
 from vmapguard_lint.project.project import Project
-from vmapguard_lint.project.scopes import Binding, Function, Imported, Scope
-
-_NEVER_IN_THE_PROJECT = ("torch", "functorch", "pytest_vmapguard")
-_MAX_TEXT = 5_000
+from vmapguard_lint.tables import limits
 
 
 @dataclass(frozen=True)
-class Value:
+class Resolved:
     """A definition, or an expression that is no mere name, with the scope in which it stands."""
 
-    scope: Scope
+    scope: CodeScope
     node: cst.CSTNode
 
     @property
-    def inner(self) -> Scope:
+    def inner(self) -> CodeScope:
         return self.scope.children[self.node]
 
 
-Meaning = str | Module | Value | None
+Meaning = str | Module | Resolved | None
 """A string is the dotted name of something outside the project; None is unknown."""
 
 
@@ -36,10 +33,10 @@ class Names:
 
     def __init__(self, project: Project | None = None) -> None:
         self._project = project
-        self._open: set[tuple[Scope, str]] = set()
-        self._texts: dict[Value, str | None] = {}
+        self._open: set[tuple[CodeScope, str]] = set()
+        self._texts: dict[Resolved, str | None] = {}
 
-    def meaning(self, scope: Scope, node: cst.CSTNode | None) -> Meaning:
+    def meaning(self, scope: CodeScope, node: cst.CSTNode | None) -> Meaning:
         match node:
             case cst.Name(name):
                 home = scope.home_of(name)
@@ -49,36 +46,38 @@ class Names:
             case cst.Call(cst.Name("getattr"), [cst.Arg(owner), cst.Arg(key), *_]):
                 text = self.text(scope, key)
                 return self._member(self.meaning(scope, owner), text) if text else None
-        return None if node is None else Value(scope, node)
+        return None if node is None else Resolved(scope, node)
 
-    def dotted(self, scope: Scope, node: cst.CSTNode | None) -> str:
+    def dotted(self, scope: CodeScope, node: cst.CSTNode | None) -> str:
         """The name outside the project, or nothing."""
         meaning = self.meaning(scope, node)
         return meaning if isinstance(meaning, str) else ""
 
-    def function(self, scope: Scope, node: cst.CSTNode | None) -> Value | None:
+    def function(self, scope: CodeScope, node: cst.CSTNode | None) -> Resolved | None:
         meaning = self.meaning(scope, node)
-        return meaning if isinstance(meaning, Value) and isinstance(meaning.node, Function) else None
+        return meaning if isinstance(meaning, Resolved) and isinstance(meaning.node, FunctionNode) else None
 
-    def text(self, scope: Scope, node: cst.CSTNode | None) -> str | None:
+    def text(self, scope: CodeScope, node: cst.CSTNode | None) -> str | None:
         """The value of a string that is made of literals and constants."""
         value = self.meaning(scope, node)
-        if not isinstance(value, Value):
+        if not isinstance(value, Resolved):
             return None
         if value not in self._texts:
             self._texts[value] = None  # What a constant that is made of itself finds.
             self._texts[value] = self._literal(value.scope, value.node)
         return self._texts[value]
 
-    def elements(self, scope: Scope, node: cst.CSTNode | None) -> list[tuple[Scope, cst.CSTNode]] | None:
+    def elements(
+        self, scope: CodeScope, node: cst.CSTNode | None
+    ) -> list[tuple[CodeScope, cst.CSTNode]] | None:
         """Of a tuple, list or set display."""
         value = self.meaning(scope, node)
-        if isinstance(value, Value) and isinstance(value.node, cst.Tuple | cst.List | cst.Set):
+        if isinstance(value, Resolved) and isinstance(value.node, cst.Tuple | cst.List | cst.Set):
             items = value.node.elements
             return [(value.scope, item.value if isinstance(item, cst.Element) else item) for item in items]
         return None
 
-    def _literal(self, scope: Scope, node: cst.CSTNode) -> str | None:
+    def _literal(self, scope: CodeScope, node: cst.CSTNode) -> str | None:
         match node:
             case cst.SimpleString():
                 return node.raw_value
@@ -93,59 +92,43 @@ class Names:
             case _:
                 return None
         text = "".join(filter(None, pieces))
-        return None if None in pieces or len(text) > _MAX_TEXT else text
+        return None if None in pieces or len(text) > limits.MAX_TEXT else text
 
-    def _bound(self, scope: Scope, name: str) -> Meaning:
+    def _bound(self, scope: CodeScope, name: str) -> Meaning:
         if (scope, name) in self._open:
             return None
         self._open.add((scope, name))
         try:
             binding = _likeliest(scope.bindings[name])
-            return (
-                self._imported(scope, binding)
-                if isinstance(binding, Imported)
-                else self.meaning(scope, binding)
-            )
+            if not isinstance(binding, Imported):
+                return self.meaning(scope, binding)
+            source = binding.source(self._project, scope.module)
+            return self._member(source, binding.name) if binding.name else source
         finally:
             self._open.discard((scope, name))
 
     def _unbound(self, module: Module, name: str) -> Meaning:
-        """Through the star imports that can be reached, each once."""
-        pending, seen = [module], {module}
         outside = None
-        while pending:
-            scope = pending.pop().scope
-            for source in (self._imported(scope, star) for star in scope.star_imports):
-                if isinstance(source, str):
-                    outside = f"{source}.{name}"
-                elif isinstance(source, Module) and source not in seen:
-                    if source.mentions(name) and name in source.scope.bindings:
-                        return self._bound(source.scope, name)
-                    seen.add(source)
-                    pending.append(source)
+        for source in starred(self._project, module, lambda each: top_scope(each).star_imports):
+            if isinstance(source, str):
+                outside = outside or f"{source}.{name}"
+            elif _binds(source, name):
+                return self._bound(top_scope(source), name)
         return f"builtins.{name}" if hasattr(builtins, name) else outside
-
-    def _imported(self, scope: Scope, imported: Imported) -> Meaning:
-        source: Meaning = "." * imported.level + imported.module
-        if self._project and (
-            imported.level or imported.module.partition(".")[0] not in _NEVER_IN_THE_PROJECT
-        ):
-            source = self._project.load(imported.module, scope.module, imported.level) or source
-        return self._member(source, imported.name) if imported.name else source
 
     def _member(self, owner: Meaning, name: str) -> Meaning:
         if isinstance(owner, str):
             return f"{owner}.{name}"
         if isinstance(owner, Module) and self._project:
-            own = (
-                self._bound(owner.scope, name)
-                if owner.mentions(name) and name in owner.scope.bindings
-                else None
-            )
+            own = self._bound(top_scope(owner), name) if _binds(owner, name) else None
             return own or self._project.submodule(owner, name) or self._unbound(owner, name)
-        if isinstance(owner, Value) and isinstance(owner.node, cst.ClassDef) and name in owner.inner.bindings:
-            return self._bound(owner.inner, name)
+        if isinstance(owner, Resolved) and isinstance(owner.node, cst.ClassDef):
+            return self._bound(owner.inner, name) if name in owner.inner.bindings else None
         return None
+
+
+def _binds(module: Module, name: str) -> bool:
+    return module.mentions(name) and name in top_scope(module).bindings
 
 
 def _likeliest(bindings: list[Binding]) -> Binding:

@@ -1,5 +1,6 @@
-from vmapguard_lint.findings import UNREADABLE
 from vmapguard_lint.rule import Example, Rule
+
+UNREADABLE = "VG001"
 
 unreadable_file = Rule(
     UNREADABLE,
@@ -12,16 +13,9 @@ unreadable_file = Rule(
     The rule is always on, and neither a comment nor the baseline hides it. To leave a file out, add
     it to `extend-exclude`.
     """,
-    examples=[
-        Example(
-            bad="""
-            def double(x):
-                return 2 * * x  # VG001
-            """,
-            good="""
-            def double(x):
-                return 2 * x
-            """,
-        )
-    ],
+    examples=Example.from_diff("""
+      def double(x):
+    -     return 2 * * x  # VG001
+    +     return 2 * x
+    """),
 )

@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
-from vmapguard_lint.flow.events import OutArgument
-from vmapguard_lint.rule import Context, Example, Report, rule
+from vmapguard_lint.events import OutArgument
+from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
 
 @rule(
@@ -13,30 +11,17 @@ from vmapguard_lint.rule import Context, Example, Report, rule
     No `out=` form of an op has a batching rule, and the slow fallback does not take them either. The call
     raises if any of its tensors is batched, the output included.
     """,
-    examples=[
-        Example(
-            bad="""
-            import torch
+    examples=Example.from_diff("""
+      def decay(x):
+    -     result = torch.empty_like(x)
+    -     torch.exp(-x, out=result)  # VG105
+    -     return result
+    +     return torch.exp(-x)
 
-            def decay(x):
-                result = torch.empty_like(x)
-                torch.exp(-x, out=result)  # VG105
-                return result
-
-            torch.vmap(decay)(torch.randn(4, 3))
-            """,
-            good="""
-            import torch
-
-            def decay(x):
-                return torch.exp(-x)
-
-            torch.vmap(decay)(torch.randn(4, 3))
-            """,
-        ),
-    ],
+      torch.vmap(decay)(torch.randn(4, 3))
+    """),
 )
-def out_argument(event: OutArgument, context: Context) -> Iterator[Report]:
+def out_argument(event: OutArgument, context: Context) -> Reports:
     yield Report(
         f"`{event.operation}` cannot take `out=` under vmap",
         "Leave out `out=`, and use the result of the call.",

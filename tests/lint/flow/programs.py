@@ -1,5 +1,6 @@
 """Small programs, what the linter says of them, and what happens when they run."""
 
+import json
 import re
 import runpy
 import traceback
@@ -9,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from pytest_vmapguard.cli import main
 from pytest_vmapguard.guarding import capture
-from vmapguard_lint.engine import lint_folder
 
 MARK = re.compile(r"  # (VG\d{3})$")
 TORCH = ".".join(torch.__version__.split(".")[:2])
@@ -50,7 +51,10 @@ def marks(source):
 def findings(folder, source, version=TORCH):
     """The rows and codes of the flow rules' findings, and of any failure to lint."""
     (folder / "program.py").write_text(source)
-    return {(f.span.row, f.code) for f in lint_folder(folder, version) if f.code < "VG300"}
+    report = folder / "findings.json"
+    options = [f"--torch-version={version}", "--no-cache", "--output-format=json", f"--output-file={report}"]
+    main(["lint", str(folder), *options])
+    return {(f["location"]["row"], f["code"]) for f in json.loads(report.read_text()) if f["code"] < "VG300"}
 
 
 def run(folder, source):

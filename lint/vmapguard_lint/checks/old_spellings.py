@@ -1,0 +1,34 @@
+"""Finds the old spellings of vmap."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import libcst as cst
+
+from vmapguard_lint.events import OldVmap, Spot
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.code_scopes import CodeScope, top_scope
+from vmapguard_lint.project.names import Names
+from vmapguard_lint.project.syntax import dotted_name
+
+_OLD = ("functorch.vmap", "torch._vmap_internals.vmap")
+
+
+def old_vmaps(module: Module) -> Iterator[OldVmap]:
+    """At each import of one by name, and at each use through its module or a star import."""
+    for scope in top_scope(module).with_inner() if module.mentions("vmap") else ():
+        for node in scope.nodes:
+            yield from _in_node(scope, node)
+
+
+def _in_node(scope: CodeScope, node: cst.CSTNode) -> Iterator[OldVmap]:
+    at = partial(Spot, scope.module)
+    match node:
+        case cst.ImportFrom(source, [*aliases], []) if (name := f"{dotted_name(source)}.vmap") in _OLD:
+            named = (alias.name for alias in aliases if alias.evaluated_name == "vmap")
+            yield from (OldVmap(spot=at(each), spelling=name, scope=scope, statement=node) for each in named)
+        case cst.Attribute(attr=cst.Name("vmap")) if (name := Names().dotted(scope, node)) in _OLD:
+            yield OldVmap(spot=at(node), spelling=name, scope=scope)
+        case cst.Call(cst.Name("vmap") as callee) if not scope.home_of("vmap"):
+            if (name := Names().dotted(scope, callee)) in _OLD:
+                yield OldVmap(spot=at(callee), spelling=name, scope=scope)

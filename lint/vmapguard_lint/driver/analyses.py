@@ -1,0 +1,62 @@
+"""The analyses that produce events, and the modules that each is worth starting from.
+
+They are imported when they run, since a run that the cache answers must not load libcst.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+
+from vmapguard_lint.custom_ops import words
+from vmapguard_lint.events import Analysis
+from vmapguard_lint.project import Module, Project, prefilter
+from vmapguard_lint.project.outline import TRIGGER_WORDS
+from vmapguard_lint.rule import Context
+
+Analyse = Callable[[Module, Context], Analysis]
+TriggerNames = frozenset[str] | None
+"""The names in a module that may lead to a transform, or None if any may."""
+
+
+def follow_batched_values(
+    module: Module, context: Context, wrappers: Collection[str], trigger_names: TriggerNames
+) -> Analysis:
+    from vmapguard_lint.flow.roots import analyse
+
+    return analyse(module, context, wrappers, trigger_names)
+
+
+def reaching_a_transform(
+    project: Project, targets: Collection[Module], wrappers: Collection[str]
+) -> Mapping[Module, TriggerNames]:
+    starts = prefilter.reaching(project, [*TRIGGER_WORDS, *(name.rpartition(".")[2] for name in wrappers)])
+    callers = words.calling_by_name(project, targets) if len(targets) < len(project.modules) else []
+    relevant = prefilter.depending_on(project, [*targets, *callers])
+    return {module: names for module, names in starts.items() if module in relevant}
+
+
+def _tags(module: Module, context: Context) -> Analysis:
+    from vmapguard_lint.checks.pointwise_tag import judge_tags
+
+    return Analysis(tuple(judge_tags(module, context)), ())
+
+
+def _aliases(module: Module, context: Context) -> Analysis:
+    from vmapguard_lint.checks.aliasing import aliased_mutations
+
+    return Analysis(tuple(aliased_mutations(module, context)), ())
+
+
+def _spellings(module: Module, context: Context) -> Analysis:
+    from vmapguard_lint.checks.old_spellings import old_vmaps
+
+    return Analysis(tuple(old_vmaps(module)), ())
+
+
+def _naming_an_old_vmap(project: Project) -> list[Module]:
+    return [each for each in project.mentioning("functorch", "_vmap_internals") if each.mentions("vmap")]
+
+
+CHECKS: dict[Analyse, Callable[[Project], list[Module]]] = {
+    _tags: words.declaring,
+    _aliases: words.compiling,
+    _spellings: _naming_an_old_vmap,
+}

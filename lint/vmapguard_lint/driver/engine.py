@@ -1,0 +1,111 @@
+"""Lints one project: picks the modules to start from, runs the analyses or asks the cache, and merges."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pytest_vmapguard import catalog
+from pytest_vmapguard.common import terminal
+from vmapguard_lint.driver.analyses import (
+    CHECKS,
+    Analyse,
+    TriggerNames,
+    follow_batched_values,
+    reaching_a_transform,
+)
+from vmapguard_lint.driver.cache import Cache
+from vmapguard_lint.driver.jobs import Job
+from vmapguard_lint.driver.lint_findings import (
+    Coverage,
+    LintFinding,
+    LintOutcome,
+    coverage_of,
+    findings_of,
+    in_order,
+    unreadable,
+)
+from vmapguard_lint.driver.registry import Registry
+from vmapguard_lint.driver.settings import LintSettings
+from vmapguard_lint.driver.suppressions import unsuppressed
+from vmapguard_lint.project import Module, Project
+from vmapguard_lint.project.spans import Span
+from vmapguard_lint.rule import Context
+
+
+def lint(project: Project, job: Job, registry: Registry) -> LintOutcome:
+    """What lies in a target, or is reached through one. Call it through `with_room_for_trees`."""
+    targets, cache = job.targets, Cache(project, job.settings, registry.files)
+
+    def analyse() -> LintOutcome:
+        tasks = terminal.progress(list(_tasks(project, job, registry)), "Linting")
+        return _merged([cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks], targets)
+
+    outcome = cache.whole_run((sorted(map(str, targets)), job.settings.prefilter), analyse)
+    shown = unsuppressed(outcome.findings, project, job, registry.rules)
+    return LintOutcome(tuple(in_order(shown)), outcome.sites)
+
+
+def _tasks(
+    project: Project, job: Job, registry: Registry
+) -> Iterator[tuple[str, Module, Callable[[], LintOutcome]]]:
+    """Module by module, so that a tree serves all its analyses before it may be dropped."""
+    settings, targets = job.settings, job.targets
+    starts: Mapping[Module, TriggerNames] = dict.fromkeys(project.modules)
+    checked = {check: set(project.modules) for check in CHECKS}
+    if settings.prefilter:
+        starts = reaching_a_transform(project, [project.module(path) for path in targets], settings.wrappers)
+        checked = {check: set(worth_it(project)) for check, worth_it in CHECKS.items()}
+    for module in project.modules:
+        run = partial(_analyse, module, project, settings, registry)
+        if module.path in targets:
+            yield "syntax", module, partial(_check_syntax, module)
+        if module in starts:
+            names = starts[module]
+            flow = partial(follow_batched_values, wrappers=settings.wrappers, trigger_names=names)
+            yield f"flow {None if names is None else sorted(names)}", module, partial(run, flow)
+        yield from ((c.__name__, module, partial(run, c)) for c in CHECKS if module in checked[c])
+
+
+def _check_syntax(module: Module) -> LintOutcome:
+    module.check_syntax()
+    return LintOutcome(_problems(module))
+
+
+def _problems(module: Module) -> tuple[LintFinding, ...]:
+    problem = module.problem
+    return (unreadable(module.path, problem.reason, problem.row, problem.column),) if problem else ()
+
+
+def _analyse(
+    module: Module, project: Project, settings: LintSettings, registry: Registry, analyse: Analyse
+) -> LintOutcome:
+    context = Context(project, catalog.load(settings.torch_version))
+    try:
+        seen = analyse(module, context)
+        findings = list(findings_of(registry.rules.values(), replace(context, events=seen.events)))
+        sites = tuple(map(coverage_of, seen.sites)) if settings.coverage else ()
+    except Exception as error:
+        reason = f"The linter failed on this file, which is its own bug: {type(error).__name__}: {error}"
+        return LintOutcome((unreadable(module.path, reason),))
+    return LintOutcome((*findings, *_problems(module)), sites)
+
+
+def _merged(outcomes: list[LintOutcome], targets: Collection[Path]) -> LintOutcome:
+    findings = (finding for outcome in outcomes for finding in outcome.findings)
+    concerned = (f for f in findings if any(s.path in targets for s in (f.span, *(n.span for n in f.notes))))
+    sites = (site for outcome in outcomes for site in outcome.sites if site.span.path in targets)
+    return LintOutcome(_distinct(concerned), _best_sites(sites))
+
+
+def _distinct(findings: Iterable[LintFinding]) -> tuple[LintFinding, ...]:
+    """Several starts may lead to one fault. The shortest chain stands for all."""
+    first: dict[tuple[Span, str, str], LintFinding] = {}
+    for finding in in_order(findings):
+        first.setdefault((finding.span, finding.code, finding.message), finding)
+    return tuple(first.values())
+
+
+def _best_sites(sites: Iterable[Coverage]) -> tuple[Coverage, ...]:
+    """A site counts as analysed if it was from any start."""
+    return tuple({(site.span, site.entry): site for site in sorted(sites)}.values())

@@ -1,0 +1,103 @@
+"""Variables, imports and the top level of modules."""
+
+from collections.abc import Callable
+from functools import partial
+
+import libcst as cst
+
+from vmapguard_lint.flow.core.callables import Native
+from vmapguard_lint.flow.core.context import OUTSIDE
+from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
+from vmapguard_lint.flow.core.objects import Environment, External, Lazy, Namespace, force
+from vmapguard_lint.flow.core.values import TEXT, UNKNOWN, Unknown, Value
+from vmapguard_lint.flow.models import externals, transforms
+from vmapguard_lint.project import Module
+from vmapguard_lint.project.imports import Imported, names_in, starred, stars_in
+
+
+def load(interp: Interpreter, name: str, scope: Environment) -> Value:
+    for owner in scope.declared.get(name, scope).chain():
+        if name in owner.names:
+            return force(owner.names[name])
+        if owner.stars and (found := _from_stars(interp, owner.module, name)) is not None:
+            return found
+    return externals.builtin(name) or interp.unknown()
+
+
+def store(interp: Interpreter, name: str, value: Value, node: cst.CSTNode) -> None:
+    scope = interp.frame.scope
+    if name in scope.declared:
+        interp.assign(scope.declared[name], name, value, interp.spot(node), "outer variable")
+    elif scope.kind == "module" and (dotted := f"{scope.module.name}.{name}") in interp.wrappers:
+        scope.names[name] = Native(partial(transforms.apply_declared_wrapper, interp, dotted))
+    else:
+        scope.names[name] = value
+
+
+def declare(interp: Interpreter, node: cst.Global | cst.Nonlocal) -> None:
+    *inner, outermost = interp.frame.scope.chain()
+    for name in (item.name.value for item in node.names):
+        owners = (s for s in inner[1:] if name in s.names and isinstance(node, cst.Nonlocal))
+        interp.frame.scope.declared[name] = next(owners, outermost)
+
+
+def later(interp: Interpreter, compute: Callable[[], Value]) -> Lazy:
+    """A value that is computed in the present scope, outside any transform, when it is first read."""
+    scope = interp.frame.scope
+
+    def run() -> Value:
+        with interp.running(Frame(scope), OUTSIDE):
+            return compute()
+
+    return Lazy(run)
+
+
+def module_scope(interp: Interpreter, module: Module) -> Environment:
+    """The module's variables. Its top level runs on first use; in an import cycle it is seen half done."""
+    if module not in interp.scopes:
+        scope = interp.scopes[module] = Environment(module, "module", names={"__name__": TEXT})
+        with interp.running(Frame(scope), OUTSIDE):
+            interp.execute(module.tree.body)
+    return interp.scopes[module]
+
+
+def member(interp: Interpreter, owner: Value, name: str) -> Value:
+    """`owner.name`, where `owner` is a module."""
+    if isinstance(owner, External):
+        return externals.external(interp, f"{owner.name}.{name}")
+    if not isinstance(owner, Namespace):
+        return UNKNOWN
+    scope = module_scope(interp, owner.module)
+    found = force(scope.names[name]) if name in scope.names else _from_stars(interp, owner.module, name)
+    submodule = interp.project.submodule(owner.module, name)
+    # In `from . import name`, the package's own variable is the one being resolved.
+    if submodule is not None and (found is None or isinstance(found, Unknown)):
+        return Namespace(submodule)
+    return found or UNKNOWN
+
+
+def run_import(interp: Interpreter, node: cst.Import | cst.ImportFrom) -> None:
+    def find(imported: Imported) -> Value:
+        source = _module(interp, imported.source(interp.project, scope.module))
+        return member(interp, source, imported.name) if imported.name else source
+
+    scope = interp.frame.scope
+    scope.stars += stars_in(node)
+    scope.names.update((name, Lazy(partial(find, imported))) for name, imported in names_in(node))
+
+
+def _module(interp: Interpreter, source: Module | str) -> Value:
+    if isinstance(source, Module):
+        return Namespace(source)
+    return UNKNOWN if source.startswith(".") else externals.external(interp, source)
+
+
+def _from_stars(interp: Interpreter, module: Module, name: str) -> Value | None:
+    sources = starred(interp.project, module, lambda each: module_scope(interp, each).stars)
+    for source in () if name.startswith("_") else sources:
+        if isinstance(source, str):
+            if externals.exports(interp, source, name):
+                return externals.external(interp, f"{source}.{name}")
+        elif name in (names := module_scope(interp, source).names):
+            return force(names[name])
+    return None
