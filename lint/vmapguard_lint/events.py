@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from pytest_vmapguard.catalog import loop_in_rule
+
 if TYPE_CHECKING:
     import libcst as cst
 
@@ -157,6 +159,10 @@ class OpProblem(Event):
     problem: Literal["fallback", "backward fallback", "unsupported"]
     op: str | None = None
     legacy: bool = False
+
+    @property
+    def is_in_a_rule(self) -> bool:
+        return not self.legacy and loop_in_rule(self.op or "") is not None
 
     @property
     def subject(self) -> str:

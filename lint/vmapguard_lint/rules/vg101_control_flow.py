@@ -1,3 +1,4 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import TruthTest
 from vmapguard_lint.project.spans import Fix
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
@@ -15,7 +16,6 @@ _HELP = {
     "any": "Use the tensor's `.any()`, and keep the result a tensor.",
     "all": "Use the tensor's `.all()`, and keep the result a tensor.",
 }
-_OTHERWISE = "Compute both results and choose with `torch.where(condition, a, b)`, or use `torch.cond`."
 
 
 @rule(
@@ -51,7 +51,7 @@ def control_flow(event: TruthTest, context: Context) -> Reports:
         return
     yield Report(
         f"{event.construct} needs one truth value, but a batched tensor has one for each sample",
-        _HELP.get(event.kind, _OTHERWISE),
+        _HELP.get(event.kind, BY_NAME["control-flow"].remedy),
     )
 
 

@@ -1,3 +1,4 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import HostRead
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
@@ -10,11 +11,10 @@ _HELP = {
     "math": "Use the torch function of the same name.",
     "bound": "Clamp twice: `x.clamp(min=low).clamp(max=high)`.",
     "mixed": "Convert the array with `torch.as_tensor` first.",
-    "numpy": "Use torch's functions, or call numpy outside vmap on the whole batch.",
+    "numpy": BY_NAME["host-memory"].remedy,
     "format": "Return the value from the mapped function, and print it outside.",
     "copy": "Use `.clone()`.",
 }
-_OTHERWISE = "Keep it a tensor. If it is the same for every sample, pass it with `in_dims=None`."
 
 
 @rule(
@@ -53,5 +53,5 @@ _OTHERWISE = "Keep it a tensor. If it is the same for every sample, pass it with
 def host_conversion(event: HostRead, context: Context) -> Reports:
     yield Report(
         f"{event.reader} reads a batched tensor on the host, which vmap cannot do",
-        _HELP.get(event.kind, _OTHERWISE),
+        _HELP.get(event.kind, BY_NAME["item"].remedy),
     )

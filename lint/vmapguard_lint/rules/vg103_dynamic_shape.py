@@ -1,3 +1,4 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import DynamicShape
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
@@ -25,7 +26,5 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 def dynamic_shape(event: DynamicShape, context: Context) -> Reports:
     yield Report(
         f"{event.operation} gives each sample a shape of its own, which vmap cannot batch",
-        "Pass `num_classes`."
-        if event.kind == "class count"
-        else "Keep every element, and mask with `torch.where(mask, x, 0)` or `x.masked_fill(mask, value)`.",
+        BY_NAME["class-count" if event.kind == "class count" else "dynamic-shape"].remedy,
     )

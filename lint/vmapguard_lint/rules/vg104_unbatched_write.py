@@ -1,3 +1,4 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import UnbatchedWrite
 from vmapguard_lint.project.spans import Fix
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
@@ -30,8 +31,7 @@ def unbatched_write(event: UnbatchedWrite, context: Context) -> Reports:
     source = event.batched_name or "x"
     yield Report(
         f"{event.operation} writes a batched value into a tensor that is not batched",
-        f"Make the target from a batched tensor, as in `{source}.new_zeros(shape)`, or compute the result "
-        "out of place: `a = a + b`, `torch.stack`, `index_put`.",
+        BY_NAME["unbatched-write"].remedy.replace("`x", f"`{source}"),
     )
 
 

@@ -1,3 +1,4 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import OutArgument
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
@@ -24,5 +25,5 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 def out_argument(event: OutArgument, context: Context) -> Reports:
     yield Report(
         f"`{event.operation}` cannot take `out=` under vmap",
-        "Leave out `out=`, and use the result of the call.",
+        BY_NAME["out-argument"].remedy,
     )

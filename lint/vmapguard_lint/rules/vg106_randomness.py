@@ -1,7 +1,8 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import RandomDraw
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
-_DRAW_OUTSIDE = "draw the numbers outside, and pass them in as an argument."
+_DRAW_OUTSIDE = "Draw the numbers outside, and pass them in as an argument."
 
 
 @rule(
@@ -31,13 +32,12 @@ def randomness(event: RandomDraw, context: Context) -> Reports:
     if event.randomness in ("same", "different"):
         yield Report(
             f'{draws} in a way that `randomness="{event.randomness}"` does not allow',
-            f"Use an out-of-place op, as in `mean + std * torch.randn_like(mean)`. Or {_DRAW_OUTSIDE}",
+            BY_NAME["randomness-setting"].remedy,
         )
     elif event.transform in ("vmap", "jacfwd"):
         yield Report(
             f"{draws}, which {event.transform} forbids by default",
-            f'Pass `randomness="different"` or `"same"` to each {event.transform} around it, '
-            f"or switch the module to eval mode. Or {_DRAW_OUTSIDE}",
+            BY_NAME["randomness"].remedy.replace("each vmap", f"each {event.transform}"),
         )
     else:
-        yield Report(f"{draws}, which {event.transform} does not allow", _DRAW_OUTSIDE.capitalize())
+        yield Report(f"{draws}, which {event.transform} does not allow", _DRAW_OUTSIDE)

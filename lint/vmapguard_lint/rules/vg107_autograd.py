@@ -1,12 +1,12 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import AutogradCall
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
-_USE_TORCH_FUNC = "Take the derivative with `torch.func.grad`, `vjp` or `jacrev`, which compose with vmap."
 _HELP = {
     "data": "Use `.detach()` to read, and `copy_` under `torch.no_grad()` to write.",
     "state": "Pass the parameters to `torch.func.functional_call`.",
-    "numpy": "Use torch's functions, or call numpy in the `forward` of an `autograd.Function`.",
-    "checkpoint": "Call the function directly. To save memory, pass `chunk_size` to the transform.",
+    "numpy": BY_NAME["host-memory"].remedy,
+    "checkpoint": BY_NAME["checkpoint"].remedy,
 }
 
 
@@ -35,5 +35,5 @@ _HELP = {
 def autograd(event: AutogradCall, context: Context) -> Reports:
     yield Report(
         f"{event.operation} is not allowed inside a `torch.func` transform",
-        _HELP.get(event.feature, _USE_TORCH_FUNC),
+        _HELP.get(event.feature, BY_NAME["autograd"].remedy),
     )

@@ -1,3 +1,4 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import NonTensorResult
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
@@ -24,5 +25,5 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 def non_tensor_result(event: NonTensorResult, context: Context) -> Reports:
     yield Report(
         f"The mapped function returns {event.described}, and vmap can stack only tensors",
-        "Return tensors, alone or in a tuple, dict or NamedTuple, or give this result `None` in `out_dims`.",
+        BY_NAME["non-tensor-result"].remedy,
     )

@@ -1,4 +1,5 @@
 from pytest_vmapguard.catalog import remedy
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import UnmappableModule
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
@@ -32,8 +33,7 @@ def unmappable_module(event: UnmappableModule, context: Context) -> Reports:
     if event.updates_statistics:
         yield Report(
             f"`{event.spelling}` updates running statistics that lie outside the transform",
-            "Call `.eval()`, pass `track_running_stats=False`, or use GroupNorm or LayerNorm. "
-            "For an ensemble, map over the buffers from `stack_module_state` too.",
+            BY_NAME["running-stats"].remedy,
         )
     else:
         yield Report(f"`{event.spelling}` cannot run under vmap", remedy(event.spelling))

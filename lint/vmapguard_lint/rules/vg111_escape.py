@@ -1,3 +1,4 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import Escape
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
@@ -31,5 +32,5 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 def escape(event: Escape, context: Context) -> Reports:
     yield Report(
         f"A batched value is kept in {event.place}, and used after its vmap has ended",
-        "Return it from the mapped function, and store what vmap gives back.",
+        BY_NAME["escape"].remedy,
     )

@@ -26,8 +26,9 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 )
 def fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "fallback":
+        lack = "a batching rule that loops" if event.is_in_a_rule else "no batching rule"
         yield Report(
-            f"{event.subject} has no batching rule, so vmap runs it once for each sample",
+            f"{event.subject} has {lack}, so vmap runs it once for each sample",
             remedy(event.op or event.spelling, legacy=event.legacy),
         )
 

@@ -34,7 +34,12 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 )
 def backward_fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "backward fallback":
+        lack = "a batching rule that loops" if event.is_in_a_rule else "no batching rule"
         yield Report(
-            f"The derivative of {event.subject} has no batching rule, so it runs as a loop",
-            remedy(event.op or event.spelling, legacy=event.legacy),
+            f"The derivative of {event.subject} has {lack}, so it runs as a loop",
+            remedy(
+                event.op or event.spelling,
+                legacy=event.legacy,
+                derivative_of=event.spelling.rpartition(".")[2],
+            ),
         )

@@ -1,7 +1,6 @@
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import FunctionApply
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
-
-_ADD_RULE = "set `generate_vmap_rule = True` if it uses only torch ops, or else write a `vmap` static method."
 
 
 @rule(
@@ -37,9 +36,9 @@ _ADD_RULE = "set `generate_vmap_rule = True` if it uses only torch ops, or else 
 )
 def autograd_function(event: FunctionApply, context: Context) -> Reports:
     if event.lacks == "vmap":
-        yield Report(f"`{event.name}` has no vmap rule", f"In the class, {_ADD_RULE}")
+        yield Report(f"`{event.name}` has no vmap rule", BY_NAME["function-vmap"].remedy)
     else:
         yield Report(
             f"`{event.name}` has no `setup_context`, which `torch.func` transforms need",
-            f"Move `ctx` from `forward` to `setup_context(ctx, inputs, output)`. For vmap, {_ADD_RULE}",
+            BY_NAME["function-setup-context"].remedy,
         )
