@@ -44,7 +44,9 @@ def test_module_that_fails_has_pythons_own_traceback_and_then_the_summary(suite)
     result = suite.python(*RUN, "--repair", "-m", "pkg")
     assert result.ret == 1
     assert "__main__.py" in result.errlines[1]
-    result.stderr.fnmatch_lines(["KeyError: 'key'", "vmapguard: no fallback, *"], consecutive=True)
+    result.stderr.fnmatch_lines(
+        ["KeyError: 'key'", "vmapguard: an error ended the program after 1 call*"], consecutive=True
+    )
 
 
 @pytest.mark.parametrize("program", [["app/__main__.py"], ["app"], ["-m", "app"]], ids=str)

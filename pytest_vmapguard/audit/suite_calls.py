@@ -14,6 +14,7 @@ from pytest_vmapguard.audit.findings import CHECKS, brief
 from pytest_vmapguard.audit.isolation import is_auditing
 from pytest_vmapguard.audit.sample_call import is_dense, outline
 from pytest_vmapguard.audit.target import Target
+from pytest_vmapguard.common.terminal import progress
 from pytest_vmapguard.dispatch import op_calls, ops, pytree
 from pytest_vmapguard.records import AuditedCall
 
@@ -58,7 +59,7 @@ class Recording:
 
     def audit(self, skipped: Callable[[str], Collection[str]]) -> Iterator[AuditedCall]:
         """One record for each call kept, or for each op of which none could be."""
-        for name in sorted({*self._samples, *self._missed}):
+        for name in progress(sorted({*self._samples, *self._missed}), "Auditing ops"):
             skip = skipped(name)
             if set(skip) >= set(CHECKS):
                 continue

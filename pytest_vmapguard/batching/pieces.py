@@ -49,8 +49,11 @@ def broadcast(call: BatchedCall) -> int:
     return 3 * math.prod(torch.broadcast_shapes(*map(call.shape, call.tensors()))) * itemsize
 
 
-def within_memory(rule: Rule, call: BatchedCall, cost: Cost, output_bytes: int) -> Any:
-    """Run the rule on as many samples at a time as its cost allows. `output_bytes` are those of a sample."""
+def within_memory(rule: Rule, call: BatchedCall, cost: Cost, output_bytes: int, is_recorded: bool) -> Any:
+    """Run the rule on as many samples at a time as its cost allows.
+
+    `output_bytes` are those of a sample, and `is_recorded` says whether autograd records the outputs.
+    """
     tensors = call.tensors()
     # What the rule does to one sample happens to each sample of the enclosing vmaps.
     outer = max(innermost(each).numel() // max(1, each.numel()) for each in tensors.values())
@@ -62,7 +65,7 @@ def within_memory(rule: Rule, call: BatchedCall, cost: Cost, output_bytes: int) 
         return rule(call)
     step = max(FREE_BYTES, own) // each_sample
     # Autograd would keep the copies of all the pieces.
-    require(step > 1 and not is_differentiated(tensors))
+    require(step > 1 and not is_recorded)
     require(each_sample <= _BYTES_PER_TURN or call.device.type != "cpu")
     return _in_pieces(rule, call, step)
 

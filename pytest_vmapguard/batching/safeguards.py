@@ -17,7 +17,8 @@ class Repair(NamedTuple):
     rule: Rule
     needs: tuple[str, ...] = ()
     """The ops that the rule calls on batched tensors and that have no rule of torch's."""
-    cost: Cost = ALL_ARGUMENTS
+    cost: Cost | None = ALL_ARGUMENTS
+    """None if the rule makes nothing larger than its output."""
     is_pointwise: bool = False
 
     def run(self, call: BatchedCall) -> Any:
@@ -42,11 +43,12 @@ class Repair(NamedTuple):
             # Through the view that a rule writes to, a missing derivative would pass for zero, and not raise.
             if expected[0].is_differentiated and not batch_rules.grad_levels(call["self"]):
                 require((call.op, call["self"].dtype) not in _without_derivative)
-        if self.is_pointwise:
+        if self.cost is None:
             result = self.rule(call)
         else:
             output_bytes = 0 if call.signature.in_place else sum(each.nbytes for each in expected)
-            result = within_memory(self.rule, _with_usual_strides(call), self.cost, output_bytes)
+            is_recorded = any(each.is_differentiated for each in expected)
+            result = within_memory(self.rule, _with_usual_strides(call), self.cost, output_bytes, is_recorded)
         if not call.signature.in_place:
             _require_alike(_describe(result), expected)
         return result

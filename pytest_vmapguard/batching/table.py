@@ -35,8 +35,8 @@ def _add(names: str, rule: Rule, needs: str = "", cost: Cost = ALL_ARGUMENTS) ->
     REPAIRS.update(dict.fromkeys(full_names(names), Repair(rule, tuple(full_names(needs)), cost)))
 
 
-def _add_pointwise(names: str, rule: Rule = elementwise) -> None:
-    REPAIRS.update(dict.fromkeys(full_names(names), Repair(rule, is_pointwise=True)))
+def _add_pointwise(names: str, rule: Rule = elementwise, cost: Cost | None = None) -> None:
+    REPAIRS.update(dict.fromkeys(full_names(names), Repair(rule, (), cost, is_pointwise=True)))
 
 
 def full_names(names: str) -> Iterator[str]:
@@ -74,7 +74,7 @@ for _family, _kinds in {
     for _kind in _kinds.split():
         _add_pointwise(f"special_{_family}_polynomial_{_kind}.,n_scalar,x_scalar")
 _add_pointwise("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask")
-_add_pointwise("isclose", chunked(pointwise))
+_add_pointwise("isclose", chunked(pointwise), broadcast)
 _add_pointwise("floor_divide_.Tensor", arithmetic.floor_divide_)
 _add_pointwise("gelu_", arithmetic.gelu_)
 _add_pointwise("ldexp_", arithmetic.ldexp_)

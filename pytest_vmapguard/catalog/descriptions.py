@@ -1,7 +1,5 @@
 """The catalog's entries in words."""
 
-import shutil
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -10,6 +8,7 @@ from pytest_vmapguard.catalog.facts import CONSTRUCTOR, NO, YES
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
 from pytest_vmapguard.catalog.overloads import Handling, Op
 from pytest_vmapguard.catalog.spellings import Case, Condition, Effect, Spelling
+from pytest_vmapguard.common.terminal import Paragraph, Styled
 
 _STACKS = {
     Stack.VMAP: "vmap",
@@ -31,7 +30,7 @@ _ASPECTS = {"tensor": "a tensor", "list": "a list", "boolean": "a bool tensor"}
 _LABEL_WIDTH = max(map(len, _STACKS.values())) + 2
 
 
-def op_lines(op: Op) -> Iterator[str]:
+def op_lines(op: Op) -> Iterator[Paragraph]:
     looping = op.loop and f"{_OUTCOMES[Outcome.FALLS_BACK]} {op.loop.in_words()}, without a warning"
     yield labelled(_STACKS[Stack.VMAP], looping or _handling(op.vmap))
     yield labelled(_STACKS[Stack.LEGACY], _handling(op.legacy))
@@ -39,7 +38,7 @@ def op_lines(op: Op) -> Iterator[str]:
         yield labelled("tags", ", ".join(sorted(op.tags)))
 
 
-def spelling_lines(spelling: Spelling) -> Iterator[str]:
+def spelling_lines(spelling: Spelling) -> Iterator[Paragraph]:
     for stack, label in _STACKS.items():
         cases = spelling.effects.get(stack)
         for index, text in enumerate(["not measured"] if cases is None else _cases(cases) or ["fine"]):
@@ -48,18 +47,8 @@ def spelling_lines(spelling: Spelling) -> Iterator[str]:
         yield labelled("cannot be batched", numbers)
 
 
-def labelled(label: str, text: str) -> str:
-    first = f"  {label:<{_LABEL_WIDTH}}"
-    later = " " * (len(first) + 2)
-    width = max(shutil.get_terminal_size((110, 0)).columns, 60)
-    return textwrap.fill(
-        text,
-        width,
-        initial_indent=first,
-        subsequent_indent=later,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+def labelled(label: str, text: str) -> Paragraph:
+    return Paragraph(text, Styled(f"  {label:<{_LABEL_WIDTH}}", "bold"))
 
 
 def _brief(kind: Cause) -> str:

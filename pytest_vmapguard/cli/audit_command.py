@@ -10,12 +10,15 @@ from pathlib import Path
 
 from pytest_vmapguard.audit.findings import brief
 from pytest_vmapguard.audit.target import Target
+from pytest_vmapguard.common.terminal import Grid, Paragraph, show
 from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.dispatch import op_calls, ops
 from pytest_vmapguard.dispatch.ops import can_loop
 from pytest_vmapguard.errors import InputError
 
 _HEADINGS = ("op", "batching rule", "pointwise tag", "mutates")
+_ADD_A_RULE = "Add one with torch.library.register_vmap, or pytest_vmapguard.batching.register_pointwise."
+_ONLY_DECLARED = "This is what is declared. check_op or pytest --vmapguard-audit tests that it is true."
 
 
 def main(argv: Sequence[str]) -> int:
@@ -28,15 +31,11 @@ def main(argv: Sequence[str]) -> int:
     if options.output_format == "json":
         print(json.dumps([_facts(target) for target in targets], indent=2))
     elif not targets:
-        print(f"Importing {', '.join(options.modules)} registers no op.")
+        show([f"Importing {', '.join(options.modules)} registers no op."])
     else:
-        print(_table([_HEADINGS, *map(_row, targets)]))
-        print(f"\n{count(len(targets), 'op')}, {len(without_rule)} without a batching rule.")
-        if without_rule:
-            print(
-                "Add one with torch.library.register_vmap, or pytest_vmapguard.batching.register_pointwise."
-            )
-        print("This is what is declared. check_op or pytest --vmapguard-audit tests that it is true.")
+        totals = f"{count(len(targets), 'op')}, {len(without_rule)} without a batching rule."
+        notes = [_ADD_A_RULE] * bool(without_rule) + [_ONLY_DECLARED]
+        show([Grid.headed(_HEADINGS, map(_row, targets)), "", totals, *map(Paragraph, notes)])
     return int(options.strict and bool(without_rule))
 
 
@@ -103,8 +102,3 @@ def _facts(target: Target) -> dict[str, object]:
 def _row(target: Target) -> tuple[str, ...]:
     rule = {"rule": "yes", "fallback": "no: vmap loops", "raises": "no: vmap raises"}[_vmap(target)]
     return target.name, rule, "yes" if target.is_tagged else "no", ", ".join(target.mutated) or "-"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from pytest_vmapguard.common.terminal import Grid, show
 from pytest_vmapguard.common.wording import count, printable
 from pytest_vmapguard.errors import InputError
 from pytest_vmapguard.report import summary
@@ -24,12 +25,12 @@ def main(argv: Sequence[str]) -> int:
     reports = [RunReport.load(path) for path in _files(options.reports)]
     rows = list(_rows(reports))
     guarded, in_vmap = sum(r.guarded_tests for r in reports), sum(r.tests_in_vmap for r in reports)
-    print(
+    headline = (
         f"{count(len(reports), 'report')}: {in_vmap} of {count(guarded, 'guarded test')} "
         f"entered vmap; fallbacks at {count(len(rows), 'place')}."
     )
-    if rows:
-        print("", *(_markdown if options.output_format == "markdown" else _aligned)(rows), sep="\n")
+    table = _markdown(rows) if options.output_format == "markdown" else [Grid.headed(_COLUMNS, rows)]
+    show([headline, "", *table] if rows else [headline])
     return 0
 
 
@@ -69,12 +70,6 @@ def _rows(reports: Sequence[RunReport]) -> Iterator[Row]:
 
 def _listed(values: Iterable[str | None]) -> str:
     return ", ".join(dict.fromkeys(filter(None, values))) or "-"
-
-
-def _aligned(rows: Sequence[Row]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
-    for row in (_COLUMNS, *rows):
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
 def _markdown(rows: Sequence[Row]) -> Iterator[str]:

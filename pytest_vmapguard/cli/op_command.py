@@ -14,6 +14,7 @@ from pytest_vmapguard.catalog.remedies import remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
 from pytest_vmapguard.catalog.versions import catalogued, choose_version
 from pytest_vmapguard.common import config
+from pytest_vmapguard.common.terminal import Block, show
 from pytest_vmapguard.errors import InputError
 
 _NAMESPACES = (
@@ -46,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     entries = _find(catalog, name)
     if not entries:
         raise InputError(_not_found(catalog, name))
-    print("\n\n".join("\n".join(_lines(entry, catalog)) for entry in entries))
+    show([block for entry in entries for block in ("", *_lines(entry, catalog))][1:])
     return 0
 
 
@@ -78,7 +79,7 @@ def _effects(spelling: Spelling) -> list[tuple[Stack, Effect]]:
     return [(stack, case.effect) for stack, cases in spelling.effects.items() for case in cases]
 
 
-def _lines(entry: Op | Spelling, catalog: Catalog) -> Iterator[str]:
+def _lines(entry: Op | Spelling, catalog: Catalog) -> Iterator[Block]:
     yield f"{entry.name} (torch {catalog.version})"
     if isinstance(entry, Op):
         yield from descriptions.op_lines(entry)

@@ -17,6 +17,7 @@ from typing import Any
 
 from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.common import config, ownership
+from pytest_vmapguard.common.terminal import Styled, show
 from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.monitor import allowances, install, scopes
@@ -122,7 +123,8 @@ class _Observer:
     def note_error(self, error: BaseException) -> None:
         self._has_raised = True
         if found := recognize(error):
-            print(f"\n{error_text.TITLE}\n{error_text.explanation(found)}\n", file=sys.stderr)
+            lines = error_text.explanation(found).splitlines()
+            show(["", Styled(error_text.TITLE, "bold red"), *lines, ""], sys.stderr)
 
     def _install(self) -> None:
         try:
@@ -152,8 +154,7 @@ class _Observer:
             with suppress(OSError):
                 sys.stdout.flush()
         with ownership.project_at(self._root):
-            for line in (*self._conclusion(), *self._save_report()):
-                print(line, file=sys.__stderr__)
+            show([*self._conclusion(), *self._save_report()], sys.__stderr__)
 
     def _conclusion(self) -> Iterator[str]:
         if self._problem:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import shutil
 import sys
+import textwrap
 import time
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -54,6 +56,10 @@ class Grid:
     rows: Sequence[Sequence[Line]]
     right_aligned: Collection[int] = ()
 
+    @classmethod
+    def headed(cls, headings: Sequence[str], rows: Iterable[Sequence[Line]]) -> Grid:
+        return cls([[Styled(heading, "bold") for heading in headings], *rows])
+
 
 Block = Line | Paragraph | Grid
 
@@ -71,6 +77,20 @@ def show(blocks: Iterable[Block], stream: TextIO | None = None) -> None:
 def render(blocks: Iterable[Block], width: int | None = None, *, colour: bool = False) -> str:
     """The text, with a line end after each block. Without a width nothing is wrapped."""
     return "".join(f"{line}\n" for block in blocks for line in _lines(block, width, colour))
+
+
+def wrapped(label: str, text: str, indent: str = "  ") -> str:
+    """Filled to 100 columns, for a message that others will print. Code in backticks stays whole."""
+    first, rest = f"{indent}{label}: ", f"{indent}  "
+    text = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    ).replace("\0", " ")
 
 
 def progress(items: Collection[T], description: str, *, after: float = _PATIENCE_SECONDS) -> Iterator[T]:

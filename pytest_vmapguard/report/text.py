@@ -4,11 +4,11 @@ import itertools
 import linecache
 import re
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.common.ownership import shown
+from pytest_vmapguard.common.terminal import wrapped as wrapped
 from pytest_vmapguard.common.wording import count, listed, printable
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.records import Fallback, Kernel, Location, Trace
@@ -51,20 +51,6 @@ def headline(fallback: Fallback) -> str:
         fallback.allowed_by and f"allowed by the {fallback.allowed_by}",
     )
     return f"{fallback.op} ({facts})"
-
-
-def wrapped(label: str, text: str, indent: str = "  ") -> str:
-    """Filled to 100 columns. Code in backticks stays on one line, so that it can be copied."""
-    first, rest = f"{indent}{label}: ", f"{indent}  "
-    text = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
-    return textwrap.fill(
-        text,
-        100,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    ).replace("\0", " ")
 
 
 def describe(fallbacks: Iterable[Fallback]) -> str:

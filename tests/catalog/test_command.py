@@ -92,6 +92,6 @@ def test_the_version_comes_from_the_config(tmp_path, monkeypatch, capsys):
 def test_every_spelling_can_be_put_in_words():
     data = catalog.load("2.13")
     for name in data.spelling_names():
-        text = " ".join(descriptions.spelling_lines(data.spelling(name)))
+        text = " ".join(line.text for line in descriptions.spelling_lines(data.spelling(name)))
         assert "=yes" not in text
         assert "#" not in text

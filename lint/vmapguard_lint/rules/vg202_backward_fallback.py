@@ -34,12 +34,13 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 )
 def backward_fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "backward fallback":
+        written = event.spelling.rpartition(".")[2]
         lack = "a batching rule that loops" if event.is_in_a_rule else "no batching rule"
         yield Report(
             f"The derivative of {event.subject} has {lack}, so it runs as a loop",
             remedy(
                 event.op or event.spelling,
                 legacy=event.legacy,
-                derivative_of=event.spelling.rpartition(".")[2],
+                derivative_of=written,
             ),
         )

@@ -14,7 +14,11 @@ _NUDGES = 6
 
 def _numbers(tensor):
     tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
-    return torch.view_as_real(tensor.to(torch.complex128)) if tensor.is_complex() else tensor.double()
+    if not tensor.is_complex():
+        return tensor.double()
+    # What one part is, where the other is not finite, depends on the kernel's path.
+    parts = torch.view_as_real(tensor.to(torch.complex128))
+    return parts.masked_fill(~parts.isfinite().all(-1, keepdim=True), torch.nan)
 
 
 def _distance(got, wanted):
@@ -74,10 +78,11 @@ def noise(case, wanted, run_loop, nudge):
         if another_dtype in case.mutations:  # Integers may be turned to float32 on the way.
             dtypes.append(torch.float32)
         coarsest = max((torch.finfo(each).eps for each in dtypes), default=0)
+        # Integer inputs cannot be nudged, so they count with the range of a byte.
         coarsest = coarsest if coarsest > 1e-6 else _ULPS * coarsest
         for allowance, result in zip(allowances, results, strict=True):
             if is_inexact(result) and result.numel():
-                largest = _numbers(result).abs().nan_to_num(0, 0).max().clamp_min(1)
+                largest = _numbers(result).abs().nan_to_num(0, 0).max().clamp_min(1 if case.varied else 256)
                 allowance += (1 + math.prod(case.sizes) ** 0.5) * coarsest * largest + allowance.nan_to_num(
                     0, 0
                 ).mean()

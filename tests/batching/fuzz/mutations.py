@@ -82,7 +82,7 @@ def invalid_index(draw, samples):
 
 
 def is_defined(name, arguments):
-    """False where torch's own kernel reads memory that is not its own, so that the loop has no result."""
+    """False where torch gives no one result, mostly since a kernel reads memory that is not its own."""
 
     def within(key, low, high):
         values = torch.as_tensor(arguments[key])
@@ -95,6 +95,8 @@ def is_defined(name, arguments):
     if "segment_reduce" in name and arguments.get("offsets") is not None and arguments["data"].dim():
         data, axis = arguments["data"], arguments["axis"]
         return -data.dim() <= axis < data.dim() and within("offsets", 0, data.shape[axis] + 1)
+    if "index_fill" in name:  # The loop refuses a value with dims, and torch's own rule takes it.
+        return torch.as_tensor(arguments["value"]).dim() == 0
     if "ldl_solve" in name:  # It does not broadcast its pivots.
         factors, right = arguments["LD"], arguments["B"]
         return factors.shape[:-2] == right.shape[:-2] and arguments["pivots"].shape == factors.shape[:-1]

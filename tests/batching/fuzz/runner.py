@@ -13,9 +13,9 @@ import torch
 from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.batching.table import REPAIRS
 from tests.batching.fuzz.case import Case
-from tests.batching.fuzz.verdict import DIFFERENCE, MEMORY, judge
+from tests.batching.fuzz.verdict import DIFFERENCE, MEMORY, Run, judge
 
-CRASH, LOOP_CRASH = "CRASH", "the loop crashes"
+CRASH, TORCH_CRASH = "CRASH", "torch crashes by itself"
 BROKEN = "THE FUZZER FAILS"
 FAULTS = (DIFFERENCE, MEMORY, CRASH, BROKEN)
 _CASES_PER_PROCESS = 2000
@@ -79,6 +79,8 @@ def _work(numbers, device, only, pipe):
             case = Case(number, device, only)
             if len(numbers) == 1:
                 pipe.send(str(case))
+                with repairs.off():  # If this crashes, the repairs are not to blame.
+                    Run(case, torch.vmap)
             verdict, why = judge(case, repairs)
         except Exception:
             _end_if_the_gpu_failed(device)
@@ -143,7 +145,7 @@ def run(numbers, device="cpu", only="", jobs=1, report=lambda number, verdict, w
                     if worker.done < len(worker.numbers):
                         is_doubtful = worker.is_repaired or len(worker.numbers) > 1
                         why = f"exit code {worker.process.exitcode}\n    {worker.case}"
-                        settle(worker, CRASH if is_doubtful else LOOP_CRASH, why)
+                        settle(worker, CRASH if is_doubtful else TORCH_CRASH, why)
                         retries += filter(None, [worker.numbers[worker.done :]])
                 else:
                     if isinstance(message, bool):

@@ -1,5 +1,6 @@
 """Runs a case as a loop and under the repairs, and says whether they agree."""
 
+import re
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -15,6 +16,8 @@ SAME, REFUSED, TORCHS = "same", "both refuse", "torch's own"
 DIFFERENCE, MEMORY = "DIFFERENCE", "MEMORY"
 # What a repair may take beyond the loop's peak, in multiples of its inputs and outputs.
 MEMORY_FACTOR = 8
+# Other pointwise kernels round once, so only their derivatives may differ as sums do.
+_ROUNDS_TWICE = re.compile("addc|gamma|gelu|lerp|subtract")
 _MEMORY_SLACK = 16 * 1024
 
 
@@ -66,8 +69,7 @@ def judge(case, repairs):
         wanted.arguments = got.arguments
     problems, allowances = got.differences(wanted), None
     if problems and not (got.error or wanted.error):
-        # The kernels of pointwise ops round no sums, so only their derivatives get this allowed_by.
-        is_exact = case.name in POINTWISE - {"aten::gelu_"} and len(got.outputs) == 1
+        is_exact = case.name in POINTWISE and not _ROUNDS_TWICE.search(case.name) and len(got.outputs) == 1
         allowances = noise(case, wanted, lambda tensors, by=loop: Run(case, by, tensors), nudge=not is_exact)
         problems = got.differences(wanted, allowances)
     allowed = MEMORY_FACTOR * wanted.bytes + _MEMORY_SLACK
