@@ -19,7 +19,7 @@ class KnownCause:
     `-` starts the lines of the failing version alone, and `+` those of the mended one.
     """
     wordings: tuple[str, ...]
-    """Patterns of which the message must have one. That of an IndexError or ValueError gains its frame."""
+    """Patterns of which the message must have one. One with `\\n` also sees the frame that raised."""
     passes: str = ""
     """A pattern for a frame that the error must have passed, as `module.function: source line`."""
     kind: Cause | None = None
@@ -56,7 +56,12 @@ CAUSES = (
         +     safe = torch.where(x[0] > 0, x[0], 1)
         +     return torch.where(x[0] > 0, safe.log(), x[1])
         """,
-        ("data-dependent control flow", rf"{_NO_RULE_FOR}aten::is_nonzero"),
+        (
+            "It looks like you're attempting to use a Tensor in some data-dependent control flow",
+            # Under grad, torch has one message for this and for `.item()`.
+            r"(?s)data-dependent control flow.*\n(?!.*\.item\(\)).*\b(if|elif|while|assert|and|or|not)\b",
+            rf"{_NO_RULE_FOR}aten::is_nonzero",
+        ),
         kind=Cause.CONTROL_FLOW,
     ),
     KnownCause(
@@ -563,7 +568,7 @@ CAUSES = (
             "Dimension out of range|too many indices for tensor|Got incorrect dims for",
             r"(?i)expect\w* (at least )?(an? )?\d[- ]?(D\b|dim)|must be a (matrix|3D tensor)",
             "does not match the number of dimensions",
-            r"(?s)^(tuple index out of range|not enough values to unpack).*\.(shape|size\(\))",
+            r"(?s)^(tuple index out of range|not enough values to unpack).*\n.*\.(shape|size\(\))",
         ),
         is_only_vmaps=False,
         is_refusal=False,

@@ -65,8 +65,11 @@ def named_op(message: str) -> str | None:
     return found[0] if found else None
 
 
-def _has_wording(cause: KnownCause, text: str) -> bool:
-    return any(re.search(wording, text) for wording in cause.wordings)
+def _has_wording(cause: KnownCause, message: str, frame: str = "") -> bool:
+    message = " ".join(message.splitlines())
+    return any(
+        re.search(each, f"{message}\n{frame}" if r"\n" in each else message) for each in cause.wordings
+    )
 
 
 def _fits(cause: KnownCause, error: Exception) -> bool:
@@ -74,9 +77,8 @@ def _fits(cause: KnownCause, error: Exception) -> bool:
     if isinstance(error, AssertionError) and not cause.passes:
         return False
     frames = [_described(frame, line) for frame, line in _frames(error)]
-    is_pythons = isinstance(error, IndexError | ValueError)  # These say too little without their line.
     return (
-        _has_wording(cause, "\n".join([str(error), *frames[-1:]]) if is_pythons else str(error))
+        _has_wording(cause, str(error), *frames[-1:])
         and (cause.is_only_vmaps or _met_vmap(error))
         and (not cause.passes or any(re.search(cause.passes, frame) for frame in frames))
     )

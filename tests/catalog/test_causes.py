@@ -85,6 +85,10 @@ def second_size(x):
     return x * x.shape[1]
 
 
+def branch(x):
+    return x.sum() if x[0] > 0 else x[0]
+
+
 def cotangents(output, leaf):
     return vmap(lambda v: torch.autograd.grad(output, leaf, v, retain_graph=True))(torch.eye(len(output)))
 
@@ -109,6 +113,8 @@ def under_grad(layer, *shape):
         ("batch-dim", lambda: vmap(nn.GroupNorm(1, 3))(BATCH)),
         ("batch-dim", lambda: vmap(nn.BatchNorm1d(3).eval())(BATCH)),
         ("batch-dim", lambda: vmap(lambda x: torch.einsum("bi->b", x))(BATCH)),
+        ("control-flow", lambda: vmap(grad(branch))(BATCH)),
+        ("item", lambda: vmap(grad(lambda x: x.sum() * x[0].item()))(BATCH)),
         ("running-stats", under_grad(nn.BatchNorm1d(1), 3, 1)),
         ("recurrent-layer", under_grad(nn.GRU(1, 2), 3, 1, 1)),
         ("sparse", sparse_backward),
