@@ -1,4 +1,4 @@
-"""`guard()`: fails a block of code in which vmap ran an op as a loop."""
+"""`guard()` fails a block in which vmap ran an op as a loop, and `verify()` one in which it was wrong."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -7,7 +7,8 @@ from types import TracebackType
 from pytest_vmapguard.monitor import allowances, install, scopes
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
-from pytest_vmapguard.records import Fallback, Trace
+from pytest_vmapguard.monitor.verification.verifier import Verifier, verifying
+from pytest_vmapguard.records import Coverage, Fallback, Mismatch, Trace
 
 
 class FallbackError(AssertionError):
@@ -80,8 +81,7 @@ def guard(allow: Iterable[object] | str = ()) -> Guard:
 
     Guards nest: the innermost one decides, by its own allowances alone, and the outer ones only list.
     """
-    ops = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
-    recorder = scopes.Recorder(allowances.parse(ops, {}, "guard") if ops else ())
+    recorder = scopes.Recorder(_parsed(allow, "guard"))
     recorder.inherits = False
     return Guard(recorder)
 
@@ -94,3 +94,69 @@ def lenient_guard(allowed: Iterable[Allowance]) -> Guard:
 def capture() -> Guard:
     """A guard that only lists: it never raises, and no guard around it hears of its fallbacks."""
     return Guard(scopes.Capture())
+
+
+class MismatchError(AssertionError):
+    """Batching rules gave other results than a loop, and nothing accepted it. `mismatches` lists them."""
+
+    def __init__(self, message: str, mismatches: Sequence[Mismatch] = ()) -> None:
+        super().__init__(message)
+        self.mismatches = list(mismatches)
+
+
+class Verification:
+    """What `with verify()` gives."""
+
+    def __init__(self, verifier: Verifier) -> None:
+        self._verifier = verifier
+        self._exit = ExitStack()
+
+    @property
+    def mismatches(self) -> list[Mismatch]:
+        """Every mismatch so far, accepted or not: one record for each op and line."""
+        return self._verifier.mismatches()
+
+    @property
+    def coverage(self) -> Coverage:
+        """Which rules were checked, and which could not be and why."""
+        return self._verifier.coverage
+
+    def summary(self) -> str:
+        from pytest_vmapguard.report import mismatch_text
+
+        return "\n".join(mismatch_text.coverage_lines(self.coverage))
+
+    def __enter__(self) -> "Verification":
+        self._verifier.reset()
+        self._exit.enter_context(verifying(self._verifier))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        __tracebackhide__ = True
+        self._exit.close()
+        failing = [each for each in self.mismatches if not each.allowed]
+        if not failing:
+            return
+        from pytest_vmapguard.report import mismatch_text
+
+        message = mismatch_text.failure(failing)
+        if error is None:
+            raise MismatchError(f"{message}\n\n{mismatch_text.verify_hint(failing)}", failing)
+        if hasattr(error, "add_note"):
+            error.add_note(f"\nBefore this error, {message}")
+
+
+def verify(allow: Iterable[object] | str = ()) -> Verification:
+    """A context manager that raises `MismatchError` on exit if a batching rule gave a wrong result.
+
+    Each rule that runs is held against its op on single samples of the same inputs. `allow` names the ops
+    whose mismatches are accepted. Blocks nest, and the innermost one decides.
+    """
+    return Verification(Verifier(_parsed(allow, "verify")))
+
+
+def _parsed(allow: Iterable[object] | str, source: str) -> tuple[Allowance, ...]:
+    ops = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+    return allowances.parse(ops, {}, source) if ops else ()

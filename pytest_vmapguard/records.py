@@ -1,8 +1,11 @@
 """What the guard has seen, as immutable plain values that cross processes."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+Record = TypeVar("Record", bound="_Record")
 
 
 class Location(NamedTuple):
@@ -12,7 +15,24 @@ class Location(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fallback:
+class _Record:
+    def to_plain(self) -> dict[str, Any]:
+        plain = {item.name: getattr(self, item.name) for item in fields(self)}
+        return {
+            name: value._asdict() if isinstance(value, Location) else value for name, value in plain.items()
+        }
+
+    @classmethod
+    def from_plain(cls: type[Record], plain: Mapping[str, Any]) -> Record:
+        known = {item.name: plain[item.name] for item in fields(cls) if item.name in plain}
+        for name in ("vmap_call", "inside"):
+            if known.get(name) is not None:
+                known[name] = Location(**known[name])
+        return cls(**known)
+
+
+@dataclass(frozen=True)
+class Fallback(_Record):
     """All the times that one op ran as a loop at one line."""
 
     op: str
@@ -52,19 +72,61 @@ class Fallback:
     `{"repr": "torch.float32"}`, and so are complex numbers, infinities and NaN.
     """
 
+
+@dataclass(frozen=True)
+class Mismatch(_Record):
+    """A batching rule that gave another result than its op gives for single samples, at one line."""
+
+    op: str
+    """As torch names it. `higher_order::cond` is `torch.cond`, and `function::Name` an autograd.Function."""
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    device: str | None = None
+    owner: str = "torch"
+    """Whose rule it is: `torch`, `vmapguard` or `user`."""
+    difference: str = ""
+    """Which sample and element differ, and the two values, shapes or dtypes."""
+    arguments: Sequence[str] = ()
+    """Each tensor argument in words: its name, the dtype and shape of a sample, and where it is batched."""
+    autocast: bool = False
+    """Whether autocast was on, and the difference is one of dtype."""
+    reproducer: str = ""
+    """Python source that ends in a failing assertion. Empty if none that was tried did."""
+    backward: bool = False
+    node: str | None = None
+    forward_located: bool = False
+    vmap_call: Location | None = None
+    inside: Location | None = None
+    allowed: bool = False
+    allowed_by: str | None = None
+    """`marker`, `config` or `verify`."""
+    test: str | None = None
+    phase: str | None = None
+
+
+@dataclass
+class Coverage:
+    """Which rules were held against single samples, and which could not be."""
+
+    checked: Counter[str] = field(default_factory=Counter)
+    """The number of compared calls of each op."""
+    unchecked: set[tuple[str, str]] = field(default_factory=set)
+    """An op, and why a call of it could not be compared."""
+
+    def add(self, other: "Coverage") -> None:
+        self.checked.update(other.checked)
+        self.unchecked |= other.unchecked
+
     def to_plain(self) -> dict[str, Any]:
-        plain = {item.name: getattr(self, item.name) for item in fields(self)}
         return {
-            name: value._asdict() if isinstance(value, Location) else value for name, value in plain.items()
+            "checked": dict(sorted(self.checked.items())),
+            "unchecked": [{"op": op, "reason": reason} for op, reason in sorted(self.unchecked)],
         }
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "Fallback":
-        known = {item.name: plain[item.name] for item in fields(cls) if item.name in plain}
-        for name in ("vmap_call", "inside"):
-            if known.get(name) is not None:
-                known[name] = Location(**known[name])
-        return cls(**known)
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Coverage":
+        return cls(Counter(plain["checked"]), {(each["op"], each["reason"]) for each in plain["unchecked"]})
 
 
 class Kernel(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch._C import _functorch
 
 from pytest_vmapguard.dispatch.ops import FunctionSchema
+from pytest_vmapguard.dispatch.pytree import tree_leaves
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (int, float, complex)
@@ -26,6 +27,19 @@ def is_batched_here(tensor: torch.Tensor) -> bool:
     return _functorch.is_batchedtensor(tensor) and (
         _functorch.maybe_get_level(tensor) == _functorch.maybe_current_level()
     )
+
+
+def any_batched_here(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    level = _functorch.maybe_current_level()
+    for value in args:  # Most calls end here.
+        if isinstance(value, torch.Tensor) and _functorch.maybe_get_level(value) == level:
+            return True
+    return any(map(is_batched_here, tensors_in(args, kwargs)))
+
+
+def any_batched(tree: object) -> bool:
+    """Whether any vmap maps over a tensor in it."""
+    return any(isinstance(leaf, torch.Tensor) and _is_batched(leaf) for leaf in tree_leaves(tree))
 
 
 def loop_length(tensors: Iterable[torch.Tensor]) -> int:

@@ -1,6 +1,7 @@
 """What a batching rule written in Python needs of torch: batched tensors, schemas and registration."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ Result = TypeVar("Result")
 
 BATCHED_KEYS = torch._C.DispatchKeySet(DispatchKey.FuncTorchBatched)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
+
+_registered: dict[str, Callable[[], object]] = {}
 
 current_level: Callable[[], int] = _functorch.current_level
 unwrap: Callable[[Tensor, int], tuple[Tensor, int | None]] = _functorch._unwrap_batched
@@ -81,10 +84,17 @@ def register_rule(library: Library, op: OpOverload, kernel: Callable[..., Any]) 
     library._op_impls -= ours
     torch.library._impls.difference_update(ours)
     forget_python_dispatch(op.name())
+    _registered[op.name()] = weakref.ref(kernel)
+
+
+def has_our_rule(name: str) -> bool:
+    """Whether a rule from `register_rule` is in place. The dispatcher lets go of one that is taken out."""
+    return name in _registered and _registered[name]() is not None
 
 
 def unregister_rule(library: Library, name: str) -> None:
     library._destroy()
+    _registered.pop(name, None)
     forget_python_dispatch(name)
 
 
@@ -107,6 +117,9 @@ def call_below_vmap(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
 def call_composite(op: OpOverload, /, **arguments: Any) -> Any:
     """Run the C++ kernel that expresses `op` in other ops. `decompose` would prefer a Python one."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, **arguments)
+
+
+is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def is_autocast_on(device: torch.device) -> bool:

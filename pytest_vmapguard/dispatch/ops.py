@@ -146,3 +146,16 @@ def current_kernel(name: str, key: str) -> Callable[..., Any]:
             return op._op_dk(parsed, *args, **kwargs)
 
     return call_at_key
+
+
+def register_kernel(name: str, key: str, kernel: object) -> Any:
+    """Returns a library, whose `reset()` takes the kernel out again. The kernel gets the keyset first."""
+    # Not `torch.library.Library`, whose bookkeeping would refuse a user's kernel for the same key.
+    library: Any = torch._C._dispatch_library("IMPL", split_name(name)[0], "", "pytest_vmapguard", 0)
+    library.impl(name, torch._C._dispatch_key_parse(key), kernel, True)
+    return library
+
+
+def names_with_kernel(key: str) -> set[str]:
+    """The ops for which `has_kernel` holds."""
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key(key)) - probed[key]

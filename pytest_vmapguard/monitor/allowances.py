@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_vmapguard.common.config import Table
 from pytest_vmapguard.errors import InputError, did_you_mean
-from pytest_vmapguard.records import Fallback
+from pytest_vmapguard.records import Fallback, Mismatch
 
 DEVICE_TYPES = ("cpu", "cuda", "meta", "mps", "xpu", "hpu", "xla", "lazy", "mtia", "npu", "mlu", "musa")
 _OP_PATTERN = re.compile(r"([\w*?\[\]!-]+::)?[\w*?\[\]!.-]+")
@@ -31,9 +31,9 @@ class Allowance:
         spellings = (op, op.partition(".")[0]) if "." in op else (op, f"{op}.default")
         return any(fnmatchcase(spelling, self.op) for spelling in spellings)
 
-    def covers(self, fallback: Fallback) -> bool:
-        on_device = None in (self.device, fallback.device) or self.device == fallback.device
-        return on_device and self.names(fallback.op)
+    def covers(self, seen: Fallback | Mismatch) -> bool:
+        on_device = None in (self.device, seen.device) or self.device == seen.device
+        return on_device and self.names(seen.op)
 
     def spelling_hint(self, other_ops: Iterable[str] = ()) -> str:
         """A suggestion, if the pattern fits neither a built-in op nor one of `other_ops`."""
@@ -62,13 +62,13 @@ def parse(ops: Iterable[object], options: Mapping[str, object], source: str) -> 
     return tuple(replace(everything, op=_op_pattern(op)) for op in ops) or (everything,)
 
 
-def from_config(settings: Table) -> tuple[Allowance, ...]:
+def from_config(settings: Table, key: str = "allow") -> tuple[Allowance, ...]:
     """`allow = ["aten::histc", {op = "mylib::*", device = "cpu", reason = "..."}]`"""
-    items = settings.items("allow") or ()
+    items = settings.items(key) or ()
     try:
         return tuple(found for item in items for found in _config_item(item))
     except InputError as error:
-        raise settings.error("allow", str(error)) from None
+        raise settings.error(key, str(error)) from None
 
 
 def _config_item(item: Any) -> tuple[Allowance, ...]:

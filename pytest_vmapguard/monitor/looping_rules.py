@@ -14,14 +14,13 @@ from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch
 
 from pytest_vmapguard.catalog.loops import Loop, loops_of
 from pytest_vmapguard.catalog.versions import nearest
-from pytest_vmapguard.dispatch import arguments, ops
+from pytest_vmapguard.dispatch import arguments, before_rules, ops
 from pytest_vmapguard.dispatch.patching import hidden_from_compile
 from pytest_vmapguard.monitor import probes, recording, scopes
-from pytest_vmapguard.monitor.probe_table import Probes
+from pytest_vmapguard.monitor.probe_table import Hooks, Probes
 
-_VMAP_MODE_KEY = "FuncTorchVmapMode"
 _TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
-_REPLACED = re.compile(rf"^({ops.RULE_KEY}|{_VMAP_MODE_KEY}) \(inactive\)", re.MULTILINE)
+_REPLACED = re.compile(rf"^({ops.RULE_KEY}|{before_rules.KEY}) \(inactive\)", re.MULTILINE)
 
 
 def catalogued() -> Mapping[str, Loop]:
@@ -30,50 +29,66 @@ def catalogued() -> Mapping[str, Loop]:
 
 def has_looping_rule(name: str) -> bool:
     """Whether the op's current rule is torch's own, and one that loops for some calls."""
-    return name in catalogued() and not _is_replaced(name)
+    return name in catalogued() and not is_replaced(name)
 
 
 def probe_tables(loops: Mapping[str, Loop]) -> list[Probes]:
     """The rule of a random op sits at the key of vmap's mode, so its probe goes one key further out."""
     on_arguments = {name: loop for name, loop in loops.items() if not loop.randomness}
     random = {name: loop for name, loop in loops.items() if loop.randomness and ops.HAS_GET_KERNEL}
-    return [_Table(_VMAP_MODE_KEY, on_arguments), _Table(_TRANSFORMS_KEY, random)]
+    return [_OnArguments(on_arguments), _OnRandomness(random)]
 
 
-class _Table(Probes):
-    def __init__(self, key: str, loops: Mapping[str, Loop]) -> None:
-        super().__init__(key)
+class _OnArguments(Hooks):
+    def __init__(self, loops: Mapping[str, Loop]) -> None:
+        super().__init__(before_rules.Stage.WATCH)
+        self._loops = loops
+
+    def cover_all(self) -> None:
+        for name in self._loops.keys() - self.hooked:
+            if op := ops.find(name):
+                self.hook(name, _Probe(op, self._loops))
+
+
+class _OnRandomness(Probes):
+    def __init__(self, loops: Mapping[str, Loop]) -> None:
+        super().__init__(_TRANSFORMS_KEY)
         self._loops = loops
 
     def cover_all(self) -> None:
         for name in self._loops.keys() - self._libraries.keys():
             if (op := ops.find(name)) and not ops.has_kernel(name, self.key):
-                self._put(name, _Probe(op, self._loops, self.key))
+                self._put(name, _as_kernel(_Probe(op, self._loops), ops.current_kernel(name, self.key)))
+
+
+def _as_kernel(probe: before_rules.Hook, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def go_on(keyset: torch.DispatchKeySet, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return kernel(keyset, *args, **kwargs)
+
+    return hidden_from_compile(lambda keyset, /, *args, **kwargs: probe(go_on, keyset, args, kwargs))
 
 
 class _Probe:
-    def __init__(self, op: ops.OpOverload, loops: Mapping[str, Loop], key: str) -> None:
+    def __init__(self, op: ops.OpOverload, loops: Mapping[str, Loop]) -> None:
         self._name = op.name()
         self._schema = op._schema
         self._loop = loops[self._name]
         self._family = loops.keys()
-        self._go_on = ops.current_kernel(self._name, key) if self._loop.randomness else _below(op, key)
-        self._tensor_positions = arguments.tensor_positions(op._schema)
         self._parameters = [parameter.name for parameter in op._schema.arguments]
 
-    @hidden_from_compile
-    def __call__(self, keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        restored = arguments.with_numbers_wrapped(args, self._tensor_positions)
+    def __call__(
+        self, go_on: before_rules.Next, keyset: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         # Under nested vmaps, each turn of one of these loops runs another: that is one event.
         turns = (
             self._turns(args, kwargs) if scopes.any_open() and probes.running.loop not in self._family else 0
         )
-        if not turns or _is_replaced(self._name):
-            return self._go_on(keyset, *restored, **kwargs)
+        if not turns or is_replaced(self._name):
+            return go_on(keyset, args, kwargs)
         outer, started = probes.running.loop, perf_counter()
         probes.running.loop = self._name
         try:
-            result = self._go_on(keyset, *restored, **kwargs)
+            result = go_on(keyset, args, kwargs)
         finally:
             probes.running.loop = outer
         recording.report_loop(
@@ -103,11 +118,6 @@ def _draws(randomness: str) -> int:
     return math.prod(arguments.concrete(level.batch_size()) for level in drawing)
 
 
-def _below(op: ops.OpOverload, key: str) -> Callable[..., Any]:
-    later = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse(key))
-    return lambda keyset, /, *args, **kwargs: op.redispatch(keyset & later, *args, **kwargs)
-
-
-def _is_replaced(name: str) -> bool:
+def is_replaced(name: str) -> bool:
     """The dispatcher keeps a kernel that another has been put over, and calls it inactive."""
     return _REPLACED.search(torch._C._dispatch_dump(name)) is not None

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pytest_vmapguard.dispatch import ops
+from pytest_vmapguard.dispatch import before_rules, ops
 from pytest_vmapguard.dispatch.ops import can_loop, forget_python_dispatch
 from pytest_vmapguard.monitor.probes import Probe
 
@@ -33,7 +33,7 @@ class Probes(ABC):
             self.remove(name)
 
     def _put(self, name: str, probe: object) -> None:
-        self._libraries[name] = _register(name, self.key, probe)
+        self._libraries[name] = ops.register_kernel(name, self.key, probe)
         ops.probed[self.key].add(name)
         self._publish(name)
 
@@ -41,7 +41,28 @@ class Probes(ABC):
         forget_python_dispatch(name)
         # Up to torch 2.9, a change at the alias key shows only after one at the key that it stands for.
         if self.key == ops.DECOMPOSITION_KEY and ops.schema(name) and not ops.has_kernel(name, ops.RULE_KEY):
-            _register(name, ops.RULE_KEY, torch.library.fallthrough_kernel).reset()
+            ops.register_kernel(name, ops.RULE_KEY, torch.library.fallthrough_kernel).reset()
+
+
+class Hooks(Probes):
+    """Probes that share an op's kernel with others, in front of its rule."""
+
+    def __init__(self, stage: before_rules.Stage) -> None:
+        super().__init__(before_rules.KEY)
+        self._stage = stage
+        self.hooked: set[str] = set()
+
+    def hook(self, name: str, hook: before_rules.Hook) -> None:
+        if before_rules.add(name, self._stage, hook):
+            self.hooked.add(name)
+
+    def remove(self, name: str) -> None:
+        self.hooked.discard(name)
+        before_rules.remove(name, self._stage)
+
+    def clear(self) -> None:
+        for name in list(self.hooked):
+            self.remove(name)
 
 
 class ProbeTable(Probes):
@@ -81,10 +102,3 @@ class ProbeTable(Probes):
             self._never_loop.add(name)
             return
         self._put(name, Probe(name, schema, self._legacy))
-
-
-def _register(name: str, key: str, kernel: object) -> Any:
-    # Not `torch.library.Library`, whose bookkeeping would refuse a user's kernel for the same key.
-    library: Any = torch._C._dispatch_library("IMPL", ops.split_name(name)[0], "", "pytest_vmapguard", 0)
-    library.impl(name, torch._C._dispatch_key_parse(key), kernel, True)
-    return library

@@ -56,7 +56,7 @@ def filtering(action: Literal["always", "ignore"], message: str) -> Iterator[Non
     """One more filter of UserWarnings. `catch_warnings` would also undo those that the code inside sets."""
     # The serial keeps nested blocks' filters apart: an equal one would be moved, not added.
     warnings.filterwarnings(action, f"{message}(?#{next(_serials)})", UserWarning)
-    filters = _active_filters()
+    filters = active_filters()
     own_filter = filters[0]
     try:
         yield
@@ -69,7 +69,7 @@ def is_fallback_warning(message: Warning | str) -> bool:
     return str(message).startswith(_OPENING)
 
 
-def _active_filters() -> list[Any]:
+def active_filters() -> list[Any]:
     """With Python 3.14's context-aware warnings these are not `warnings.filters`, and have no public name."""
     if sys.version_info >= (3, 14):
         return cast(list[Any], vars(warnings)["_get_filters"]())
@@ -79,7 +79,7 @@ def _active_filters() -> list[Any]:
 def _someone_listens() -> bool:
     return any(
         entry[:3] in (("always", None, Warning), ("default", None, Warning))
-        for entry in _active_filters()[:1]
+        for entry in active_filters()[:1]
     )
 
 

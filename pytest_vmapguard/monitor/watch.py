@@ -4,7 +4,8 @@ import atexit
 import functools
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from pytest_vmapguard.dispatch.patching import (
     patch,
 )
 from pytest_vmapguard.monitor import backward_passes, callsite, looping_rules, scopes, selfcheck
-from pytest_vmapguard.monitor.probe_table import ProbeTable
+from pytest_vmapguard.monitor.probe_table import Probes, ProbeTable
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
 
 _C: Any = torch._C
@@ -55,6 +56,14 @@ class _Watch:
                 self._scanned_at = now
                 for table in (*self.tables, *self._on_rules):
                     table.cover_all()
+
+    def add(self, table: Probes) -> None:
+        self._on_rules.append(table)
+        table.cover_all()
+
+    def discard(self, table: Probes) -> None:
+        self._on_rules.remove(table)
+        table.clear()
 
     def _remove_probes(self) -> None:
         for tables in (self.tables, self._on_rules):
@@ -134,6 +143,8 @@ class _Watch:
         with _lock:
             for table in self.tables:
                 table.cover(name)
+            for hooks in self._on_rules:  # They belong to an op that had this name before.
+                hooks.remove(name)
 
     @hidden_from_compile
     def _make_way(self, name: str, key: str) -> None:
@@ -173,6 +184,20 @@ def stop() -> None:
         if _watch is not None and not scopes.any_open():
             _watch.undo.close()
             _watch = None
+
+
+@contextmanager
+def keeping(table: Probes) -> Iterator[None]:
+    """Keep further probes in, and current, for a while. The watch has been started."""
+    watch = _watch
+    assert watch is not None
+    with _lock:
+        watch.add(table)
+    try:
+        yield
+    finally:
+        with _lock, suppress(ValueError):
+            watch.discard(table)
 
 
 def vmap_entries() -> int:

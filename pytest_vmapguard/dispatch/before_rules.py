@@ -1,0 +1,149 @@
+"""Hooks that run in front of an op's batching rule, whichever rule is current.
+
+They share one kernel at the key of vmap's mode, which comes just before the rule's. So they need no way
+to take hold of a rule, which torch has only since 2.9. A call comes here even if nothing in it is batched.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._functorch.autograd_function import custom_function_call
+
+from pytest_vmapguard.dispatch import arguments, ops
+from pytest_vmapguard.dispatch.patching import hidden_from_compile
+
+KEY = "FuncTorchVmapMode"
+FUNCTION_CALL = "custom_function_call"
+"""The higher-order op through which transforms run an `autograd.Function`."""
+
+Next = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+"""Goes on with a call. The first argument is the dispatcher's, and is passed on as it came."""
+Hook = Callable[[Next, Any, Sequence[Any], dict[str, Any]], Any]
+
+_LATER = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse(KEY))
+_OWN_KEY = DispatchKeySet(torch._C._dispatch_key_parse(KEY))
+_BATCHED = DispatchKey.FuncTorchBatched
+_VMAP = _functorch.TransformType.Vmap
+
+
+class Stage(IntEnum):
+    """The order of the hooks on one op: what is verified is the corrected result."""
+
+    VERIFY = 0
+    CORRECT = 1
+    WATCH = 2
+
+
+class _Chain:
+    def __init__(self, last: Next) -> None:
+        self.hooks: dict[Stage, Hook] = {}
+        self.run = self._last = last
+
+    def link(self) -> None:
+        run = self._last
+        for stage in sorted(self.hooks, reverse=True):
+            run = partial(self.hooks[stage], run)
+        self.run = run
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class _OpChain(_Chain):
+    def __init__(self, name: str) -> None:
+        super().__init__(self._redispatch)
+        self._name = name
+        self._op: Any = None
+        self._library = ops.register_kernel(name, KEY, self)
+        ops.probed[KEY].add(name)
+        ops.forget_python_dispatch(name)
+
+    @hidden_from_compile
+    def __call__(self, keyset: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self.run(keyset, args, kwargs)
+
+    def _redispatch(self, keyset: DispatchKeySet, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if self._op is None:
+            self._prepare()
+        args = arguments.with_numbers_wrapped(args, self._tensor_positions)
+        if not self._is_leaf:
+            return self._op._handle.redispatch_boxed(keyset & _LATER, *args, **kwargs)
+        with torch._C._ExcludeDispatchKeyGuard(_OWN_KEY):
+            return self._op._handle.redispatch_boxed(keyset & _LATER, *args, **kwargs)
+
+    def _prepare(self) -> None:
+        op: Any = ops.find(self._name)
+        self._tensor_positions = arguments.tensor_positions(op._schema)
+        # Such a rule calls nothing that a hook must see, and its inner calls are spared the way through Python.
+        self._is_leaf = op.namespace == "aten" and (op.is_view or torch.Tag.pointwise in op.tags)
+        self._op = op
+
+    def close(self) -> None:
+        ops.probed[KEY].discard(self._name)
+        self._library.reset()
+        ops.forget_python_dispatch(self._name)
+
+
+class _HigherOrderChain(_Chain):
+    """Such an op has its rule in a table in Python, and the rule's first argument is the vmap."""
+
+    def __init__(self, op: Any) -> None:
+        self._table = op.functorch_table
+        rule = self._rule = self._table[_VMAP]
+        super().__init__(lambda vmap, args, kwargs: rule(vmap, *args, **kwargs))
+        self._table[_VMAP] = self
+
+    @hidden_from_compile
+    def __call__(self, vmap: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self.run(vmap, args, kwargs)
+
+    def close(self) -> None:
+        if self._table[_VMAP] is self:
+            self._table[_VMAP] = self._rule
+
+
+_chains: dict[str, _Chain] = {}
+_lock = threading.RLock()
+
+
+def higher_order_ops() -> dict[str, Any]:
+    """Those that have a batching rule, by names such as `higher_order::cond`."""
+    found = {**torch._ops._higher_order_ops, FUNCTION_CALL: custom_function_call}
+    return {f"higher_order::{name}": op for name, op in found.items() if _VMAP in op.functorch_table}
+
+
+def add(name: str, stage: Stage, hook: Hook) -> bool:
+    """False if the key is taken, as it is for random ops: their rules are there."""
+    with _lock:
+        if name not in _chains:
+            if name.startswith("higher_order::"):
+                _chains[name] = _HigherOrderChain(higher_order_ops()[name])
+            elif ops.has_kernel(name, KEY):
+                return False
+            else:
+                _chains[name] = _OpChain(name)
+        _chains[name].hooks[stage] = hook
+        _chains[name].link()
+    return True
+
+
+def remove(name: str, stage: Stage) -> None:
+    with _lock:
+        if (chain := _chains.get(name)) is not None:
+            chain.hooks.pop(stage, None)
+            chain.link()
+            if not chain.hooks:
+                _chains.pop(name).close()
+
+
+def reaches_rule(keyset: DispatchKeySet) -> bool:
+    """False for a call without batched tensors, and for one that a rule makes on the whole batch."""
+    return keyset.has(_BATCHED)

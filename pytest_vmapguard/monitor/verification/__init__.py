@@ -1,0 +1,1 @@
+"""Holding each batching rule that runs against its op on single samples."""

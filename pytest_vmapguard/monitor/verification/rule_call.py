@@ -1,0 +1,152 @@
+"""One call of a batching rule, kept so that its op can be run on single samples, and the rule once more."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.dispatch import pytree, unwrapping
+from pytest_vmapguard.dispatch.unwrapping import Batch
+
+Index = Mapping[int, int]
+"""One sample: its place in the batch of each level."""
+Results = list[Tensor | None]
+"""The outputs of a call, and then the arguments that it writes to."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    """What has a rule: an op of the dispatcher, a higher-order op or an autograd.Function."""
+
+    name: str
+    run: Callable[..., Any]
+    spelling: str
+    """Source code for `run`."""
+    parameters: Sequence[str] = ()
+    written: frozenset[str] = frozenset()
+    is_foreign: bool = True
+    """Whether it may run any code. Then it may draw random numbers, and write to any argument."""
+    is_random: bool = False
+
+
+@dataclass(frozen=True)
+class RuleCall:
+    operator: Operator
+    arguments: Mapping[str, Any]
+    """By name, with a `Slot` for each tensor."""
+    positional: int
+    inputs: Sequence[Batch]
+    names: Sequence[str]
+    written: Sequence[int]
+    sizes: Mapping[int, int]
+    """The batch size of each vmap over an input, by level, from the outermost in."""
+
+    @classmethod
+    def of(
+        cls, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], sizes: Mapping[int, int]
+    ) -> tuple["RuleCall", list[Tensor]]:
+        """The call, and the given tensors that it writes to."""
+        inputs: list[Batch] = []
+        names: list[str] = []
+        written: dict[int, Tensor] = {}
+
+        def slot(name: str, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if name in operator.written:
+                written[len(inputs)] = value
+            inputs.append(unwrapping.unwrapped(value))
+            names.append(name)
+            return Slot(len(inputs) - 1)
+
+        known = itertools.chain(operator.parameters, (f"#{i}" for i in itertools.count(len(operator.parameters))))
+        given = dict(zip(known, args, strict=False), **kwargs)
+        arguments = {name: _mapped(lambda v, n=name: slot(n, v), value) for name, value in given.items()}  # type: ignore[misc]
+        used = {level for batch in inputs for level, _ in batch.dims}
+        if not used <= sizes.keys():
+            raise unwrapping.Unreadable("a tensor had escaped from another vmap")
+        sizes = {level: size for level, size in sizes.items() if level in used}
+        return cls(operator, arguments, len(args), inputs, names, list(written), sizes), [*written.values()]
+
+    def indices(self, most: int, turn: int) -> list[Index]:
+        """All samples, or the first, the last and some between them, which change with `turn`."""
+        total = math.prod(self.sizes.values())
+        if total <= most:
+            places: Iterable[int] = range(total)
+        else:
+            # Steps of the golden ratio spread evenly, and keep off the diagonal of nested batches.
+            between = (int((turn * most + i) * 0.6180339887 % 1 * (total - 2)) + 1 for i in range(most - 2))
+            places = sorted({0, total - 1, *between})
+        found = []
+        for place in places:
+            index = {}
+            for level, size in reversed(self.sizes.items()):
+                place, index[level] = divmod(place, size)
+            found.append(index)
+        return found
+
+    def sample(self, index: Index) -> list[Tensor]:
+        return [batch.sample(index) for batch in self.inputs]
+
+    def filled(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with these in place of the tensors."""
+        filled = [
+            (name, _mapped(lambda v: values[v.place] if isinstance(v, Slot) else v, value))
+            for name, value in self.arguments.items()
+        ]
+        return [value for _, value in filled[: self.positional]], dict(filled[self.positional :])
+
+    def run(self, tensors: Sequence[Tensor]) -> Results:
+        """The op on copies. Some write without saying so, as batch norm does to its statistics."""
+        return self._run([tensor.clone() for tensor in tensors])
+
+    def copied(self, dtype_for: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype) -> "RuleCall":
+        inputs = [Batch(unwrapping.copy_with_strides(x, dtype_for(x)), dims) for x, dims in self.inputs]
+        return replace(self, inputs=inputs)
+
+    def in_dims(self) -> list[tuple[int | None, ...]]:
+        """For each vmap, from the outermost in."""
+        return [tuple(dict(batch.dims).get(level) for batch in self.inputs) for level in self.sizes]
+
+    def replay(self) -> list[Batch | None]:
+        """What the rule gives now, on copies."""
+        present: list[bool] = []
+
+        def mapped(*tensors: Tensor) -> list[Tensor]:
+            results = self._run(tensors)
+            present.extend(each is not None for each in results)
+            return [each for each in results if each is not None]
+
+        function: Callable[..., Any] = mapped
+        for in_dims in reversed(self.in_dims()):
+            function = torch.vmap(function, in_dims)
+        found = iter(function(*(batch.tensor for batch in self.copied().inputs)))
+        dims = tuple((level, 0) for level in self.sizes)
+        return [Batch(next(found), dims) if is_present else None for is_present in present]
+
+    def _run(self, tensors: Sequence[Tensor]) -> Results:
+        args, kwargs = self.filled(tensors)
+        return outputs_in(self.operator.run(*args, **kwargs)) + [tensors[place] for place in self.written]
+
+
+@dataclass(frozen=True)
+class Slot:
+    place: int
+
+
+def outputs_in(result: Any) -> Results:
+    leaves = [result] if isinstance(result, Tensor) else [] if result is None else pytree.tree_leaves(result)
+    return [leaf if isinstance(leaf, Tensor) else None for leaf in leaves]
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """pytree is slow, and most arguments are flat."""
+    if type(value) is list:
+        return [_mapped(function, item) for item in value]
+    if value is None or isinstance(value, Tensor | Slot | int | float | str):
+        return function(value)
+    return pytree.tree_map(function, value)

@@ -1,0 +1,73 @@
+"""The text of a mismatch: where, what differs, whose rule it is, the remedy, and how to reproduce it."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from pytest_vmapguard.catalog.wrong_remedies import wrong_remedy
+from pytest_vmapguard.common.wording import count, listed, printable
+from pytest_vmapguard.records import Coverage, Mismatch
+from pytest_vmapguard.report import text
+
+_OWNERS = {"torch": "torch's own", "vmapguard": "pytest-vmapguard's", "user": "yours, or a library's"}
+_MOST_NAMED = 6
+
+
+def headline(mismatch: Mismatch) -> str:
+    facts = listed(
+        "backward" if mismatch.backward else "forward",
+        mismatch.device,
+        mismatch.allowed_by and f"accepted by the {mismatch.allowed_by}",
+    )
+    return f"{mismatch.op} ({facts})"
+
+
+def remedy(mismatch: Mismatch) -> str:
+    return wrong_remedy(mismatch.op, mismatch.owner, autocast=mismatch.autocast)
+
+
+def describe(mismatches: Iterable[Mismatch]) -> str:
+    return "\n\n".join("\n".join(_lines(mismatch)) for mismatch in mismatches)
+
+
+def failure(mismatches: Sequence[Mismatch]) -> str:
+    ops = listed(*dict.fromkeys(mismatch.op for mismatch in mismatches))
+    return f"vmap gave another result than a loop for {ops}.\n\n{describe(mismatches)}"
+
+
+def marker_hint(mismatches: Sequence[Mismatch]) -> str:
+    return f'To accept it in this test:\n  @pytest.mark.allow_mismatch({text.quoted(mismatches)}, reason="...")'
+
+
+def verify_hint(mismatches: Sequence[Mismatch]) -> str:
+    return f"To accept it here:\n  with verify(allow=[{text.quoted(mismatches)}]):"
+
+
+def coverage_lines(coverage: Coverage) -> Iterator[str]:
+    if coverage.checked:
+        calls = count(coverage.checked.total(), "call")
+        yield f"Checked {count(len(coverage.checked), 'batching rule')} against single samples, in {calls}."
+    else:
+        yield "No batching rule was checked against single samples."
+    by_reason = defaultdict(list)
+    for op, reason in sorted(coverage.unchecked):
+        by_reason[reason].append(op + " (some calls)" * (op in coverage.checked))
+    for reason, ops in by_reason.items():
+        more = f" and {len(ops) - _MOST_NAMED} more" if len(ops) > _MOST_NAMED else ""
+        yield f"Not checked, as {reason}: {listed(*ops[:_MOST_NAMED])}{more}"
+
+
+def _lines(mismatch: Mismatch) -> Iterator[str]:
+    yield headline(mismatch)
+    yield from text.whereabouts(mismatch)
+    yield text.wrapped("differs", printable(mismatch.difference))
+    yield "  arguments:"
+    yield from (f"    {argument}" for argument in mismatch.arguments)
+    yield f"  rule: {_OWNERS[mismatch.owner]}"
+    yield text.wrapped("remedy", remedy(mismatch))
+    if not mismatch.reproducer:
+        yield "  reproduce: no short script showed it, so it needs this run's numbers or objects"
+        return
+    needs = {"user": ", once the op and its rule are imported", "vmapguard": ", once the rule is registered"}
+    yield f"  reproduce{needs.get(mismatch.owner, '')}:"
+    yield textwrap.indent(mismatch.reproducer, "    ")
