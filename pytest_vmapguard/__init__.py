@@ -10,19 +10,23 @@ if TYPE_CHECKING:
     from pytest_vmapguard import batching as batching
     from pytest_vmapguard.audit import check_inplacing, check_op, check_vmap
     from pytest_vmapguard.decorators import allow_fallback, no_fallback
-    from pytest_vmapguard.guarding import FallbackError, Guard, guard
-    from pytest_vmapguard.records import Fallback
+    from pytest_vmapguard.guarding import FallbackError, Guard, MismatchError, Verification, guard, verify
+    from pytest_vmapguard.records import Fallback, Mismatch
 
 __all__ = [
     "Fallback",
     "FallbackError",
     "Guard",
+    "Mismatch",
+    "MismatchError",
+    "Verification",
     "allow_fallback",
     "check_inplacing",
     "check_op",
     "check_vmap",
     "guard",
     "no_fallback",
+    "verify",
 ]
 
 # Loaded on first use: pytest imports this package in every run, and the linter must not load torch.
@@ -30,12 +34,16 @@ _HOMES = {
     "Fallback": "records",
     "FallbackError": "guarding",
     "Guard": "guarding",
+    "Mismatch": "records",
+    "MismatchError": "guarding",
+    "Verification": "guarding",
     "allow_fallback": "decorators",
     "check_inplacing": "audit",
     "check_op": "audit",
     "check_vmap": "audit",
     "guard": "guarding",
     "no_fallback": "decorators",
+    "verify": "guarding",
 }
 
 

@@ -124,7 +124,7 @@ class Verification:
     def summary(self) -> str:
         from pytest_vmapguard.report import mismatch_text
 
-        return "\n".join(mismatch_text.coverage_lines(self.coverage))
+        return "\n".join(mismatch_text.summary_lines(self.mismatches, self.coverage))
 
     def __enter__(self) -> "Verification":
         self._verifier.reset()

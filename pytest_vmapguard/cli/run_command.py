@@ -9,6 +9,7 @@ import runpy
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,14 +23,17 @@ from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.monitor import allowances, install, scopes
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
-from pytest_vmapguard.report import error_text, summary
+from pytest_vmapguard.monitor.verification.verifier import Verifier, rules_hooked
+from pytest_vmapguard.report import error_text, mismatch_text, summary
 from pytest_vmapguard.report.json_report import RunReport
 
 
 def main(argv: Sequence[str]) -> int:
     options = _parse(argv)
     settings = config.load(Path.cwd())
-    observer = _Observer(options, scopes.Recorder(allowances.from_config(settings)), settings.root)
+    verifier = Verifier(allowances.from_config(settings, "allow-mismatch"))
+    options.verify |= bool(settings.flag("verify"))
+    observer = _Observer(options, scopes.Recorder(allowances.from_config(settings)), verifier, settings.root)
     target, *arguments = options.program
     _enter_like_python(target, arguments, as_module=options.module)
     observer.start()
@@ -56,6 +60,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument(
         "--trace", action="store_true", help="find the forward lines of backward fallbacks (slower)"
+    )
+    parser.add_argument(
+        "--verify", action="store_true", help="check each batching rule against single samples"
     )
     parser.add_argument("--repair", action="store_true", help="run with all repairs on")
     parser.add_argument(
@@ -105,7 +112,10 @@ def _print_like_python(error: BaseException) -> None:
 
 
 class _Observer:
-    def __init__(self, options: argparse.Namespace, recorder: scopes.Recorder, root: Path) -> None:
+    def __init__(
+        self, options: argparse.Namespace, recorder: scopes.Recorder, verifier: Verifier, root: Path
+    ) -> None:
+        self._verifier = verifier
         self._options = options
         self._recorder = recorder
         self._root = root
@@ -118,6 +128,7 @@ class _Observer:
         self._undo.enter_context(ownership.project_at(self._root))
         self._undo.enter_context(recording_warnings())
         self._undo.enter_context(scopes.opened(self._recorder))
+        self._undo.enter_context(scopes.opened(self._verifier))
         self._undo.enter_context(install.when_torch_is_imported(self._install))
 
     def note_error(self, error: BaseException) -> None:
@@ -140,6 +151,8 @@ class _Observer:
             from pytest_vmapguard.monitor.trace import forward_stacks
 
             self._undo.enter_context(forward_stacks())
+        if self._options.verify:
+            self._undo.enter_context(rules_hooked())
         if self._options.repair:
             from pytest_vmapguard.batching import repaired
 
@@ -173,10 +186,20 @@ class _Observer:
         yield from summary.lines(hotspots, measure=self._options.measure)
         if blind := watch.blind_spots():
             yield f"vmapguard: {blind}"
+        if self._options.verify:
+            mismatches = self._verifier.mismatches()
+            if failing := [each for each in mismatches if not each.allowed]:
+                yield f"vmapguard: {mismatch_text.failure(failing)}\n"
+            yield "vmapguard: " + "\n".join(mismatch_text.summary_lines(mismatches, self._verifier.coverage))
 
     def _save_report(self) -> Iterator[str]:
         if self._options.report:
+            report = RunReport(self._recorder.seen.records(), install.torch_version())
+            if self._options.verify:
+                report = replace(
+                    report, mismatches=self._verifier.mismatches(), coverage=self._verifier.coverage
+                )
             try:
-                RunReport(self._recorder.seen.records(), install.torch_version()).save(self._options.report)
+                report.save(self._options.report)
             except InputError as error:
                 yield f"vmapguard run: error: {error}"

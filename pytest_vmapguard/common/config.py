@@ -14,7 +14,19 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-KEYS = ("mode", "legacy-mode", "strict", "allow", "devices", "baseline", "torch-version", "lint", "audit")
+KEYS = (
+    "mode",
+    "legacy-mode",
+    "strict",
+    "allow",
+    "verify",
+    "allow-mismatch",
+    "devices",
+    "baseline",
+    "torch-version",
+    "lint",
+    "audit",
+)
 
 
 class UnreadableError(InputError):

@@ -78,8 +78,7 @@ def active_filters() -> list[Any]:
 
 def _someone_listens() -> bool:
     return any(
-        entry[:3] in (("always", None, Warning), ("default", None, Warning))
-        for entry in active_filters()[:1]
+        entry[:3] in (("always", None, Warning), ("default", None, Warning)) for entry in active_filters()[:1]
     )
 
 

@@ -14,6 +14,7 @@ from pytest_vmapguard.plugin.devices import Devices
 from pytest_vmapguard.plugin.runner import Runner
 from pytest_vmapguard.plugin.session import Session
 from pytest_vmapguard.plugin.unsupported import UnsupportedMarker
+from pytest_vmapguard.plugin.verifying import VerifyPlugin
 
 _COLLECTION = pytest.StashKey[Collection]()
 
@@ -43,7 +44,8 @@ def pytest_configure(config: pytest.Config) -> None:
     collection = _collection(config)
     try:
         settings = options.resolve(config, config.option)
-        session = Session(config, settings, collection)
+        verifying = VerifyPlugin(config, settings) if settings.verify else None
+        session = Session(config, settings, collection, verifying)
     except InputError as error:
         raise pytest.UsageError(f"vmapguard: {error}") from None
     collection.watch_imports(settings)
@@ -54,6 +56,7 @@ def pytest_configure(config: pytest.Config) -> None:
         UnsupportedMarker(),
         session,
     ]
+    parts += [verifying] if verifying else []
     if settings.audit:
         from pytest_vmapguard.plugin.suite_audit import AuditPlugin
 

@@ -12,7 +12,7 @@ from pytest_vmapguard.monitor import install, scopes
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
 from pytest_vmapguard.plugin.from_workers import CollectionFacts
-from pytest_vmapguard.plugin.markers import Markers, unsupported_reason
+from pytest_vmapguard.plugin.markers import Markers, accepted_mismatches, unsupported_reason
 from pytest_vmapguard.plugin.options import PluginSettings
 
 
@@ -59,6 +59,7 @@ class Collection:
         self._tests.append(item.nodeid)
         try:
             unsupported_reason(item)
+            accepted_mismatches(item)
             for allowance in self.markers.allowances(item):
                 self._tests_of[allowance].append(item.nodeid)
         except InputError as error:

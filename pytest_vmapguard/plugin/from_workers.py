@@ -12,6 +12,7 @@ Place = tuple[str, str | None, int | None]
 """An op, a file and a line."""
 
 KEY = "vmapguard"
+VERIFY_KEY = "vmapguard_verify"
 
 
 class PhaseFacts(TypedDict):
@@ -30,6 +31,13 @@ class CollectionFacts(TypedDict):
     tests: list[str]
     declared: list[tuple[PlainAllowance, list[str]]]
     bad_markers: list[str]
+
+
+class VerifyFacts(TypedDict):
+    mismatches: list[dict[str, Any]]
+    """From `Mismatch.to_plain`."""
+    coverage: dict[str, Any]
+    """From `Coverage.to_plain`."""
 
 
 def facts_on(report: pytest.TestReport) -> PhaseFacts | None:

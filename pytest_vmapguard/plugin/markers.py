@@ -14,6 +14,7 @@ from pytest_vmapguard.monitor.allowances import Allowance
 def register(config: pytest.Config) -> None:
     for line in (
         "allow_fallback(*ops, device=None, reason=None): let vmap run these ops, or all, as a loop",
+        "allow_mismatch(*ops, device=None, reason=None): accept wrong results of these ops' batching rules",
         "vmap_unsupported(reason): expect the test to die of one of vmap's refusals",
     ):
         config.addinivalue_line("markers", line)
@@ -39,6 +40,10 @@ def unsupported_reason(item: pytest.Item) -> str | None:
             f"not {tuple(given)!r}"
         )
     return given[0]
+
+
+def accepted_mismatches(item: pytest.Item) -> list[Allowance]:
+    return [allowance for mark in item.iter_markers("allow_mismatch") for allowance in _parse(mark, item)]
 
 
 class Markers:
@@ -79,4 +84,4 @@ def _parse(declaration: pytest.Mark | Allowance, item: pytest.Item) -> tuple[All
     try:
         return allowances.parse(declaration.args, declaration.kwargs, "marker")
     except InputError as error:
-        raise InputError(f"{item.nodeid}: allow_fallback: {error}") from None
+        raise InputError(f"{item.nodeid}: {declaration.name}: {error}") from None

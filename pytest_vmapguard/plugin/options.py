@@ -21,11 +21,12 @@ _FLAGS = {
     "trace": "show the kernels under vmap in failures, and find the forward lines of backward fallbacks",
     "repair": "run with batching rules for the built-in ops that vmapguard can repair",
     "measure": "replay each fallback, and print the speed-up of its repair",
+    "verify": "check each batching rule that runs against single samples, and fail on a wrong result",
     "audit": "run check_op on each custom op that the tests call",
 }
 _PATHS = {
     "baseline": f"fail only on fallbacks that are not in this file (default: {DEFAULT_BASELINE})",
-    "report": "write every fallback to this JSON file",
+    "report": "write every fallback and mismatch to this JSON file",
     "trace-dir": "write a trace for Perfetto into this folder for each test that runs vmap",
 }
 
@@ -47,6 +48,8 @@ class PluginSettings:
     repair: bool
     measure: bool
     audit: bool
+    verify: bool
+    accepted_mismatches: tuple[Allowance, ...]
 
     @property
     def guards_all(self) -> bool:
@@ -81,7 +84,9 @@ def add_to(parser: pytest.Parser) -> None:
 
 def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSettings:
     implied = _implied_mode(given)
-    table = _load_table(pytest_config.rootpath, wanted=bool(implied or given.vmapguard))
+    table = _load_table(
+        pytest_config.rootpath, wanted=bool(implied or given.vmapguard or given.vmapguard_verify)
+    )
     configured_mode, configured_legacy = table.text("mode", MODES), table.text("legacy-mode", MODES)
     mode = given.vmapguard or configured_mode or implied or "off"
     if given.vmapguard_update_baseline and mode == "off":
@@ -105,6 +110,8 @@ def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSe
         repair=given.vmapguard_repair,
         measure=given.vmapguard_measure,
         audit=given.vmapguard_audit,
+        verify=bool(table.flag("verify") or given.vmapguard_verify),
+        accepted_mismatches=allowances.from_config(table, "allow-mismatch"),
     )
 
 

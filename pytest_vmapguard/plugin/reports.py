@@ -1,7 +1,7 @@
 """What the guard adds to pytest's report of a test phase."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import pytest
 
@@ -9,7 +9,7 @@ from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.guarding import FallbackError
 from pytest_vmapguard.monitor import scopes
 from pytest_vmapguard.plugin.from_workers import KEY, PhaseFacts
-from pytest_vmapguard.records import Fallback
+from pytest_vmapguard.records import Fallback, Mismatch
 from pytest_vmapguard.report import error_text, text
 
 
@@ -37,14 +37,23 @@ def complete(report: pytest.TestReport, call: pytest.CallInfo[None], ended: Ende
     error = call.excinfo.value if call.excinfo else None
     ended.facts["ran_through"] = error is None or error is ended.failure
     setattr(report, KEY, ended.facts)
-    if ended.failure is None:
-        return
-    if error is not ended.failure:
-        _add_section(report, "vmapguard: the test also fell back", str(ended.failure))
+    if failure := ended.failure:
+        show_failure(report, call, failure, failure.fallbacks[0], "vmapguard: the test also fell back")
+
+
+def show_failure(
+    report: pytest.TestReport,
+    call: pytest.CallInfo[None],
+    failure: AssertionError,
+    first: Fallback | Mismatch,
+    title: str,
+) -> None:
+    """Under `title`, if the phase has ended in an error of its own."""
+    if call.excinfo is None or call.excinfo.value is not failure:
+        _add_section(report, title, str(failure))
     elif crash := getattr(report.longrepr, "reprcrash", None):
         # The short summary, `--tb=line` and editors show this place, which would be in the plugin.
-        first = ended.failure.fallbacks[0]
-        crash.message = str(ended.failure).partition("\n")[0]
+        crash.message = str(failure).partition("\n")[0]
         crash.path, crash.lineno = first.file or report.location[0], first.line or 0
 
 
@@ -62,3 +71,14 @@ def _add_section(report: pytest.TestReport, title: str, content: str) -> None:
         add(title, content)
     else:
         report.sections.append((title, content))
+
+
+def fail(failure: AssertionError) -> NoReturn:
+    """pytest adds a line of advice to an error whose frames are all hidden, so this one is not."""
+    raise failure
+
+
+def stable_id(item: pytest.Item) -> str:
+    """The node id without the group that xdist's `--dist loadgroup` appends."""
+    grouped = getattr(item.config.option, "loadgroup", False) and item.get_closest_marker("xdist_group")
+    return item.nodeid.rpartition("@")[0] or item.nodeid if grouped else item.nodeid

@@ -52,8 +52,12 @@ def run_summary(results: RunResults, *, verbose: bool, measure: bool) -> Iterato
         yield f"Note: {blind}."
 
 
+def wants_annotations(wanted: str) -> bool:
+    return wanted == "always" or (wanted == "auto" and os.environ.get("GITHUB_ACTIONS") == "true")
+
+
 def annotations(results: RunResults, wanted: str) -> Iterator[str]:
-    if wanted == "always" or (wanted == "auto" and os.environ.get("GITHUB_ACTIONS") == "true"):
+    if wants_annotations(wanted):
         for hotspot in summary.rank(fallback for fallback in results.fallbacks if not fallback.allowed):
             failed = results.has_failed_a_test(hotspot.costliest)
             yield summary.annotation(hotspot, "error" if failed else "warning")

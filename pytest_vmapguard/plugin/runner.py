@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import pytest
 
@@ -38,7 +38,7 @@ class _GuardedTest(scopes.Recorder):
         self._item = item
         self._read_allowances = read_allowances
         self._markers_read = len(item.own_markers)
-        self.test = _stable_id(item)
+        self.test = reports.stable_id(item)
         self.phase = "setup"
         self.fixture: str | None = None
         self.replaces_decorators = markers.opts_in(item)
@@ -139,7 +139,7 @@ class Runner:
             # With the phase's own error, the fallbacks become a section of its report.
             failure = self._end_phase(item, phase)
         if failure is not None:
-            _fail(failure)
+            reports.fail(failure)
 
     def _begin(self, item: pytest.Item) -> _GuardedTest:
         try:
@@ -209,14 +209,3 @@ class Runner:
 
 def _opts_in(item: pytest.Item) -> bool:
     return "vmap_guard" in getattr(item, "fixturenames", ()) or markers.opts_in(item)
-
-
-def _fail(failure: _PhaseFailed) -> NoReturn:
-    """pytest adds a line of advice to an error whose frames are all hidden, so this one is not."""
-    raise failure
-
-
-def _stable_id(item: pytest.Item) -> str:
-    """The node id without the group that xdist's `--dist loadgroup` appends."""
-    grouped = getattr(item.config.option, "loadgroup", False) and item.get_closest_marker("xdist_group")
-    return item.nodeid.rpartition("@")[0] or item.nodeid if grouped else item.nodeid

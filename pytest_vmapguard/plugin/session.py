@@ -1,6 +1,7 @@
 """The run as a whole: its start, and what is judged and written at its end."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,19 @@ from pytest_vmapguard.plugin.from_workers import KEY, CollectionFacts, facts_on
 from pytest_vmapguard.plugin.known_fallbacks import KnownFallbacks
 from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.plugin.results import RunResults
+from pytest_vmapguard.plugin.verifying import VerifyPlugin
 from pytest_vmapguard.report.json_report import RunReport
 
 
 class Session:
-    def __init__(self, config: pytest.Config, settings: PluginSettings, collection: Collection) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        settings: PluginSettings,
+        collection: Collection,
+        verifying: VerifyPlugin | None,
+    ) -> None:
+        self._verifying = verifying
         self._config = config
         self._settings = settings
         self._collection = collection
@@ -118,6 +127,8 @@ class Session:
                 report = RunReport(
                     results.fallbacks, install.torch_version(), len(extent.started), len(results.in_vmap)
                 )
+                if verifying := self._verifying:
+                    report = replace(report, mismatches=verifying.mismatches, coverage=verifying.coverage)
                 report.save(self._settings.report)
             if extent.started:
                 self._notes += self.baseline.conclude(results.fallbacks, extent)

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_vmapguard.catalog.wrong_remedies import wrong_remedy
+from pytest_vmapguard.common import github
+from pytest_vmapguard.common.ownership import project_root
 from pytest_vmapguard.common.wording import count, listed, printable
 from pytest_vmapguard.records import Coverage, Mismatch
 from pytest_vmapguard.report import text
@@ -17,7 +19,7 @@ def headline(mismatch: Mismatch) -> str:
     facts = listed(
         "backward" if mismatch.backward else "forward",
         mismatch.device,
-        mismatch.allowed_by and f"accepted by the {mismatch.allowed_by}",
+        mismatch.allowed_by and f"accepted by {mismatch.allowed_by}",
     )
     return f"{mismatch.op} ({facts})"
 
@@ -36,11 +38,44 @@ def failure(mismatches: Sequence[Mismatch]) -> str:
 
 
 def marker_hint(mismatches: Sequence[Mismatch]) -> str:
-    return f'To accept it in this test:\n  @pytest.mark.allow_mismatch({text.quoted(mismatches)}, reason="...")'
+    return (
+        f'To accept it in this test:\n  @pytest.mark.allow_mismatch({text.quoted(mismatches)}, reason="...")'
+    )
 
 
 def verify_hint(mismatches: Sequence[Mismatch]) -> str:
     return f"To accept it here:\n  with verify(allow=[{text.quoted(mismatches)}]):"
+
+
+def summary_lines(mismatches: Iterable[Mismatch], coverage: Coverage) -> Iterator[str]:
+    yield from coverage_lines(coverage)
+    places = _by_place(mismatches)
+    if places:
+        yield f"Mismatches at {count(len(places), 'place')}:"
+    elif coverage.checked:
+        yield "No mismatch in those that were checked."
+    for first, *others in places:
+        tests = {each.test for each in (first, *others) if each.test}
+        yield f"  {headline(first)} at {text.place(first.file, first.line)}" + (
+            f", in {count(len(tests), 'test')}" if tests else ""
+        )
+
+
+def annotations(mismatches: Iterable[Mismatch]) -> Iterator[str]:
+    for first, *_ in _by_place(each for each in mismatches if not each.allowed):
+        message = (
+            f"vmap gives another result than a loop for {first.op}: {first.difference}.\n{remedy(first)}"
+        )
+        message += f"\nSeen in {first.test}" if first.test else ""
+        file = project_root() / first.file if first.file else None
+        yield github.annotation("error", message, file, line=first.line, title=f"vmap mismatch: {first.op}")
+
+
+def _by_place(mismatches: Iterable[Mismatch]) -> list[list[Mismatch]]:
+    groups = defaultdict(list)
+    for each in mismatches:
+        groups[each.allowed, each.file or "", each.line or 0, each.op].append(each)
+    return [groups[key] for key in sorted(groups)]
 
 
 def coverage_lines(coverage: Coverage) -> Iterator[str]:
@@ -65,6 +100,7 @@ def _lines(mismatch: Mismatch) -> Iterator[str]:
     yield from (f"    {argument}" for argument in mismatch.arguments)
     yield f"  rule: {_OWNERS[mismatch.owner]}"
     yield text.wrapped("remedy", remedy(mismatch))
+    yield from text.definition_lines(mismatch.op)
     if not mismatch.reproducer:
         yield "  reproduce: no short script showed it, so it needs this run's numbers or objects"
         return

@@ -11,7 +11,7 @@ from pytest_vmapguard.common.ownership import shown
 from pytest_vmapguard.common.terminal import wrapped as wrapped
 from pytest_vmapguard.common.wording import count, listed, printable
 from pytest_vmapguard.monitor.allowances import Allowance
-from pytest_vmapguard.records import Fallback, Kernel, Location, Trace
+from pytest_vmapguard.records import Fallback, Kernel, Location, Mismatch, Trace
 
 _TRACE_ROWS = 40
 _ROWS_AROUND_A_LOOP = 3
@@ -78,16 +78,16 @@ def failure(
 
 def marker_hint(fallbacks: Sequence[Fallback]) -> str:
     return (
-        f'To accept the loop in this test:\n  @pytest.mark.allow_fallback({_quoted(fallbacks)}, reason="...")'
+        f'To accept the loop in this test:\n  @pytest.mark.allow_fallback({quoted(fallbacks)}, reason="...")'
     )
 
 
 def decorator_hint(fallbacks: Sequence[Fallback]) -> str:
-    return f'To accept the loop here:\n  @pytest_vmapguard.allow_fallback({_quoted(fallbacks)}, reason="...")'
+    return f'To accept the loop here:\n  @pytest_vmapguard.allow_fallback({quoted(fallbacks)}, reason="...")'
 
 
 def guard_hint(fallbacks: Sequence[Fallback]) -> str:
-    return f"To accept the loop here:\n  with guard(allow=[{_quoted(fallbacks)}]):"
+    return f"To accept the loop here:\n  with guard(allow=[{quoted(fallbacks)}]):"
 
 
 def trace_table(trace: Trace) -> str:
@@ -121,15 +121,16 @@ def _trace_row(kernel: Kernel) -> str:
 
 def _lines(fallback: Fallback) -> Iterator[str]:
     yield headline(fallback)
-    user = Location(fallback.file, fallback.line or 0, fallback.function or "?") if fallback.file else None
-    yield from site_lines(user, fallback.inside, fallback.vmap_call, _node_line(fallback))
+    yield from whereabouts(fallback)
     yield wrapped("remedy", remedy(fallback))
     yield from definition_lines(fallback.op)
 
 
-def _node_line(fallback: Fallback) -> str | None:
-    hint = "" if fallback.forward_located else " (--vmapguard-trace finds its forward line)"
-    return fallback.node and f"  in the backward pass, at {fallback.node}{hint}"
+def whereabouts(seen: Fallback | Mismatch) -> Iterator[str]:
+    user = Location(seen.file, seen.line or 0, seen.function or "?") if seen.file else None
+    hint = "" if seen.forward_located else " (--vmapguard-trace finds its forward line)"
+    node = seen.node and f"  in the backward pass, at {seen.node}{hint}"
+    return site_lines(user, seen.inside, seen.vmap_call, node)
 
 
 def site_lines(
@@ -165,9 +166,9 @@ def _source(label: str, location: Location) -> Iterator[str]:
         yield f"    | {code}"
 
 
-def _op_names(fallbacks: Iterable[Fallback]) -> list[str]:
+def _op_names(fallbacks: Iterable[Fallback | Mismatch]) -> list[str]:
     return list(dict.fromkeys(fallback.op for fallback in fallbacks))
 
 
-def _quoted(fallbacks: Iterable[Fallback]) -> str:
+def quoted(fallbacks: Iterable[Fallback | Mismatch]) -> str:
     return ", ".join(f'"{op}"' for op in _op_names(fallbacks))

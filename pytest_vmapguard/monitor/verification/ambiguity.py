@@ -47,7 +47,9 @@ def is_a_tie(got: Tensor, wanted: Tensor, inputs: Sequence[Tensor]) -> bool:
     for view, dim in views:
         shape = [*view.shape[:dim], -1, *view.shape[dim + 1 :]]
         try:
-            ours, theirs = (view.gather(dim, _in_range(each, view, dim).reshape(shape)) for each in (got, wanted))
+            ours, theirs = (
+                view.gather(dim, _in_range(each, view, dim).reshape(shape)) for each in (got, wanted)
+            )
         except (RuntimeError, IndexError):
             continue
         repeats_alike = len(got.unique()) > 1 or len(wanted.unique()) == 1 or ours.shape[dim] == 1

@@ -21,7 +21,9 @@ class Difference(NamedTuple):
     in_values: bool = False
 
 
-def difference(call: RuleCall, results: Sequence[Batch | None], indices: Sequence[Index]) -> Difference | None:
+def difference(
+    call: RuleCall, results: Sequence[Batch | None], indices: Sequence[Index]
+) -> Difference | None:
     """The first that nothing explains. Raises `Unreadable` if the op gives nothing firm to compare with."""
     found = _first(call, results, indices)
     if found is not None and found.in_values and _agrees_in_float64(call, indices):
@@ -33,7 +35,9 @@ def _first(call: RuleCall, results: Sequence[Batch | None], indices: Sequence[In
     for place, result in enumerate(results):
         for level, size in result.sizes() if result else ():
             if size != call.sizes.get(level, size):
-                return Difference(indices[0], place, f"it gives {size} results for {call.sizes[level]} samples")
+                return Difference(
+                    indices[0], place, f"it gives {size} results for {call.sizes[level]} samples"
+                )
     # A rule may batch its result at a level at which no input is batched.
     spare = {level: 0 for result in results if result for level, _ in result.dims}
     for index in indices:
@@ -63,7 +67,9 @@ def _first(call: RuleCall, results: Sequence[Batch | None], indices: Sequence[In
     return None
 
 
-def _wrong_elements(call: RuleCall, inputs: list[Tensor], place: int, got: Tensor, wanted: Tensor) -> Tensor | None:
+def _wrong_elements(
+    call: RuleCall, inputs: list[Tensor], place: int, got: Tensor, wanted: Tensor
+) -> Tensor | None:
     precision = tolerance.coarsest([wanted, *inputs])
     wrong = tolerance.apart(got, wanted, precision)
     if not wrong.any():
@@ -83,7 +89,11 @@ def _wrong_elements(call: RuleCall, inputs: list[Tensor], place: int, got: Tenso
     if not wrong.any():
         return None
     again = run(inputs)
-    if again is None or again.shape != wanted.shape or (tolerance.apart(again, wanted, precision) & wrong).any():
+    if (
+        again is None
+        or again.shape != wanted.shape
+        or (tolerance.apart(again, wanted, precision) & wrong).any()
+    ):
         raise Unreadable("it gives another result at each call")
     if reason := ambiguity.open_choice(call.operator.name, got, wanted, inputs):
         raise Unreadable(reason)
@@ -99,7 +109,9 @@ def _unwritten(call: RuleCall, inputs: list[Tensor], place: int, wanted: Tensor)
     if tolerance.is_inexact(marked):
         return marked.isnan().cpu()
     if marked.dtype == torch.bool:  # True is the mark, and a value too.
-        return torch.full(marked.shape, "empty" in call.operator.name, device="cpu") | (marked != wanted).cpu()
+        return (
+            torch.full(marked.shape, "empty" in call.operator.name, device="cpu") | (marked != wanted).cpu()
+        )
     return (marked == torch.iinfo(marked.dtype).max).cpu()
 
 

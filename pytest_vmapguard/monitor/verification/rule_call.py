@@ -63,7 +63,9 @@ class RuleCall:
             names.append(name)
             return Slot(len(inputs) - 1)
 
-        known = itertools.chain(operator.parameters, (f"#{i}" for i in itertools.count(len(operator.parameters))))
+        known = itertools.chain(
+            operator.parameters, (f"#{i}" for i in itertools.count(len(operator.parameters)))
+        )
         given = dict(zip(known, args, strict=False), **kwargs)
         arguments = {name: _mapped(lambda v, n=name: slot(n, v), value) for name, value in given.items()}  # type: ignore[misc]
         used = {level for batch in inputs for level, _ in batch.dims}

@@ -41,7 +41,11 @@ state = _State()
 
 
 def checked(
-    verifier: Verifier, operator: Operator, rule: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any]
+    verifier: Verifier,
+    operator: Operator,
+    rule: Callable[[], Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> Any:
     __tracebackhide__ = True
     by_value = operator.is_foreign
@@ -119,7 +123,9 @@ class _Check:
             raise Unreadable("its result depends on where a sample lies in memory")
         unwrapping.require_untraced()
         with unwrapping.without_torch_function():
-            self.call, self._written = RuleCall.of(operator, self._args, self._kwargs, unwrapping.batch_sizes())
+            self.call, self._written = RuleCall.of(
+                operator, self._args, self._kwargs, unwrapping.batch_sizes()
+            )
         if 0 in self.call.sizes.values():
             raise Unreadable("the batch is empty")
         if operator.written or self._may_draw:
@@ -129,7 +135,9 @@ class _Check:
 
     def compare(self, result: Any) -> None:
         with unwrapping.outside_all(), ExitStack() as stack:
-            results = [None if x is None else unwrapping.unwrapped(x) for x in outputs_in(result) + [*self._written]]
+            results = [
+                None if x is None else unwrapping.unwrapped(x) for x in outputs_in(result) + [*self._written]
+            ]
             if self._may_draw:
                 self._require_no_draws()
                 stack.enter_context(undisturbed.random_state_kept(self._values))
@@ -143,7 +151,9 @@ class _Check:
     def _difference(self, results: list[Batch | None]) -> Difference | None:
         call = self.call
         has_indices = any(dims and tensor.dtype in (torch.int32, torch.int64) for tensor, dims in call.inputs)
-        indices = call.indices(_MANY_SAMPLES if has_indices or call.operator.is_foreign else _SAMPLES, self._turn)
+        indices = call.indices(
+            _MANY_SAMPLES if has_indices or call.operator.is_foreign else _SAMPLES, self._turn
+        )
         found = judging.difference(call, results, indices)
         if found is not None and self._may_draw:
             self._require_no_draws()
@@ -169,7 +179,9 @@ class _Check:
             device=arguments.device_of(tensors),
             owner=_owner(call.operator.name),
             difference=found.words,
-            arguments=[_argument(call, name, batch) for name, batch in zip(call.names, call.inputs, strict=True)],
+            arguments=[
+                _argument(call, name, batch) for name, batch in zip(call.names, call.inputs, strict=True)
+            ],
             autocast=not found.in_values and any(batch_rules.is_autocast_on(each.device) for each in tensors),
             backward=site.backward,
             node=site.node,
@@ -186,7 +198,9 @@ def _argument(call: RuleCall, name: str, batch: Batch) -> str:
         for level, dim in batch.dims
     ]
     sample = batch.sample(dict.fromkeys(order, 0))
-    return f"{name}: {judging.outline(sample)}, " + (f"batched ({', '.join(places)})" if places else "not batched")
+    return f"{name}: {judging.outline(sample)}, " + (
+        f"batched ({', '.join(places)})" if places else "not batched"
+    )
 
 
 def _owner(name: str) -> str:

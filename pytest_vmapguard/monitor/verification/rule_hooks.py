@@ -76,7 +76,9 @@ def _higher_order_hook(
 def _operator_of(function: Any) -> Operator:
     code = getattr(inspect.unwrap(function.forward), "__code__", None)
     parameters = code.co_varnames[: code.co_argcount] if code else ()
-    return Operator(f"function::{function.__name__}", function.apply, f"{function.__name__}.apply", parameters)
+    return Operator(
+        f"function::{function.__name__}", function.apply, f"{function.__name__}.apply", parameters
+    )
 
 
 class _RuleHooks(Hooks):

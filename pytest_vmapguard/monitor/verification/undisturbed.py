@@ -18,7 +18,9 @@ def _sources(arguments: Sequence[object]) -> list[tuple[Callable[[], Any], Calla
     """How to read and to set the state of each generator."""
     on_cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     passed = [each for each in arguments if isinstance(each, torch.Generator)]
-    found: list[Any] = [(each.get_state, each.set_state) for each in (torch.default_generator, *on_cuda, *passed)]
+    found: list[Any] = [
+        (each.get_state, each.set_state) for each in (torch.default_generator, *on_cuda, *passed)
+    ]
     found.append((random.getstate, random.setstate))
     if numpy_random := sys.modules.get("numpy.random"):
         found.append((numpy_random.get_state, numpy_random.set_state))

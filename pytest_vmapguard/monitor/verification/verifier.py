@@ -52,18 +52,18 @@ class Verifier(scopes.Scope):
 
     def mismatches(self) -> list[Mismatch]:
         with self._lock:
-            return list(self._found.values())
+            found = list(self._found.values())
+        sources = [next((rule.source for rule in self.accepted if rule.covers(each)), None) for each in found]
+        return [
+            replace(each, allowed=bool(by), allowed_by=by) for each, by in zip(found, sources, strict=True)
+        ]
 
     def add(self, mismatch: Mismatch, reproducer: Callable[[], str]) -> None:
         key = mismatch.op, mismatch.file, mismatch.line
-        if key in self._found:
-            return
-        covering = [allowance for allowance in self.accepted if allowance.covers(mismatch)]
-        self.used.update(covering)
-        source = covering[0].source if covering else None
-        mismatch = replace(mismatch, reproducer=reproducer(), allowed=bool(source), allowed_by=source)
-        with self._lock:
-            self._found[key] = mismatch
+        if key not in self._found:
+            mismatch = replace(mismatch, reproducer=reproducer())
+            with self._lock:
+                self._found[key] = mismatch
 
 
 def current() -> Verifier | None:
