@@ -3,10 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import torch
 from torch.library import Library
 
+from pytest_vmapguard.batching.corrections import CORRECTIONS, correct
 from pytest_vmapguard.batching.kernel import kernel_for, only_where_it_loops
 from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import batch_rules
@@ -14,18 +16,19 @@ from pytest_vmapguard.dispatch.ops import OpOverload, find, has_batching_rule
 from pytest_vmapguard.errors import InputError, did_you_mean
 from pytest_vmapguard.monitor import looping_rules
 
+_COND = "higher_order::cond"
 _lock = threading.Lock()
-_libraries: dict[str, Library] = {}
+_installed: dict[str, ExitStack] = {}
 # Blocks may nest or overlap, so a rule goes only when the last that asked for it ends.
 _holders: Counter[str] = Counter()
 
 
 def repair(*ops: object) -> None:
-    """Give built-in ops that fall back a batching rule, for the rest of the process.
+    """Give built-in ops that fall back a batching rule, and correct wrong rules, for the rest of the process.
 
     Without arguments, that is every op with a known repair. Otherwise name the ops: "aten::lerp_.Scalar",
     "aten::lerp_" for all its overloads, or their objects in `torch.ops.aten`. A rule of yours is never
-    replaced, and one of torch's only for the calls in which it loops.
+    replaced, and one of torch's only for the calls in which it loops, or if it is wrong in this torch.
     """
     _hold(_select(ops))
 
@@ -42,11 +45,13 @@ def repaired(*ops: object) -> Iterator[None]:
 
 
 def _select(ops: Iterable[object]) -> set[str]:
-    names = {name for op in ops for name in _repairs_of(op)} if ops else set(REPAIRS)
-    return names.union(*(REPAIRS[name].needs for name in names))
+    names = {name for op in ops for name in _repairs_of(op)} if ops else {*REPAIRS, *CORRECTIONS}
+    return names.union(*(REPAIRS[name].needs for name in names & REPAIRS.keys()))
 
 
 def _repairs_of(op: object) -> list[str]:
+    if op is torch.cond or op in ("cond", _COND):
+        return [_COND]
     try:
         names = [overload.name() for overload in batch_rules.overloads_of(op)]
     except InputError as error:
@@ -56,7 +61,7 @@ def _repairs_of(op: object) -> list[str]:
         if name in REPAIRS:  # An op of another version of torch.
             return []
         raise InputError(f"{error}{did_you_mean(name, REPAIRS)}") from None
-    known = [name for name in names if name in REPAIRS]
+    known = [name for name in names if name in REPAIRS or name in CORRECTIONS]
     # An op that a newer torch has learnt to batch must not break the call that asks for its repair.
     if not known and all(map(needs_repair, names)):
         raise InputError(
@@ -69,10 +74,15 @@ def _repairs_of(op: object) -> list[str]:
 def _hold(names: set[str]) -> None:
     with _lock:
         _holders.update(names)
-        for name in names - _libraries.keys():
+        new = {name: ExitStack() for name in names - _installed.keys()}
+        _installed.update(new)
+        # First, since they try out torch's rules as they are.
+        for name in new.keys() & CORRECTIONS:
+            correct(name, new[name])
+        for name in new.keys() & REPAIRS:
             op = find(name)
             if op is not None and needs_repair(name):
-                _libraries[name] = _register(op)
+                new[name].callback(batch_rules.unregister_rule, _register(op), name)
 
 
 def needs_repair(name: str) -> bool:
@@ -94,6 +104,6 @@ def _register(op: OpOverload) -> Library:
 def _release(names: set[str]) -> None:
     with _lock:
         _holders.subtract(names)
-        for name in names & _libraries.keys():
+        for name in names & _installed.keys():
             if not _holders[name]:
-                batch_rules.unregister_rule(_libraries.pop(name), name)
+                _installed.pop(name).close()

@@ -1,0 +1,84 @@
+"""Corrections of torch's rules that give wrong results. Most hand the rule a call that it gets right."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.batching import faults
+from pytest_vmapguard.dispatch import arguments, batch_rules, before_rules, cond_rule, unwrapping
+from pytest_vmapguard.dispatch.before_rules import Hook, Next
+
+Rule = Callable[..., Any]
+"""torch's rule, which takes the op's positional arguments."""
+
+
+def _every_tensor_dense(rule: Rule, *args: Any) -> Any:
+    return rule(*(_dense_batch(each) if isinstance(each, Tensor) else each for each in args))
+
+
+def _index_fill(rule: Rule, self: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    """torch lays the samples end to end and shifts each one's indices, so -1 lands in the sample before."""
+    if -self.dim() <= dim < self.dim() or not self.dim():
+        index = torch.where(index < 0, index + (self.shape[dim] if self.dim() else 1), index)
+    # With a batched value alone, it fills one shared tensor again and again.
+    is_value_batched = isinstance(value, Tensor) and arguments.is_batched_here(value)
+    return rule(_dense_batch(self) if is_value_batched else self, dim, index, value)
+
+
+def _unfold(rule: Rule, self: Tensor, dim: int, size: int, step: int) -> Any:
+    result = rule(self, dim, size, step)
+    return self.unsqueeze(0)[:size] if self.dim() == 0 else result
+
+
+def _dense_batch(tensor: Tensor) -> Tensor:
+    level = batch_rules.current_level()
+    inner, dim = batch_rules.unwrap(tensor, level)
+    size = unwrapping.batch_sizes()[level]
+    stacked = inner.expand(size, *inner.shape) if dim is None else inner.movedim(dim, 0)
+    return batch_rules.wrap(stacked.contiguous(), 0, level)
+
+
+def _before_rule(correct: Callable[..., Any]) -> Hook:
+    def hook(go_on: Next, keyset: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not (before_rules.reaches_rule(keyset) and arguments.any_batched_here(args, kwargs)):
+            return go_on(keyset, args, kwargs)
+        with unwrapping.without_torch_function():
+            return correct(lambda *changed: go_on(keyset, changed, kwargs), *args)
+
+    return hook
+
+
+class Correction(NamedTuple):
+    hook: Hook
+    faults: Sequence[faults.Fault]
+    """Calls that show whether the installed torch needs it."""
+
+
+CORRECTIONS = {
+    "aten::_cdist_backward": Correction(_before_rule(_every_tensor_dense), [faults.cdist_backward]),
+    "aten::index_fill.int_Scalar": Correction(_before_rule(_index_fill), [faults.fill_at_negative_index]),
+    "aten::index_fill.int_Tensor": Correction(
+        _before_rule(_index_fill),
+        [faults.fill_with_batched_value, partial(faults.fill_at_negative_index, as_tensor=True)],
+    ),
+    "aten::linalg_lu_solve": Correction(_before_rule(_every_tensor_dense), [faults.lu_solve]),
+    "aten::unfold": Correction(_before_rule(_unfold), [faults.unfold_of_a_scalar]),
+    "higher_order::cond": Correction(cond_rule.batched_cond, [faults.nested_cond, faults.cond_with_two_results]),
+}
+
+
+@cache
+def is_needed(name: str) -> bool:
+    """Whether the installed torch is wrong. It is tried, so a release that mends its rule is left alone."""
+    return any(map(faults.shows, CORRECTIONS[name].faults))
+
+
+def correct(name: str, undo: ExitStack) -> None:
+    """Put the correction in front of the op's rule until `undo` closes, if it is needed."""
+    if is_needed(name):
+        before_rules.add(name, before_rules.Stage.CORRECT, CORRECTIONS[name].hook)
+        undo.callback(before_rules.remove, name, before_rules.Stage.CORRECT)
