@@ -12,8 +12,9 @@ import warnings
 from collections.abc import Iterable
 
 import torch
-from catalog_generator import kernel_counts, op_calls, overloads
+from catalog_generator import kernel_counts, op_calls, overloads, wrong_survey
 from catalog_generator.listener import probing
+from catalog_generator.samples import Source
 from catalog_generator.selection import Selection
 from catalog_generator.sources import sources_by_spelling
 from catalog_generator.survey import survey
@@ -36,13 +37,34 @@ def main() -> int:
     parser.add_argument(
         "--check", action="store_true", help="write nothing; exit 1 with a diff if the data differ"
     )
+    parser.add_argument("--only-wrong", action="store_true", help="only compare results with the loop")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
 
     sources = {name: source for name, source in sources_by_spelling().items() if options.match.search(name)}
-    if not sources:
+    further = {name: each for name, each in wrong_survey.further_sources().items() if options.match.search(name)}
+    if not sources and not further:
         parser.error(f"no spelling matches {options.match.pattern!r}")
+    generated = {} if options.only_wrong else survey_fallbacks(sources)
+    compared = sources | {name: [each, *sources.get(name, ())] for name, each in further.items()}
+    wrong = list(wrong_survey.survey_all(compared))
+    print(f"torch {VERSION}: {len(wrong)} of {len(compared)} spellings can differ from the loop")
+    generated[data_files.WRONG] = {key: row for each in wrong for key, row in each.encode().items()}
+    for name in generated.keys() & {data_files.SPELLINGS, data_files.WRONG}:
+        kept = {key: row for key, row in stored(name).items() if not options.match.search(key.split()[0])}
+        generated[name] = kept | generated[name]
+
+    if options.check:
+        differences = [line for name, rows in generated.items() for line in diff(name, rows)]
+        sys.stdout.writelines(differences)
+        return int(bool(differences))
+    for name, rows in generated.items():
+        store(name, rows)
+    return 0
+
+
+def survey_fallbacks(sources: dict[str, list[Source]]) -> dict[str, dict[str, str]]:
     ops = overloads.classify_all()
     selections = {name: Selection(name, source) for name, source in sources.items()}
     loops = measure_loops(ops, selections.values())
@@ -51,25 +73,12 @@ def main() -> int:
         for name, selection in selections.items():
             if spelling := survey(name, selection):
                 spellings |= spelling.encode()
-    kept = {
-        key: row
-        for key, row in stored(data_files.SPELLINGS).items()
-        if not options.match.search(key.split()[0])
-    }
-    generated = {
+    print(f"torch {VERSION}: {len(ops)} overloads, {sum(' ' not in key for key in spellings)} spellings")
+    return {
         data_files.OPS: {op.name: op.encode() for op in ops},
         data_files.LOOPS: {name: loop.encode() for name, loop in loops.items()},
-        data_files.SPELLINGS: kept | spellings,
+        data_files.SPELLINGS: spellings,
     }
-
-    print(f"torch {VERSION}: {len(ops)} overloads, {sum(' ' not in key for key in spellings)} spellings")
-    if options.check:
-        differences = [line for name, rows in generated.items() for line in diff(name, rows)]
-        sys.stdout.writelines(differences)
-        return int(bool(differences))
-    for name, rows in generated.items():
-        store(name, rows)
-    return 0
 
 
 def measure_loops(ops: list[Op], selections: Iterable[Selection]) -> dict[str, Loop]:

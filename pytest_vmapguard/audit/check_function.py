@@ -29,6 +29,7 @@ def check_vmap(
     in_dims: Any = None,
     randomness: str = "error",
     gradients: bool = True,
+    forward_mode: bool = True,
     allow: Collection[object] = (),
     rtol: float | None = None,
     atol: float | None = None,
@@ -41,7 +42,8 @@ def check_vmap(
         shared: Positions or names of the arguments that are never mapped.
         in_dims: Try only these `in_dims`. A list of tuples means nested vmaps, outermost first.
         randomness: As for `torch.vmap`.
-        gradients: Whether to compare batched gradients too.
+        gradients: Whether to compare batched gradients, Jacobians and Hessians too.
+        forward_mode: Whether those include `jacfwd` and `hessian`.
         allow: Ops that may fall back, as for `guard`.
     """
     __tracebackhide__ = True
@@ -63,7 +65,7 @@ def check_vmap(
             else mappings(subject.sample, mappable, subject.written, for_a_rule=False)
         )
         check = FunctionCheck(
-            subject, tried, randomness, allowed, ", ".join(spelled + subject.spelled_options)
+            subject, tried, randomness, allowed, ", ".join(spelled + subject.spelled_options), forward_mode
         )
         report = check.report(f"check_vmap({call.name})", gradients)
     if report.errors:

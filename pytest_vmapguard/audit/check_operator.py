@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pytest_vmapguard.audit.checks import jacobians
 from pytest_vmapguard.audit.checks.batching import check_batching
 from pytest_vmapguard.audit.checks.device import check_device
 from pytest_vmapguard.audit.checks.gradient import check_gradient
@@ -71,7 +72,8 @@ def check_op(
             verdicts = _run_checks(target, subject, set(skip), forward_mode, other_device)
     verdicts = [verdict for verdict in verdicts if verdict.check not in skip]
     verdicts += [Undecided(check, "skipped") for check in checks if check in skip]
-    report = Report(target.name, checks, sorted(verdicts, key=lambda verdict: checks.index(verdict.check)))
+    order = [*checks, jacobians.CHECK]
+    report = Report(target.name, checks, sorted(verdicts, key=lambda verdict: order.index(verdict.check)))
     if raise_exception and report.errors:
         raise AuditError(report)
     return report
@@ -91,8 +93,9 @@ def _run_checks(
     is_pointwise = not tag if target.is_tagged else _has_finding(tag)
     # A rule hands the kernel views. If the kernel mishandles those, the fault is not the rule's.
     with ContiguousInputs(target.op) if _has_finding(memory) and not target.is_builtin else nullcontext():
-        batching = run(check_batching(target, subject, is_pointwise), "batching-rule", "vmap-values")
+        batching = run(check_batching(target, subject, is_pointwise, forward_mode), "batching-rule", "vmap-values")
     gradient = run(check_gradient(subject, forward_mode), "gradient")
+    gradient += run(jacobians.refusal_of_grad(subject), "gradient")
     return memory + tag + batching + gradient + run(check_device(subject, device), "device")
 
 

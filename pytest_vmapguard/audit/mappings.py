@@ -34,8 +34,7 @@ def mappings(
 ) -> list[Mapping]:
     """Tensors that are written to are always mapped: vmap cannot write a batch into one sample.
 
-    `for_a_rule` adds dims in the middle, and nested vmaps that map different tensors. For a whole function
-    these would mostly test torch's own rules.
+    `for_a_rule` adds dims in the middle.
     """
 
     def dims(chosen: dict[int, int]) -> Dims:
@@ -55,9 +54,8 @@ def mappings(
         found += [Mapping((VmapLevel(dims(each), odd_size),)) for each in (*singles, front, behind)]
     outermost_behind = {index: dim + 1 for index, dim in behind.items()}
     pairs = [(front, front), (behind, front), (outermost_behind, behind)]
-    if for_a_rule:
-        pairs += permutations(singles[:3], 2)
-        pairs += [pair for single in singles[:3] for pair in ((front, single), (single, front))]
+    pairs += permutations(singles[:3], 2)
+    pairs += [pair for single in singles[:3] for pair in ((front, single), (single, front))]
     found += [nested([dims(outer), dims(inner)]) for outer, inner in pairs]
     return list(dict.fromkeys(found))
 

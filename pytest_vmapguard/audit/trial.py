@@ -1,6 +1,7 @@
 """Runs a function under vmap and in a plain loop, and compares the two."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, starmap
@@ -14,9 +15,10 @@ from pytest_vmapguard.audit.compare import Comparison, identical
 from pytest_vmapguard.audit.findings import Undecided, brief
 from pytest_vmapguard.audit.mappings import Mapping, VmapLevel
 from pytest_vmapguard.audit.sample_call import Results, Run, SampleCall, Tensors, copies, outline
-from pytest_vmapguard.guarding import capture
+from pytest_vmapguard.guarding import capture, verify
 from pytest_vmapguard.monitor import callsite
-from pytest_vmapguard.records import Fallback
+from pytest_vmapguard.records import Fallback, Mismatch
+from pytest_vmapguard.report import mismatch_text
 from pytest_vmapguard.report.text import place, source_line
 
 _CPU_SCALARS = (
@@ -33,12 +35,22 @@ class Attempt:
     fallbacks: tuple[Fallback, ...]
     error: Exception | None = None
     difference: str | None = None
+    mismatch: Mismatch | None = None
+    """The rule that is to blame for the difference, if one is."""
 
     @property
     def problem(self) -> str | None:
         if self.error is not None:
             return f"vmap raises where the loop does not: {brief(self.error)}{_raised_at(self.error)}"
-        return self.difference and f"vmap differs from the loop: {self.difference}"
+        blame = ""
+        if found := self.mismatch:
+            blame = f"\nthe rule of {found.op} is wrong" + f", at {place(found.file, found.line)}" * bool(found.file)
+        return self.difference and f"vmap differs from the loop: {self.difference}{blame}"
+
+    @property
+    def torchs_remedy(self) -> str | None:
+        """If the fault is in a rule of torch's own."""
+        return mismatch_text.remedy(self.mismatch) if self.mismatch and self.mismatch.owner == "torch" else None
 
 
 class _Overwritten(Exception):
@@ -115,7 +127,13 @@ class Trial:
             except Exception as raised:
                 error = raised
         difference = None if error else self.comparison.difference(actual, expected, loop, batch)
-        return Attempt(mapping, tuple(captured.fallbacks), error, difference)
+        mismatch = self._wrong_rule(mapping, batch) if difference else None
+        return Attempt(mapping, tuple(captured.fallbacks), error, difference, mismatch)
+
+    def _wrong_rule(self, mapping: Mapping, batch: Tensors) -> Mismatch | None:
+        with capture(), verify(allow="*") as verification, suppress(Exception):
+            self.around(partial(self._mapped, mapping))(batch)
+        return next(iter(verification.mismatches), None)
 
     def _batch(self, levels: Sequence[VmapLevel]) -> Tensors:
         """Each tensor with its batch dims in front."""

@@ -7,6 +7,8 @@ from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Result, Stack
 from pytest_vmapguard.catalog.remedies import remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
 from pytest_vmapguard.catalog.versions import choose_version
+from pytest_vmapguard.catalog.wrong_remedies import wrong_remedy
+from pytest_vmapguard.catalog.wrong_results import Nesting, WrongResults
 
 __all__ = [
     "Argument",
@@ -14,13 +16,16 @@ __all__ = [
     "Catalog",
     "Cause",
     "Effect",
+    "Nesting",
     "Outcome",
     "Result",
     "Spelling",
     "Stack",
+    "WrongResults",
     "choose_version",
     "load",
     "loop_in_rule",
     "op_names",
     "remedy",
+    "wrong_remedy",
 ]

@@ -13,6 +13,7 @@ DATA = Path(__file__).with_name("data")
 OPS = "ops.tsv"
 LOOPS = "loops.tsv"
 SPELLINGS = "spellings.tsv"
+WRONG = "wrong.tsv"
 _GONE = "-"
 
 

@@ -1,13 +1,14 @@
 """The catalog's entries in words."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from pytest_vmapguard.catalog.causes import BY_KIND
 from pytest_vmapguard.catalog.facts import CONSTRUCTOR, NO, YES
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
 from pytest_vmapguard.catalog.overloads import Handling, Op
 from pytest_vmapguard.catalog.spellings import Case, Condition, Effect, Spelling
+from pytest_vmapguard.catalog.wrong_results import WrongResults
 from pytest_vmapguard.common.terminal import Paragraph, Styled
 
 _STACKS = {
@@ -26,25 +27,45 @@ _OUTCOMES = {
     Outcome.FALLS_BACK: "falls back to a loop over the batch",
     Outcome.NEVER_BATCHED: "takes no tensor, so is never batched",
 }
+_FINE, _UNMEASURED = "fine", "not measured"
 _ASPECTS = {"tensor": "a tensor", "list": "a list", "boolean": "a bool tensor"}
 _LABEL_WIDTH = max(map(len, _STACKS.values())) + 2
 
 
-def op_lines(op: Op) -> Iterator[Paragraph]:
+def op_lines(op: Op, wrong_in: Sequence[str] = ()) -> Iterator[Paragraph]:
+    """`wrong_in` has the spellings that the op's rule makes wrong."""
     looping = op.loop and f"{_OUTCOMES[Outcome.FALLS_BACK]} {op.loop.in_words()}, without a warning"
     yield labelled(_STACKS[Stack.VMAP], looping or _handling(op.vmap))
+    if wrong_in:
+        yield labelled("", f"the rule is WRONG for some calls, which reach it from {', '.join(wrong_in)}")
     yield labelled(_STACKS[Stack.LEGACY], _handling(op.legacy))
     if op.tags:
         yield labelled("tags", ", ".join(sorted(op.tags)))
 
 
-def spelling_lines(spelling: Spelling) -> Iterator[Paragraph]:
-    for stack, label in _STACKS.items():
-        cases = spelling.effects.get(stack)
-        for index, text in enumerate(["not measured"] if cases is None else _cases(cases) or ["fine"]):
+def spelling_lines(spelling: Spelling, wrong: WrongResults | None = None) -> Iterator[Paragraph]:
+    rows = {label: _stack_cases(spelling, stack) for stack, label in _STACKS.items()}
+    for label, faults in wrong_lines(wrong).items() if wrong else ():
+        rows[label] = faults + [text for text in rows.get(label, ()) if text not in (_FINE, _UNMEASURED)]
+    for label, texts in rows.items():
+        for index, text in enumerate(texts):
             yield labelled("" if index else label, text)
     if numbers := ", ".join(map(_parameter, spelling.signature.numbers)):
         yield labelled("cannot be batched", numbers)
+
+
+def wrong_lines(wrong: WrongResults) -> dict[str, list[str]]:
+    """By the label of the transforms."""
+    return {nesting.value: _cases(cases, _wrong_effect) for nesting, cases in wrong.cases.items()}
+
+
+def _stack_cases(spelling: Spelling, stack: Stack) -> list[str]:
+    cases = spelling.effects.get(stack)
+    return [_UNMEASURED] if cases is None else _cases(cases, _effect) or [_FINE]
+
+
+def _wrong_effect(effect: Effect) -> str:
+    return f"{'the derivative is' if effect.backward else 'the result is'} WRONG in {effect.op}"
 
 
 def labelled(label: str, text: str) -> Paragraph:
@@ -59,12 +80,12 @@ def _handling(handling: Handling) -> str:
     return f"raises: {_brief(handling.cause)}" if handling.cause else _OUTCOMES[handling.outcome]
 
 
-def _cases(cases: tuple[Case, ...]) -> list[str]:
+def _cases(cases: tuple[Case, ...], in_words: Callable[[Effect], str]) -> list[str]:
     conditions: dict[Effect, list[str]] = defaultdict(list)
     for case in cases:
         conditions[case.effect].append(_condition(case.condition))
     return [
-        _effect(effect) + (" " + ", or ".join(whens) if all(whens) else "")
+        in_words(effect) + (" " + ", or ".join(whens) if all(whens) else "")
         for effect, whens in conditions.items()
     ]
 

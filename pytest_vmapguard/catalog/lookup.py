@@ -7,6 +7,7 @@ from pytest_vmapguard.catalog.loops import loops_of
 from pytest_vmapguard.catalog.overloads import Op
 from pytest_vmapguard.catalog.spellings import Spelling
 from pytest_vmapguard.catalog.versions import nearest
+from pytest_vmapguard.catalog.wrong_results import WrongResults, wrong_results_of
 
 
 class Catalog:
@@ -33,6 +34,14 @@ class Catalog:
             )
             self._spellings[name] = Spelling.decode(name, rows.get)
         return self._spellings[name]
+
+    def wrong_results(self, name: str) -> WrongResults | None:
+        """When vmap computes this spelling wrongly, if it ever does."""
+        return wrong_results_of(self.version).get(name)
+
+    def wrong_through(self, op: str) -> list[str]:
+        """The spellings that the rule of this overload makes wrong."""
+        return [name for name, found in wrong_results_of(self.version).items() if op in found.ops()]
 
     def op_names(self) -> list[str]:
         return list(data_files.read(data_files.OPS).rows(self.version))

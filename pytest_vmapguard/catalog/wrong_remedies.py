@@ -1,5 +1,7 @@
 """What to do about a batching rule that gives another result than the loop."""
 
+from pytest_vmapguard.catalog.causes import BY_NAME
+
 _CORRECT = "Call `pytest_vmapguard.batching.repair()` at start-up, which corrects the rule."
 _BY_OP = {
     "aten::linalg_lu_solve": "Or take derivatives of det, slogdet and solve in reverse mode alone: "
@@ -15,14 +17,10 @@ _BY_OWNER = {
     "vmapguard": "If the op is yours, it is not pointwise: give it a rule with `torch.library.register_vmap` "
     "in place of `register_pointwise`. If it is torch's, leave it out of `repair(...)` and report the fault "
     "to pytest-vmapguard.",
-    "user": "In the rule, move each batch dim to the front (an in_dim may be None), align the ranks behind it, "
-    "shift non-negative dim arguments by one, reduce over no batch dim, and return where the batch dim of "
-    "each output is.",
+    "user": "In the rule, move each batch dim to the front (an in_dim may be None), align the ranks behind "
+    "it, shift non-negative dim arguments by one, reduce over no batch dim, and return where the batch dim "
+    "of each output is.",
 }
-_AUTOCAST = (
-    "vmap splits the op before autocast sees it, so its parts choose their dtypes one by one. Cast the "
-    "inputs and weights yourself, as in `x.to(torch.bfloat16)`, or cast the result."
-)
 
 
 def wrong_remedy(op: str, owner: str = "torch", *, autocast: bool = False) -> str:
@@ -30,6 +28,6 @@ def wrong_remedy(op: str, owner: str = "torch", *, autocast: bool = False) -> st
     if owner != "torch":
         return _BY_OWNER[owner]
     if autocast:
-        return _AUTOCAST
+        return BY_NAME["autocast"].remedy
     other_way = _BY_OP.get(op.partition(".")[0].removesuffix("_"))
     return f"{_CORRECT} {other_way}" if other_way else _BY_OWNER[owner]

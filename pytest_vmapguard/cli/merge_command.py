@@ -10,7 +10,8 @@ from pathlib import Path
 from pytest_vmapguard.common.terminal import Grid, show
 from pytest_vmapguard.common.wording import count, printable
 from pytest_vmapguard.errors import InputError
-from pytest_vmapguard.report import summary
+from pytest_vmapguard.records import Coverage
+from pytest_vmapguard.report import mismatch_text, summary
 from pytest_vmapguard.report.json_report import RunReport
 
 _COLUMNS = ("time", "op", "line", "calls", "tests", "torch", "devices", "jobs", "allowed")
@@ -31,6 +32,13 @@ def main(argv: Sequence[str]) -> int:
     )
     table = _markdown(rows) if options.output_format == "markdown" else [Grid.headed(_COLUMNS, rows)]
     show([headline, "", *table] if rows else [headline])
+    coverage, verified = Coverage(), [report.coverage for report in reports if report.coverage is not None]
+    for each in verified:
+        coverage.add(each)
+    if verified:
+        mismatches = [mismatch for report in reports for mismatch in report.mismatches]
+        fence = ["```text"] if options.output_format == "markdown" else []
+        show(["", *fence, *mismatch_text.summary_lines(mismatches, coverage), *["```"] * len(fence)])
     return 0
 
 

@@ -13,6 +13,8 @@ from pytest_vmapguard.catalog.overloads import Op
 from pytest_vmapguard.catalog.remedies import remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
 from pytest_vmapguard.catalog.versions import catalogued, choose_version
+from pytest_vmapguard.catalog.wrong_remedies import wrong_remedy
+from pytest_vmapguard.catalog.wrong_results import WrongResults
 from pytest_vmapguard.common import config
 from pytest_vmapguard.common.terminal import Block, show
 from pytest_vmapguard.errors import InputError
@@ -29,6 +31,8 @@ _NAMESPACES = (
     "distributions.",
 )
 _ABBREVIATIONS = {"torch.ops.aten.": "aten::", "aten.": "aten::", "F.": "torch.nn.functional."}
+
+Entry = Op | Spelling | WrongResults
 
 
 def main(argv: Sequence[str]) -> int:
@@ -58,11 +62,13 @@ def _expand(name: str) -> str:
     return name
 
 
-def _find(catalog: Catalog, name: str) -> Sequence[Op | Spelling]:
+def _find(catalog: Catalog, name: str) -> Sequence[Entry]:
     """A bare name such as `histc` means the spellings that end in it, and failing those the aten op."""
     candidates = [name] if name.startswith("torch.") else [f"torch.{space}{name}" for space in _NAMESPACES]
     if spellings := [spelling for spelling in map(catalog.spelling, candidates) if spelling]:
         return _without_twins(spellings)
+    if only_wrong := list(filter(None, map(catalog.wrong_results, candidates))):  # Such as torch.cond.
+        return only_wrong
     name = name if "::" in name else f"aten::{name}"
     if "." not in name:
         return catalog.overloads(name)
@@ -79,14 +85,20 @@ def _effects(spelling: Spelling) -> list[tuple[Stack, Effect]]:
     return [(stack, case.effect) for stack, cases in spelling.effects.items() for case in cases]
 
 
-def _lines(entry: Op | Spelling, catalog: Catalog) -> Iterator[Block]:
+def _lines(entry: Entry, catalog: Catalog) -> Iterator[Block]:
     yield f"{entry.name} (torch {catalog.version})"
     if isinstance(entry, Op):
-        yield from descriptions.op_lines(entry)
-        remedies = _op_remedies(entry)
+        wrong_in = catalog.wrong_through(entry.name)
+        yield from descriptions.op_lines(entry, wrong_in)
+        remedies = [*[wrong_remedy(entry.name)] * bool(wrong_in), *_op_remedies(entry)]
+    elif isinstance(entry, Spelling):
+        wrong = catalog.wrong_results(entry.name)
+        yield from descriptions.spelling_lines(entry, wrong)
+        remedies = [*map(wrong_remedy, wrong.ops() if wrong else ()), *_spelling_remedies(entry)]
     else:
-        yield from descriptions.spelling_lines(entry)
-        remedies = _spelling_remedies(entry)
+        for label, texts in descriptions.wrong_lines(entry).items():
+            yield descriptions.labelled(label, "; ".join(texts))
+        remedies = list(map(wrong_remedy, entry.ops()))
     for index, text in enumerate(dict.fromkeys(remedies)):
         yield descriptions.labelled("" if index else "remedy", text)
 

@@ -22,7 +22,9 @@ def _keys(*names: str) -> Any:
 
 _MODES = _keys("Python", "PythonTLSSnapshot")
 _LAYERS = _keys("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode")
-_WRAPPERS = _keys("FuncTorchBatched", "FuncTorchGradWrapper")
+_AUTOCAST = _C._dispatch_keyset_full_after(_C.DispatchKey.FuncTorchBatched) - (
+    _C._dispatch_keyset_full_after(_C._dispatch_key_parse("Tracer")) | _keys("Tracer")
+)
 _PYTHON = _C.DispatchKey.Python
 
 without_torch_function = torch._C.DisableTorchFunction
@@ -98,7 +100,8 @@ def outside_all() -> Iterator[None]:
         temporarily_clear_interpreter_stack(),
         _C._ForceDispatchKeyGuard(
             _C._dispatch_tls_local_include_set() - _LAYERS - _MODES,
-            (_C._dispatch_tls_local_exclude_set() - _LAYERS - _WRAPPERS) | _MODES,
+            # A transform switches off much else, such as what reads conjugate views and zero tensors.
+            (_C._dispatch_tls_local_exclude_set() & _AUTOCAST) | _MODES,
         ),
         torch.no_grad(),
         torch.autograd.forward_ad._set_fwd_grad_enabled(False),

@@ -51,13 +51,21 @@ def baseline_of(sample: Sample) -> Baseline:
     return Baseline(_kind_of(result), pointwise, view, dynamic_shape, slots)
 
 
+def ops_of(sample: Sample) -> tuple[object, ...]:
+    tracer = _Tracer()
+    run(sample, tracer=tracer)
+    return tuple(tracer.ops)
+
+
 class _Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.ops: list[Any] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops.append(op)
+        self.ops += [op] if hasattr(op, "tags") else []  # A higher-order op has none.
         return op(*args, **(kwargs or {}))
 
 

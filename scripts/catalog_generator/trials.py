@@ -132,7 +132,7 @@ class _Run:
         operands, slots = self.trial.sample.operands, self.trial.batched
 
         def mapped(scale: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
-            body(_substitute(operands, slots, list(tensors), lambda _: True), scale)
+            body(substitute(operands, slots, list(tensors), lambda _: True), scale)
             return scale
 
         stacked = [_stack(tensor) for slot in slots for tensor in tensors_in(operands[slot])]
@@ -143,7 +143,7 @@ class _Run:
         slots = self.trial.differentiated
 
         def function(primals: list[torch.Tensor]) -> list[torch.Tensor]:
-            result = self._call(_substitute(operands, slots, primals[1:], is_inexact))
+            result = self._call(substitute(operands, slots, primals[1:], is_inexact))
             return [primals[0], *filter(is_inexact, tensors_in(result))]
 
         tensors = [tensor for slot in slots for tensor in tensors_in(operands[slot]) if is_inexact(tensor)]
@@ -183,7 +183,7 @@ def _stack(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor] * BATCH)
 
 
-def _substitute(
+def substitute(
     operands: Operands, slots: tuple[Slot, ...], tensors: list[torch.Tensor], where: Callable[..., bool]
 ) -> Operands:
     """The operands with the next of `tensors` for each tensor in `slots` that `where` accepts."""

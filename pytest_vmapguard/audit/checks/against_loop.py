@@ -1,4 +1,4 @@
-"""The comparisons of `check_vmap`: values, then three kinds of batched gradient."""
+"""The comparisons of `check_vmap`: values, then batched gradients, Jacobians and Hessians."""
 
 import re
 import reprlib
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.audit import derivatives
+from pytest_vmapguard.audit.checks import jacobians
 from pytest_vmapguard.audit.checks.batching import RULE_REMEDY
 from pytest_vmapguard.audit.findings import Finding, Report, Undecided, Verdict, brief
 from pytest_vmapguard.audit.mappings import Mapping, VmapLevel, extremes, usual_size
@@ -27,7 +28,8 @@ _DIFFERS_REMEDY = (
 )
 _GRADIENT_REMEDY = (
     "Write each custom backward with tensor ops that vmap can batch, and keep the vmap rules "
-    "differentiable. If the function is never differentiated, pass gradients=False."
+    "differentiable. If the function is never differentiated, pass gradients=False, and if never in forward "
+    "mode, forward_mode=False."
 )
 _NOTES = {
     "randomness": " Pass the same `randomness=` to check_vmap.",
@@ -43,6 +45,7 @@ class FunctionCheck:
     allowed: Sequence[Allowance]
     spelled: str
     """The arguments of the user's call of `check_vmap`, for the line that reproduces a failure."""
+    forward_mode: bool
 
     def report(self, title: str, gradients: bool) -> Report:
         verdicts: list[Verdict] = []
@@ -91,6 +94,19 @@ class FunctionCheck:
         yield from self._compare("gradient", "in vmap(grad), ", self._trial(self._per_sample(names)), few)
         if names:
             yield from self._over_cotangents(list(names.values()), inputs, list(outputs.values()))
+        if names and not subject.is_random:
+            yield from self._jacobians(names)
+
+    def _jacobians(self, names: derivatives.Names) -> Iterator[Verdict]:
+        trial = self._trial(self.subject.run)
+        for found in jacobians.failures(self.subject, names, trial, self.tried, self.forward_mode):
+            if isinstance(found, Undecided):
+                yield found
+                continue
+            transforms, attempt = found
+            mapping = attempt.mapping if attempt.mapping.levels else self.tried[0]
+            where = f" with {describe(mapping, self.subject.call)}" if attempt.mapping.levels else ""
+            yield from self._judge("gradient", f"in {transforms}{where}", attempt, mapping)
 
     def _over_cotangents(
         self, names: list[str], inputs: list[Tensor], outputs: list[Tensor]
@@ -170,6 +186,8 @@ def _remedy(check: str, attempt: Attempt) -> str:
         return found.remedy + _NOTES.get(found.cause.name, "")
     if {"float32", "float16"} <= set(re.findall(r"float\d+(?=\[)", attempt.difference or "")):
         return BY_NAME["autocast"].remedy
+    if attempt.torchs_remedy:
+        return attempt.torchs_remedy
     if check == "gradient":
         return _GRADIENT_REMEDY
     return _DIFFERS_REMEDY if attempt.error is None else BY_NAME["no-rule"].remedy

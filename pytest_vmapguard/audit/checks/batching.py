@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_vmapguard.audit import derivatives
+from pytest_vmapguard.audit.checks import jacobians
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
 from pytest_vmapguard.audit.mappings import Mapping, VmapLevel, extremes, mappings
 from pytest_vmapguard.audit.subject import Subject
@@ -34,10 +35,10 @@ _POINTWISE_REMEDY = (
 )
 
 
-def check_batching(target: Target, subject: Subject, is_pointwise: bool) -> Iterator[Verdict]:
+def check_batching(target: Target, subject: Subject, is_pointwise: bool, forward_mode: bool) -> Iterator[Verdict]:
     """`is_pointwise` is what the op has been seen to do, whatever its tag says."""
     has_shortcut = is_pointwise and not target.is_builtin and not subject.written
-    for verdict in _verdicts(target, subject):
+    for verdict in _verdicts(target, subject, forward_mode):
         yield (
             replace(verdict, remedy=_POINTWISE_REMEDY)
             if has_shortcut and isinstance(verdict, Finding) and verdict.remedy != _BACKWARD_REMEDY
@@ -45,7 +46,7 @@ def check_batching(target: Target, subject: Subject, is_pointwise: bool) -> Iter
         )
 
 
-def _verdicts(target: Target, subject: Subject) -> Iterator[Verdict]:
+def _verdicts(target: Target, subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
     tried = mappings(subject.sample, range(len(subject.sample)), subject.written, for_a_rule=True)
     comparison = replace(subject.comparison, values=subject.is_repeatable)
     run = partial(subject.call.run, watch=subject.declared)
@@ -65,7 +66,7 @@ def _verdicts(target: Target, subject: Subject) -> Iterator[Verdict]:
                 break
     else:
         if compared:
-            yield from _gradients_through_the_rule(target, subject, trial, extremes(tried))
+            yield from _gradients_through_the_rule(target, subject, trial, tried, forward_mode)
             yield from _shared_noise(subject, trial) or _reservations(subject)
     yield from trial.reservations("vmap-values")
     if missing:
@@ -109,7 +110,9 @@ def _wrong_values(target: Target, subject: Subject, attempt: Attempt, through: s
         given = ", ".join(spelled + ["randomness='different'"] * subject.is_random)
         in_dims = in_dims_of(attempt.mapping, call)
         lines.append(f"reproduce: check_vmap(torch.ops.{target.op}, {given}, in_dims={in_dims})")
-    if target.is_builtin:
+    if attempt.torchs_remedy:
+        advice = attempt.torchs_remedy
+    elif target.is_builtin:
         advice = "The rule is torch's own: report the fault there, and avoid these in_dims."
     elif through:
         advice = _BACKWARD_REMEDY
@@ -119,14 +122,24 @@ def _wrong_values(target: Target, subject: Subject, attempt: Attempt, through: s
 
 
 def _gradients_through_the_rule(
-    target: Target, subject: Subject, trial: Trial, tried: Sequence[Mapping]
-) -> Iterator[Finding]:
-    if subject.differentiable and not subject.written:
-        through = replace(trial, around=partial(derivatives.gradient_of, names=subject.differentiable))
-        for attempt in through.attempts(tried):
-            if attempt.problem and not _is_refusal(target, attempt, has_rule=True):
-                yield _wrong_values(target, subject, attempt, "in backward() through vmap, ")
-                return
+    target: Target, subject: Subject, trial: Trial, tried: Sequence[Mapping], forward_mode: bool
+) -> Iterator[Verdict]:
+    if not subject.differentiable or subject.written:
+        return
+    through = replace(trial, around=partial(derivatives.gradient_of, names=subject.differentiable))
+    for attempt in through.attempts(extremes(tried)):
+        if attempt.problem and not _is_refusal(target, attempt, has_rule=True):
+            yield _wrong_values(target, subject, attempt, "in backward() through vmap, ")
+            return
+    if subject.is_random:
+        return
+    for found in jacobians.failures(subject, subject.differentiable, trial, tried, forward_mode):
+        if isinstance(found, Undecided):
+            yield found
+        elif not _is_refusal(target, found[1], has_rule=True):
+            transforms, attempt = found
+            mapping = attempt.mapping if attempt.mapping.levels else tried[0]
+            yield _wrong_values(target, subject, replace(attempt, mapping=mapping), f"in {transforms}, ")
 
 
 def _shared_noise(subject: Subject, trial: Trial) -> list[Verdict]:

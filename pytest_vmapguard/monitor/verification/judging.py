@@ -19,6 +19,7 @@ class Difference(NamedTuple):
     """Among the results."""
     words: str
     in_values: bool = False
+    in_batch_size: bool = False
 
 
 def difference(
@@ -35,9 +36,8 @@ def _first(call: RuleCall, results: Sequence[Batch | None], indices: Sequence[In
     for place, result in enumerate(results):
         for level, size in result.sizes() if result else ():
             if size != call.sizes.get(level, size):
-                return Difference(
-                    indices[0], place, f"it gives {size} results for {call.sizes[level]} samples"
-                )
+                words = f"it gives {size} results for {call.sizes[level]} samples"
+                return Difference(indices[0], place, words, in_batch_size=True)
     # A rule may batch its result at a level at which no input is batched.
     spare = {level: 0 for result in results if result for level, _ in result.dims}
     for index in indices:

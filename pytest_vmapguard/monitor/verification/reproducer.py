@@ -90,8 +90,12 @@ def _lines(call: RuleCall, found: Difference, literal: bool) -> Iterator[str]:
         for name, batch in zip(names, call.inputs, strict=True)
     )
     yield f"single = f({', '.join(samples)})"
-    at = ", ".join(str(found.index[level]) for level in call.sizes)
     is_bare = not call.operator.is_foreign and len(call.written) < 2
+    if found.in_batch_size:
+        output = "mapped" if is_bare or _outputs(call, found) is None else f"mapped[{found.place}]"
+        yield f"assert {output}.shape[:{len(call.sizes)}] == {tuple(call.sizes.values())}"
+        return
+    at = ", ".join(str(found.index[level]) for level in call.sizes)
     row = f"mapped[{at}]" if is_bare or _outputs(call, found) is None else f"[each[{at}] for each in mapped]"
     yield f"torch.testing.assert_close({row}, single{_tolerances(call, found, literal)})"
 
