@@ -50,7 +50,11 @@ def run(suite: dict[str, Any], options: list[str]) -> dict[str, Any]:
         environment = os.environ | {_RESULT_FILE: str(result), "PYTHONPATH": os.pathsep.join(paths)}
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "verify_cost"]
         done = subprocess.run(
-            [*command, *options, *suite["args"]], cwd=suite["root"], env=environment, capture_output=True, text=True
+            [*command, *options, *suite["args"]],
+            cwd=suite["root"],
+            env=environment,
+            capture_output=True,
+            text=True,
         )
         if not result.exists() or not (measured := json.loads(result.read_text()))["outcomes"]:
             raise SystemExit(f"{suite['root']}: no test ran\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
@@ -58,7 +62,9 @@ def run(suite: dict[str, Any], options: list[str]) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("suites", type=Path, metavar="SUITES")
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--repeats", type=int, default=3, help="the least time counts")
@@ -75,7 +81,11 @@ def main() -> None:
             ratios = ", ".join(f"{way} {least[way] / least['without']:.2f}x" for way in ("off", "on"))
             print(f"  {part}: {least['without']:.2f} s without the plugin, {ratios}")
         summary = rounds[0]["on"]["output"].rpartition("vmapguard verify")[2].splitlines()[1:]
-        print(*(f"  {line}" for line in summary if line.startswith(("Che", "No", "Mis", "  "))), sep="\n", flush=True)
+        print(
+            *(f"  {line}" for line in summary if line.startswith(("Che", "No", "Mis", "  "))),
+            sep="\n",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -107,7 +107,9 @@ def main() -> None:
             offered = itertools.islice(info.sample_inputs("cpu", dtype), 60)
             small = [s for s in offered if all(x.numel() < 2000 for x in dense((s.input, s.args)))]
             for sample in small[:: max(1, len(small) // options.samples)][: options.samples]:
-                planned += [t for f in filter(None, (info.op, info.inplace_variant)) for t in trials(f, sample)]
+                planned += [
+                    t for f in filter(None, (info.op, info.inplace_variant)) for t in trials(f, sample)
+                ]
         before = [outcome(trial) for trial in planned]
         with pytest_vmapguard.verify(allow="*") as verification:
             after = [outcome(trial) for trial in planned]
@@ -121,7 +123,9 @@ def main() -> None:
         for found in verification.mismatches:
             verdict = "confirmed" if is_confirmed(found.reproducer) else "NOT CONFIRMED"
             totals[verdict] += 1
-            print(f"{info.full_name}: {verdict}: {found.op}: {found.difference}; {found.arguments}", flush=True)
+            print(
+                f"{info.full_name}: {verdict}: {found.op}: {found.difference}; {found.arguments}", flush=True
+            )
     print(dict(totals), *coverage_lines(coverage), sep="\n")
 
 

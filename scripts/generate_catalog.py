@@ -43,7 +43,9 @@ def main() -> int:
     warnings.simplefilter("ignore")
 
     sources = {name: source for name, source in sources_by_spelling().items() if options.match.search(name)}
-    further = {name: each for name, each in wrong_survey.further_sources().items() if options.match.search(name)}
+    further = {
+        name: each for name, each in wrong_survey.further_sources().items() if options.match.search(name)
+    }
     if not sources and not further:
         parser.error(f"no spelling matches {options.match.pattern!r}")
     generated = {} if options.only_wrong else survey_fallbacks(sources)

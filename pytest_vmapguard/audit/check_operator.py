@@ -93,7 +93,9 @@ def _run_checks(
     is_pointwise = not tag if target.is_tagged else _has_finding(tag)
     # A rule hands the kernel views. If the kernel mishandles those, the fault is not the rule's.
     with ContiguousInputs(target.op) if _has_finding(memory) and not target.is_builtin else nullcontext():
-        batching = run(check_batching(target, subject, is_pointwise, forward_mode), "batching-rule", "vmap-values")
+        batching = run(
+            check_batching(target, subject, is_pointwise, forward_mode), "batching-rule", "vmap-values"
+        )
     gradient = run(check_gradient(subject, forward_mode), "gradient")
     gradient += run(jacobians.refusal_of_grad(subject), "gradient")
     return memory + tag + batching + gradient + run(check_device(subject, device), "device")

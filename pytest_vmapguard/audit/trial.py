@@ -44,13 +44,17 @@ class Attempt:
             return f"vmap raises where the loop does not: {brief(self.error)}{_raised_at(self.error)}"
         blame = ""
         if found := self.mismatch:
-            blame = f"\nthe rule of {found.op} is wrong" + f", at {place(found.file, found.line)}" * bool(found.file)
+            blame = f"\nthe rule of {found.op} is wrong" + f", at {place(found.file, found.line)}" * bool(
+                found.file
+            )
         return self.difference and f"vmap differs from the loop: {self.difference}{blame}"
 
     @property
     def torchs_remedy(self) -> str | None:
         """If the fault is in a rule of torch's own."""
-        return mismatch_text.remedy(self.mismatch) if self.mismatch and self.mismatch.owner == "torch" else None
+        return (
+            mismatch_text.remedy(self.mismatch) if self.mismatch and self.mismatch.owner == "torch" else None
+        )
 
 
 class _Overwritten(Exception):

@@ -67,7 +67,9 @@ CORRECTIONS = {
     ),
     "aten::linalg_lu_solve": Correction(_before_rule(_every_tensor_dense), [faults.lu_solve]),
     "aten::unfold": Correction(_before_rule(_unfold), [faults.unfold_of_a_scalar]),
-    "higher_order::cond": Correction(cond_rule.batched_cond, [faults.nested_cond, faults.cond_with_two_results]),
+    "higher_order::cond": Correction(
+        cond_rule.batched_cond, [faults.nested_cond, faults.cond_with_two_results]
+    ),
 }
 
 

@@ -74,7 +74,9 @@ def _numbers(*shape: int) -> Tensor:
 def _loop(function: Callable[..., Tensor], in_dims: tuple[int | None, ...]) -> Callable[..., Tensor]:
     def looped(*args: Tensor) -> Tensor:
         size = len(args[in_dims.index(0)])
-        rows = ([x if dim is None else x[i] for x, dim in zip(args, in_dims, strict=True)] for i in range(size))
+        rows = (
+            [x if dim is None else x[i] for x, dim in zip(args, in_dims, strict=True)] for i in range(size)
+        )
         return torch.stack([function(*row) for row in rows])
 
     return looped

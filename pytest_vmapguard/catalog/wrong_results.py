@@ -38,10 +38,16 @@ class WrongResults:
     signature: Signature
     constructor: Signature
 
-    def predict(self, nesting: Nesting, call: Call) -> Effect | None:
-        """The fault that this call has, as far as the catalog can be sure."""
+    def predict(self, nesting: Nesting, call: Call, *, any_rank: bool = False) -> Effect | None:
+        """The fault that the call is sure to have. With `any_rank`, a rank that is not known counts as met."""
         facts = facts_of(call, self.signature, self.constructor)
-        return next((case.effect for case in self.cases.get(nesting, ()) if case.holds(facts)), None)
+        for case in self.cases.get(nesting, ()):
+            ranks = {
+                fact: values[0] for fact, values in (case.condition or {}).items() if fact.endswith(".rank")
+            }
+            if case.holds(ranks | facts if any_rank else facts):
+                return case.effect
+        return None
 
     def ops(self) -> list[str]:
         return sorted({case.effect.op for cases in self.cases.values() for case in cases if case.effect.op})

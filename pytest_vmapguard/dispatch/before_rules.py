@@ -4,10 +4,14 @@ They share one kernel at the key of vmap's mode, which comes just before the rul
 to take hold of a rule, which torch has only since 2.9. A call comes here even if nothing in it is batched.
 """
 
+import sys
 import threading
-from collections.abc import Callable, Sequence
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import IntEnum
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,6 +32,7 @@ Hook = Callable[[Next, Any, Sequence[Any], dict[str, Any]], Any]
 _LATER = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse(KEY))
 _OWN_KEY = DispatchKeySet(torch._C._dispatch_key_parse(KEY))
 _BATCHED = DispatchKey.FuncTorchBatched
+_VMAP_FRAME = "_flat_vmap"
 _VMAP = _functorch.TransformType.Vmap
 
 
@@ -39,7 +44,7 @@ class Stage(IntEnum):
     WATCH = 2
 
 
-class _Chain:
+class _Chain(ABC):
     def __init__(self, last: Next) -> None:
         self.hooks: dict[Stage, Hook] = {}
         self.run = self._last = last
@@ -50,14 +55,15 @@ class _Chain:
             run = partial(self.hooks[stage], run)
         self.run = run
 
+    @abstractmethod
     def close(self) -> None:
-        raise NotImplementedError
+        """Leave the op as it was."""
 
 
 class _OpChain(_Chain):
     def __init__(self, name: str) -> None:
         super().__init__(self._redispatch)
-        self._name = name
+        self.name = name
         self._op: Any = None
         self._library = ops.register_kernel(name, KEY, self)
         ops.probed[KEY].add(name)
@@ -79,16 +85,15 @@ class _OpChain(_Chain):
             return self._op._handle.redispatch_boxed(keyset & _LATER, *args, **kwargs)
 
     def _prepare(self) -> None:
-        op: Any = ops.find(self._name)
+        op: Any = ops.find(self.name)
         self._tensor_positions = arguments.tensor_positions(op._schema)
-        # Such a rule calls nothing that a hook must see, and its inner calls are spared the way through Python.
-        self._is_leaf = op.namespace == "aten" and (op.is_view or torch.Tag.pointwise in op.tags)
+        self._is_leaf = is_leaf(op)  # Then its inner calls are spared the way through Python.
         self._op = op
 
     def close(self) -> None:
-        ops.probed[KEY].discard(self._name)
+        ops.probed[KEY].discard(self.name)
         self._library.reset()
-        ops.forget_python_dispatch(self._name)
+        ops.forget_python_dispatch(self.name)
 
 
 class _HigherOrderChain(_Chain):
@@ -147,3 +152,32 @@ def remove(name: str, stage: Stage) -> None:
 def reaches_rule(keyset: DispatchKeySet) -> bool:
     """False for a call without batched tensors, and for one that a rule makes on the whole batch."""
     return keyset.has(_BATCHED)
+
+
+def is_leaf(op: Any) -> bool:
+    """Whether its rule only lines up dims, and calls nothing that a hook must see."""
+    return op.namespace == "aten" and (op.is_view or torch.Tag.pointwise in op.tags)
+
+
+def removable(names: set[str]) -> list[str]:
+    """Those whose kernel is not running, and cannot be about to: torch frees it without asking."""
+    frames = sys._current_frames()
+    own = list(_outward(frames.pop(threading.get_ident())))
+    if any(frame.f_code.co_name == _VMAP_FRAME for top in frames.values() for frame in _outward(top)):
+        return []
+    selves = (frame.f_locals.get("self") for frame in own if frame.f_code.co_filename == __file__)
+    return sorted(names - {chain.name for chain in selves if isinstance(chain, _OpChain)})
+
+
+def vmap_call() -> Hashable:
+    """The lines that have led to the vmap that is being entered, and the shapes of what it maps."""
+    frames = list(_outward(sys._getframe(1)))
+    entering = next((frame.f_locals for frame in frames if frame.f_code.co_name == _VMAP_FRAME), {})
+    with torch._C.DisableTorchFunction():
+        tensors = arguments.tensors_in(entering.get("flat_args", ()), {})
+        inputs = [(arguments.shape_of(tensor), tensor.dtype) for tensor in tensors]
+    return (*((frame.f_code, frame.f_lasti) for frame in frames), *inputs, *entering.get("flat_in_dims", ()))
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    return (each for each, _ in traceback.walk_stack(frame)) if frame else iter(())

@@ -25,7 +25,9 @@ def batched_cond(_torchs: Next, vmap: Any, args: Sequence[Any], _kwargs: dict[st
     mapped = partial(torch.vmap, randomness=vmap.randomness())
 
     def both(pred: Tensor, *operands: Any) -> Any:
-        return tree_map(partial(torch.where, pred.reshape(()).bool()), true_fn(*operands), false_fn(*operands))
+        return tree_map(
+            partial(torch.where, pred.reshape(()).bool()), true_fn(*operands), false_fn(*operands)
+        )
 
     with vmap.lower():
         if all(dim is None for dim in dims):

@@ -69,13 +69,19 @@ def unwrapped(tensor: Tensor) -> Batch:
     return Batch(tensor, tuple(reversed(dims)))
 
 
-def layout_of(tensor: Tensor) -> tuple[object, ...]:
-    """All that a rule can tell of a tensor without reading it. Symbolic sizes cannot be hashed."""
+def layout_of(tensor: Tensor, roughly: bool) -> tuple[object, ...]:
+    """All that a rule can tell of a tensor without reading it. Symbolic sizes cannot be hashed.
+
+    `roughly` leaves out the strides, and tells of a size only whether it is 0, 1 or more.
+    """
     dims = []
     while (level := _functorch.maybe_get_level(tensor)) != -1:
         dims.append((level, _functorch.maybe_get_bdim(tensor)))
         tensor = _functorch.get_unwrapped(tensor)
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, *dims
+    shape = tensor.shape
+    if roughly and all(type(size) is int for size in shape):
+        return *[size if size < 2 else 2 for size in shape], tensor.dtype, tensor.is_cpu, *dims
+    return shape, tensor.stride(), tensor.dtype, tensor.is_cpu, *dims
 
 
 def batch_sizes() -> dict[int, int]:

@@ -9,8 +9,7 @@ import pytest
 
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.guarding import MismatchError
-from pytest_vmapguard.monitor import scopes
-from pytest_vmapguard.monitor.verification.verifier import Schedule, Verifier, rules_hooked
+from pytest_vmapguard.monitor.verification.verifier import Schedule, Verifier, rules_hooked, verifying
 from pytest_vmapguard.plugin import markers, reports, run_summary
 from pytest_vmapguard.plugin.from_workers import VERIFY_KEY, VerifyFacts
 from pytest_vmapguard.plugin.options import PluginSettings
@@ -102,7 +101,7 @@ class VerifyPlugin:
         __tracebackhide__ = True
         verifier = Verifier(shared=self._schedule)
         try:
-            with scopes.opened(verifier):
+            with verifying(verifier):
                 yield
         finally:
             failure = self._end_phase(item, phase, verifier)

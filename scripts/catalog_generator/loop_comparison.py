@@ -62,15 +62,21 @@ class Comparison:
                 return self._differentiate(over, operands)
             slots = self.levels[depth]
             batches = [self._batch(tensor) for slot in slots for tensor in tensors_in(operands[slot])]
-            return over(lambda rows: at(depth + 1, substitute(operands, slots, rows, lambda _: True)))(batches)
+            return over(lambda rows: at(depth + 1, substitute(operands, slots, rows, lambda _: True)))(
+                batches
+            )
 
         return at(0, self.sample.operands)
 
     def _batch(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_inexact(tensor):
             return torch.stack([tensor, tensor * 0.8])
+        if tensor.dtype == torch.bool:
+            return torch.stack([tensor, ~tensor])
         is_negated = self.negative and tensor.dtype == torch.int64
-        return torch.stack([tensor, -1 - tensor if is_negated else tensor.flatten().flip(0).view(tensor.shape)])
+        return torch.stack(
+            [tensor, -1 - tensor if is_negated else tensor.flatten().flip(0).view(tensor.shape)]
+        )
 
     def _differentiate(self, over: Over, operands: Operands) -> Tensors:
         slots = self.differentiated
@@ -84,25 +90,33 @@ class Comparison:
             outputs, pull = vjp(function, primals)
             return pull([weights(output) for output in outputs])[0]
 
-        def reverse(primals: Tensors) -> Tensors:
+        def reverse(primals: Tensors, count: int = 2) -> Tensors:
             outputs, pull = vjp(function, primals)
-            return over(lambda rows: pull(rows)[0])(_directions(outputs))
+            return over(lambda rows: pull(rows)[0])(_directions(outputs, count))
 
         def forward(inner: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
             return lambda primals: over(lambda rows: jvp(inner, (primals,), (rows,))[1])(_directions(primals))
 
-        kinds = {"grad": gradient, "jacrev": reverse, "jacfwd": forward(function), "hessian": forward(reverse)}
+        # A Hessian is that of a scalar, and some rules go wrong only for a batch of one.
+        kinds = {
+            "grad": gradient,
+            "jacrev": reverse,
+            "jacfwd": forward(function),
+            "hessian": forward(lambda primals: reverse(primals, count=1)),
+        }
         primals = [x.contiguous() for slot in slots for x in tensors_in(operands[slot]) if is_inexact(x)]
         return kinds[self.nesting.name.lower().removeprefix("vmap_")](primals)
 
     def _call(self, operands: Operands) -> Tensors:
-        operands = operands | {slot: map_tensors(torch.clone, operands[slot]) for slot in self.sample.tensor_slots()}
+        operands = operands | {
+            slot: map_tensors(torch.clone, operands[slot]) for slot in self.sample.tensor_slots()
+        }
         args, kwargs = unpack(operands, CALL)
         return tensors_in(self.sample.prepare(operands)(*args, **kwargs))
 
 
-def _directions(tensors: Tensors) -> Tensors:
-    return [torch.stack([weights(tensor, seed) for seed in (0, 1)]) for tensor in tensors]
+def _directions(tensors: Tensors, count: int = 2) -> Tensors:
+    return [torch.stack([weights(tensor, seed) for seed in range(count)]) for tensor in tensors]
 
 
 def _loop(function: Callable[[Tensors], Any]) -> Callable[[Tensors], Tensors]:

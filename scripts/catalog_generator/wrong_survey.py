@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -9,7 +10,16 @@ from catalog_generator import eager
 from catalog_generator.explaining import Observation
 from catalog_generator.learning import learn
 from catalog_generator.loop_comparison import Comparison
-from catalog_generator.samples import CALL, Arguments, Sample, Slot, Source, function_sample, tensors_in
+from catalog_generator.samples import (
+    CALL,
+    Arguments,
+    Sample,
+    Slot,
+    Source,
+    function_sample,
+    is_public,
+    tensors_in,
+)
 from catalog_generator.selection import Selection, usable_samples
 from catalog_generator.trials import subsets
 from pytest_vmapguard.catalog.spellings import Case, Effect
@@ -36,7 +46,16 @@ def further_sources() -> dict[str, Source]:
         for options in ({}, {"p": 1}, {"p": 2}, {"p": 3}):
             yield function_sample("torch.cdist", Arguments(torch.rand(4, 3), torch.rand(5, 3), **options))
 
-    return {"torch.cond": cond, "torch.cdist": cdist}
+    def matrices(name: str) -> Iterator[Sample]:
+        """torch has one sample of each rank, which is too few to learn that the rank decides."""
+        for shape in ((3, 3), (4, 4), (2, 4, 4)):
+            yield function_sample(name, Arguments(torch.rand(shape) + 2 * torch.eye(shape[-1])))
+
+    names = map(
+        ".".join, itertools.product(("torch", "torch.linalg", "torch.Tensor"), ("det", "slogdet", "logdet"))
+    )
+    determinants = {name: partial(matrices, name) for name in names if is_public(name)}
+    return {"torch.cond": cond, "torch.cdist": cdist, **determinants}
 
 
 def survey_all(sources: Mapping[str, Sequence[Source]]) -> Iterator[WrongResults]:
@@ -73,7 +92,9 @@ def _screened_samples(offered: Sequence[Source]) -> Iterator[Sample]:
 def _screening(sample: Sample) -> Iterator[Comparison]:
     differentiable = eager.baseline_of(sample).differentiable
     for nesting in _SCREENED:
-        yield from itertools.islice(_comparisons(sample, nesting, differentiable), None if nesting in _FORWARD else 1)
+        yield from itertools.islice(
+            _comparisons(sample, nesting, differentiable), None if nesting in _FORWARD else 1
+        )
 
 
 def _comparisons(sample: Sample, nesting: Nesting, differentiable: tuple[Slot, ...]) -> Iterator[Comparison]:
@@ -87,7 +108,9 @@ def _comparisons(sample: Sample, nesting: Nesting, differentiable: tuple[Slot, .
     elif nesting is Nesting.VMAP_VMAP:
         for slot in slots[:3] if len(slots) > 1 else ():
             others = tuple(other for other in slots if other != slot)
-            yield from (Comparison(sample, nesting, levels) for levels in (((slot,), others), (others, (slot,))))
+            yield from (
+                Comparison(sample, nesting, levels) for levels in (((slot,), others), (others, (slot,)))
+            )
     elif differentiable:
         mixes = [(some,) for some in subsets(slots)] if nesting.name.startswith("VMAP") else [()]
         for levels, some in itertools.product(mixes, subsets(differentiable)):
@@ -117,6 +140,10 @@ def _cases(selection: Selection, nesting: Nesting, planned: list[Comparison]) ->
         else:
             facts = selection.facts(comparison.call())
             observations.append(Observation(facts, effects, True, id(comparison.sample)))
-    learnt = [case for case in learn(observations) if case.effect.op] if observations else []
+    # Where the same facts go with a right result too, the call is wrong only sometimes. The rest is sure.
+    right = [each.facts for each in observations if not each.effects]
+    by_values.update(effect for each in observations if each.facts in right for effect in each.effects)
+    decided = [each for each in observations if not each.effects or each.facts not in right]
+    learnt = [case for case in learn(decided) if case.effect.op]
     unsure = [Case(effect, None) for effect in sorted(by_values, key=repr)]
     return (*learnt, *(case for case in unsure if case not in learnt))

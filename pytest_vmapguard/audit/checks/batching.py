@@ -35,7 +35,9 @@ _POINTWISE_REMEDY = (
 )
 
 
-def check_batching(target: Target, subject: Subject, is_pointwise: bool, forward_mode: bool) -> Iterator[Verdict]:
+def check_batching(
+    target: Target, subject: Subject, is_pointwise: bool, forward_mode: bool
+) -> Iterator[Verdict]:
     """`is_pointwise` is what the op has been seen to do, whatever its tag says."""
     has_shortcut = is_pointwise and not target.is_builtin and not subject.written
     for verdict in _verdicts(target, subject, forward_mode):

@@ -32,7 +32,9 @@ def failures(
     """
     kinds = {"jacrev": _reverse} | ({"jacfwd": _forward, "hessian": _second} if forward_mode else {})
     # One more tensor tells the directions apart.
-    samples = [(*sample, torch.tensor(i + 1.0, device="cpu")) for i, sample in enumerate([*trial.samples] * 2)]
+    samples = [
+        (*sample, torch.tensor(i + 1.0, device="cpu")) for i, sample in enumerate([*trial.samples] * 2)
+    ]
     over_directions = VmapLevel((*[None] * len(subject.sample), 0), _DIRECTIONS)
     flat = [each for each in extremes(tried) if len(each.levels) == 1] or tried[:1]
     while kinds:
@@ -66,7 +68,8 @@ def _refusal(kind: str, error: Exception) -> str:
     transform = {"jacrev": "grad", "jacfwd": "jvp"}.get(kind, kind)
     found = recognize(error)
     why = f"{found.cause.brief}. {found.remedy}" if found and found.cause else brief(error)
-    return f"it raises under torch.func.{transform} even without vmap, so {kind}{' and hessian were' if kind != 'hessian' else ' was'} not compared: {why}"
+    left_out = "hessian was" if kind == "hessian" else f"{kind} and hessian were"
+    return f"it raises under torch.func.{transform} even without vmap, so {left_out} not compared: {why}"
 
 
 def _run(
@@ -82,7 +85,9 @@ def _run(
 
 
 def _direction(like: Tensor, seed: int, phase: Tensor) -> Tensor:
-    return derivatives.weights(like, seed) + derivatives.weights(like, seed + 1) * phase.to(like.device, like.dtype)
+    return derivatives.weights(like, seed) + derivatives.weights(like, seed + 1) * phase.to(
+        like.device, like.dtype
+    )
 
 
 def _reverse(function: Function, primals: Tensors, phase: Tensor, names: list[str]) -> Results:

@@ -31,6 +31,10 @@ class Operator:
     is_foreign: bool = True
     """Whether it may run any code. Then it may draw random numbers, and write to any argument."""
     is_random: bool = False
+    is_simple: bool = False
+    """Whether it is a pointwise op or a view of torch's, whose rule only lines up dims."""
+    is_suspect: bool = False
+    """Whether the catalog knows calls for which its rule is wrong."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,8 @@ class RuleCall:
 
     def run(self, tensors: Sequence[Tensor]) -> Results:
         """The op on copies. Some write without saying so, as batch norm does to its statistics."""
-        return self._run([tensor.clone() for tensor in tensors])
+        only_reads = self.operator.is_simple and not self.written
+        return self._run(tensors if only_reads else [tensor.clone() for tensor in tensors])
 
     def copied(self, dtype_for: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype) -> "RuleCall":
         inputs = [Batch(unwrapping.copy_with_strides(x, dtype_for(x)), dims) for x, dims in self.inputs]

@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 _SAMPLES = 4
 # Where values decide what a rule does, as indices do, it may be wrong for a few samples only.
 _MANY_SAMPLES = 16
+_LARGE = 1 << 20
 _RANDOM = "it draws random numbers"
 
 
@@ -34,7 +35,9 @@ class _State(threading.local):
     blamed = 0
     """A count of the mismatches, by which a rule knows that one which it calls has been blamed."""
     depth = 0
-    """How many rules that are due are running."""
+    """How many foreign rules that are due are running."""
+    news = 0
+    """A count of the kinds of call that were seen for the first time."""
 
 
 state = _State()
@@ -48,10 +51,11 @@ def checked(
     kwargs: dict[str, Any],
 ) -> Any:
     __tracebackhide__ = True
-    by_value = operator.is_foreign
+    by_value = operator.is_foreign or operator.is_suspect
+    roughly = operator.is_simple and not by_value
     try:
         with unwrapping.without_torch_function():
-            kind = operator.name, _kind(args), _kind(kwargs.values()), batch_rules.is_any_autocast_on()
+            kind = operator.name, _kind((*args, *kwargs.values()), roughly), batch_rules.is_any_autocast_on()
         schedule = verifier.schedule if by_value else verifier.shared_schedule
         turn = schedule.turn(kind)
     except (TypeError, RuntimeError):  # Symbolic sizes, or no strides.
@@ -60,32 +64,41 @@ def checked(
     # Inside a foreign rule that is compared, all is: else it might take the blame for a rule that it calls.
     if turn is None and not state.depth:
         return rule()
+    state.news += turn == 1
+    if kind in schedule.suspects and verifier.has(operator.name, *_place()):
+        state.blamed += 1
+        return rule()
     check = _Check(verifier, operator, args, kwargs, turn or 0)
     if not check.attempt(check.prepare):
         return rule()
     blamed = state.blamed
-    state.depth += by_value
+    state.depth += operator.is_foreign
     try:
         result = rule()
     finally:
-        state.depth -= by_value
+        state.depth -= operator.is_foreign
     if state.blamed == blamed:
         check.attempt(partial(check.compare, result))
     if state.blamed != blamed:
-        schedule.suspect(kind)
+        schedule.suspects.add(kind)
     return result
 
 
-def _kind(values: Iterable[Any]) -> Hashable:
-    """Of a float only the few values count for which kernels take other paths."""
+def _place() -> tuple[str | None, int | None]:
+    user = callsite.CallStack().locate().user
+    return (user.file, user.line) if user else (None, None)
+
+
+def _kind(values: Iterable[Any], roughly: bool) -> Hashable:
+    """Of a float, only the few values count for which kernels take other paths."""
     parts: list[object] = []
     for value in values:
         if isinstance(value, Tensor):
-            parts.append(unwrapping.layout_of(value))
+            parts.append(unwrapping.layout_of(value, roughly))
         elif isinstance(value, list | tuple):
-            parts.append(_kind(value))
-        elif isinstance(value, float):
-            parts.append(value if value in (0, 1, 2) else float)
+            parts.append(_kind(value, roughly))
+        elif isinstance(value, float) or (roughly and type(value) is int):
+            parts.append(repr(value) if value in (-1, 0, 1, 2) else (type(value), value < 0))
         else:
             parts.append(value if isinstance(value, int | str | torch.dtype) else type(value))
     return tuple(parts)
@@ -136,7 +149,7 @@ class _Check:
     def compare(self, result: Any) -> None:
         with unwrapping.outside_all(), ExitStack() as stack:
             results = [
-                None if x is None else unwrapping.unwrapped(x) for x in outputs_in(result) + [*self._written]
+                None if x is None else unwrapping.unwrapped(x) for x in (*outputs_in(result), *self._written)
             ]
             if self._may_draw:
                 self._require_no_draws()
@@ -150,10 +163,7 @@ class _Check:
 
     def _difference(self, results: list[Batch | None]) -> Difference | None:
         call = self.call
-        has_indices = any(dims and tensor.dtype in (torch.int32, torch.int64) for tensor, dims in call.inputs)
-        indices = call.indices(
-            _MANY_SAMPLES if has_indices or call.operator.is_foreign else _SAMPLES, self._turn
-        )
+        indices = call.indices(_sample_count(call), self._turn)
         found = judging.difference(call, results, indices)
         if found is not None and self._may_draw:
             self._require_no_draws()
@@ -189,6 +199,14 @@ class _Check:
             vmap_call=site.vmap_call,
             inside=site.inside,
         )
+
+
+def _sample_count(call: RuleCall) -> int:
+    has_indices = any(dims and tensor.dtype in (torch.int32, torch.int64) for tensor, dims in call.inputs)
+    if call.operator.is_foreign or (has_indices and not call.operator.is_simple):
+        return _MANY_SAMPLES
+    is_large = max(batch.tensor.numel() for batch in call.inputs) > _LARGE
+    return 2 if call.operator.is_simple or is_large else _SAMPLES
 
 
 def _argument(call: RuleCall, name: str, batch: Batch) -> str:

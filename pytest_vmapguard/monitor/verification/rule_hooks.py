@@ -9,33 +9,45 @@ from typing import Any
 
 import torch
 
+from pytest_vmapguard import catalog
 from pytest_vmapguard.dispatch import arguments, before_rules, ops
 from pytest_vmapguard.dispatch.batch_rules import OpSignature, is_any_autocast_on
 from pytest_vmapguard.dispatch.before_rules import Next
+from pytest_vmapguard.dispatch.patching import around_each_vmap
 from pytest_vmapguard.monitor import watch
 from pytest_vmapguard.monitor.probe_table import Hooks
-from pytest_vmapguard.monitor.verification import rule_check, verifier
+from pytest_vmapguard.monitor.verification import resting, rule_check, verifier
 from pytest_vmapguard.monitor.verification.rule_call import Operator
 
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 
 
 class _OpHook:
-    def __init__(self, name: str, only_in_autocast: bool) -> None:
+    def __init__(self, name: str, only_in_autocast: bool, rest: resting.Rest) -> None:
         self._name = name
         self._only_in_autocast = only_in_autocast
+        self._rest = rest
 
     def __call__(self, go_on: Next, keyset: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
+        state, operator = rule_check.state, self._operator
+        if state.comparing:
+            return go_on(keyset, args, kwargs)
+        may_rest = not (operator.is_foreign or operator.is_suspect)
+        if may_rest and (ops_at_rest := self._rest.count(self._name)) and (scope := verifier.current()):
+            scope.coverage.unchecked.update((op, resting.REASON) for op in ops_at_rest)
         if (
             not before_rules.reaches_rule(keyset)
             or (self._only_in_autocast and not is_any_autocast_on())
-            or rule_check.state.comparing
             or not arguments.any_batched_here(args, kwargs)
             or (scope := verifier.current()) is None
         ):
             return go_on(keyset, args, kwargs)
-        return rule_check.checked(scope, self._operator, partial(go_on, keyset, args, kwargs), args, kwargs)
+        news = state.news
+        result = rule_check.checked(scope, operator, partial(go_on, keyset, args, kwargs), args, kwargs)
+        if state.news != news:
+            self._rest.wake()
+        return result
 
     @cached_property
     def _operator(self) -> Operator:
@@ -49,6 +61,8 @@ class _OpHook:
             signature.mutated,
             is_foreign=op.namespace != "aten",
             is_random=torch.Tag.nondeterministic_seeded in op.tags,
+            is_simple=before_rules.is_leaf(op),
+            is_suspect=bool(catalog.load(torch.__version__).wrong_through(self._name)),
         )
 
 
@@ -84,18 +98,23 @@ def _operator_of(function: Any) -> Operator:
 class _RuleHooks(Hooks):
     def __init__(self) -> None:
         super().__init__(before_rules.Stage.VERIFY)
+        self._hidden: set[str] = set()
+        self.rest = resting.Rest(self.remove, self._hook_op)
+
+    def _hook_op(self, name: str) -> None:
+        self.hook(name, _OpHook(name, name in self._hidden, self.rest))
 
     def cover_all(self) -> None:
         rules = ops.names_with_kernel(ops.RULE_KEY)
         # A decomposition is the op's own code, and its parts are checked. But it hides the op from autocast.
         autocast = {name for key in _AUTOCAST_KEYS for name in ops.names_with_kernel(key)}
-        hidden = autocast & ops.names_with_kernel(ops.DECOMPOSITION_KEY) - rules
+        hidden = self._hidden = autocast & ops.names_with_kernel(ops.DECOMPOSITION_KEY) - rules
         higher_order = before_rules.higher_order_ops()
         for name in self.hooked - rules - hidden - higher_order.keys():
             self.remove(name)
-        for name in (rules | hidden) - self.hooked:
+        for name in (rules | hidden) - self.hooked - self.rest.resting:
             if _has_results(name):
-                self.hook(name, _OpHook(name, only_in_autocast=name in hidden))
+                self._hook_op(name)
         for name in higher_order.keys() - self.hooked:
             self.hook(name, partial(_higher_order_hook, name, higher_order[name]))
 
@@ -108,6 +127,7 @@ def _has_results(name: str) -> bool:
 _lock = threading.Lock()
 _undo = ExitStack()
 _users = 0
+_hooks = _RuleHooks()
 
 
 @contextmanager
@@ -116,7 +136,10 @@ def installed() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
-            _undo.enter_context(watch.keeping(_RuleHooks()))
+            _undo.enter_context(watch.keeping(_hooks))
+            _undo.callback(_hooks.rest.resting.clear)
+            around_each_vmap(_undo, _hooks.rest.on_vmap, legacy=False)
+        _hooks.rest.start_over()
         _users += 1
     try:
         yield

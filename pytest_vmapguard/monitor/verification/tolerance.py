@@ -47,8 +47,12 @@ def apart(got: Tensor, wanted: Tensor, precision: torch.dtype) -> Tensor:
     info = torch.finfo(wanted.dtype)
     # Below the smallest normal number, kernels lose digits or flush to zero.
     floor = info.tiny * (info.eps * _MARGIN if info.bits <= 16 and info.tiny > 1e-10 else 1)
-    wrong = gap > rtol * (sizes + sizes.median()) + floor
+    wrong = gap > rtol * (sizes + _typical(sizes)) + floor
     return wrong & ~wanted.cpu().isnan()
+
+
+def _typical(sizes: Tensor) -> Tensor:
+    return sizes.flatten()[:: sizes.numel() // 4096 + 1].median()
 
 
 def beyond_noise(

@@ -14,30 +14,28 @@ _GAP = 4
 
 
 class Schedule:
-    """Of the calls of one kind, the 1st, 2nd, 8th, 32nd and so on are compared. So a long loop costs little."""
+    """Of the calls of one kind, the first few are compared, and then one in ever longer stretches."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: int = 2) -> None:
+        self._first = first
         self._counts: dict[Hashable, int] = {}
-        self._suspects: set[Hashable] = set()
+        self.suspects: set[Hashable] = set()
+        """Kinds that were wrong. All their calls are compared, as they may come from another line or test."""
 
     def turn(self, kind: Hashable) -> int | None:
         """How many calls of the kind there have been with this one, if it is to be compared."""
         if len(self._counts) > _MOST_KINDS:
             self._counts.clear()
         count = self._counts[kind] = self._counts.get(kind, 0) + 1
-        gap = 2
-        while gap < count:
-            gap *= _GAP
-        return count if count in (1, gap) or kind in self._suspects else None
-
-    def suspect(self, kind: Hashable) -> None:
-        """Compare all further calls of the kind: they may come from another line or test."""
-        self._suspects.add(kind)
+        due = self._first
+        while due < count:
+            due *= _GAP
+        return count if count <= self._first or count == due or kind in self.suspects else None
 
 
 class Verifier(scopes.Scope):
     def __init__(self, accepted: Iterable[Allowance] = (), shared: Schedule | None = None) -> None:
-        """With `shared`, torch's own rules for plain numbers go by that schedule, which outlasts the scope."""
+        """`shared` is the schedule for torch's rules that are not suspect. It may outlast the scope."""
         super().__init__()
         self.accepted = tuple(accepted)
         self._shared = shared
@@ -45,8 +43,8 @@ class Verifier(scopes.Scope):
         self.reset()
 
     def reset(self) -> None:
-        self.schedule = Schedule()
-        self.shared_schedule = self._shared or self.schedule
+        self.schedule = Schedule(first=16)
+        self.shared_schedule = self._shared or Schedule()
         self.coverage = Coverage()
         self._found: dict[Hashable, Mismatch] = {}
 
@@ -57,6 +55,9 @@ class Verifier(scopes.Scope):
         return [
             replace(each, allowed=bool(by), allowed_by=by) for each, by in zip(found, sources, strict=True)
         ]
+
+    def has(self, op: str, file: str | None, line: int | None) -> bool:
+        return (op, file, line) in self._found
 
     def add(self, mismatch: Mismatch, reproducer: Callable[[], str]) -> None:
         key = mismatch.op, mismatch.file, mismatch.line
