@@ -39,7 +39,7 @@ class WrongResults:
     constructor: Signature
 
     def predict(self, nesting: Nesting, call: Call, *, any_rank: bool = False) -> Effect | None:
-        """The fault that the call is sure to have. With `any_rank`, a rank that is not known counts as met."""
+        """The fault that the call is sure to have. With `any_rank`, an unknown rank counts as met."""
         facts = facts_of(call, self.signature, self.constructor)
         for case in self.cases.get(nesting, ()):
             ranks = {

@@ -23,7 +23,8 @@ from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.monitor import allowances, install, scopes
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
-from pytest_vmapguard.monitor.verification.verifier import Verifier, rules_hooked
+from pytest_vmapguard.monitor.verification.switching import rules_hooked
+from pytest_vmapguard.monitor.verification.verifier import Verifier
 from pytest_vmapguard.report import error_text, mismatch_text, summary
 from pytest_vmapguard.report.json_report import RunReport
 

@@ -9,7 +9,8 @@ import pytest
 
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.guarding import MismatchError
-from pytest_vmapguard.monitor.verification.verifier import Schedule, Verifier, rules_hooked, verifying
+from pytest_vmapguard.monitor.verification.switching import rules_hooked, verifying
+from pytest_vmapguard.monitor.verification.verifier import Schedule, Verifier
 from pytest_vmapguard.plugin import markers, reports, run_summary
 from pytest_vmapguard.plugin.from_workers import VERIFY_KEY, VerifyFacts
 from pytest_vmapguard.plugin.options import PluginSettings

@@ -83,11 +83,6 @@ def _wrong_elements(
         return None
     if ambiguity.differs_in_signs(got, wanted, precision):
         return None
-    if any(tolerance.is_inexact(each) and not each.isfinite().all() for each in inputs):
-        wrong &= wanted.isfinite().cpu()
-    wrong = tolerance.beyond_noise(wrong, got, wanted, inputs, run, _rounds_like(precision, wanted))
-    if not wrong.any():
-        return None
     again = run(inputs)
     if (
         again is None
@@ -95,6 +90,11 @@ def _wrong_elements(
         or (tolerance.apart(again, wanted, precision) & wrong).any()
     ):
         raise Unreadable("it gives another result at each call")
+    if any(tolerance.is_inexact(each) and not each.isfinite().all() for each in inputs):
+        wrong &= wanted.isfinite().cpu()
+    wrong = tolerance.beyond_noise(wrong, got, wanted, inputs, run, _rounds_like(precision, wanted))
+    if not wrong.any():
+        return None
     if reason := ambiguity.open_choice(call.operator.name, got, wanted, inputs):
         raise Unreadable(reason)
     return wrong

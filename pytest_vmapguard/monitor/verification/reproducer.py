@@ -109,7 +109,7 @@ def _outputs(call: RuleCall, found: Difference) -> int | None:
 def _tolerances(call: RuleCall, found: Difference, literal: bool) -> str:
     """The run's own numbers may be tiny. On others, rounding must not be what fails."""
     precision = tolerance.coarsest([batch.tensor for batch in call.inputs])
-    slack = 10 ** math.ceil(math.log10(torch.finfo(precision).eps) / 2)
+    slack = 10 ** math.ceil(math.log10(torch.finfo(precision).eps) * (0.75 if literal else 0.5))
     return f", rtol={slack:g}, atol={0 if literal else slack:g}" if found.in_values else ""
 
 

@@ -17,12 +17,14 @@ class Rest:
     def __init__(self, unhook: Callable[[str], None], hook: Callable[[str], None]) -> None:
         self._unhook, self._hook = unhook, hook
         self.resting: set[str] = set()
+        self.batched: set[str] = set()
+        """The ops whose rules have run. Others have only been called by rules, or on plain tensors."""
         self._calls: Counter[str] = Counter()
         self._quiet = 0
         self._places: set[Hashable] = set()
 
     def count(self, name: str) -> list[str]:
-        """Note a call of an op that may rest. Returns the ops that rest from now on."""
+        """Note a call of an op that may rest. Returns the ops whose rules go unseen from now on."""
         self._calls[name] += 1
         self._quiet += 1
         if self._quiet < _QUIET_CALLS:
@@ -33,7 +35,7 @@ class Rest:
             del self._calls[each]
             self._unhook(each)
         self.resting.update(hot)
-        return hot
+        return [each for each in hot if each in self.batched]
 
     def wake(self) -> None:
         self._quiet = 0
@@ -49,5 +51,6 @@ class Rest:
             self.wake()
 
     def start_over(self) -> None:
+        self.batched.clear()
         self._places.clear()
         self.wake()

@@ -34,8 +34,8 @@ class _OpHook:
         if state.comparing:
             return go_on(keyset, args, kwargs)
         may_rest = not (operator.is_foreign or operator.is_suspect)
-        if may_rest and (ops_at_rest := self._rest.count(self._name)) and (scope := verifier.current()):
-            scope.coverage.unchecked.update((op, resting.REASON) for op in ops_at_rest)
+        if may_rest and (unseen := self._rest.count(self._name)) and (scope := verifier.current()):
+            scope.coverage.unchecked.update((op, resting.REASON) for op in unseen)
         if (
             not before_rules.reaches_rule(keyset)
             or (self._only_in_autocast and not is_any_autocast_on())
@@ -43,6 +43,7 @@ class _OpHook:
             or (scope := verifier.current()) is None
         ):
             return go_on(keyset, args, kwargs)
+        self._rest.batched.add(self._name)
         news = state.news
         result = rule_check.checked(scope, operator, partial(go_on, keyset, args, kwargs), args, kwargs)
         if state.news != news:

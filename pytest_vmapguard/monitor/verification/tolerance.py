@@ -7,6 +7,8 @@ from torch import Tensor
 
 _RTOL = {torch.float64: 1e-9, torch.float32: 3e-5, torch.float16: 4e-3}
 _COARSEST_RTOL = 3e-2
+# Many ulps where digits are spare: a long sum rounds at the size of its total, not that of its terms.
+_NUDGE = {torch.float64: 1e-11, torch.float32: 5e-7}
 _MARGIN = 8
 _FRUITLESS_ROUNDS = 8
 
@@ -92,7 +94,7 @@ def _nudged(tensor: Tensor, generator: torch.Generator, precision: torch.dtype, 
     if not is_inexact(tensor):
         return tensor
     ulps = torch.randint(-2, 3, () if in_step else tensor.shape, generator=generator, device="cpu").double()
-    eps = max(torch.finfo(precision).eps, torch.finfo(tensor.dtype).eps)
-    # Rounding in few bits moves a number by half an ulp at most, and two would be much of its size.
-    step = ulps * (eps if eps < 1e-4 else eps / 2)
+    step = ulps * max(
+        _NUDGE.get(each, torch.finfo(each).eps / 2) for each in (precision, tensor.dtype.to_real())
+    )
     return (numbers(tensor) * (1 + step)).to(tensor.dtype).to(tensor.device)

@@ -1,11 +1,10 @@
 """The scope that collects mismatches, and decides which calls are compared. It needs no torch."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
-from pytest_vmapguard.monitor import install, scopes
+from pytest_vmapguard.monitor import scopes
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.records import Coverage, Mismatch
 
@@ -73,19 +72,3 @@ def current() -> Verifier | None:
         if isinstance(scope, Verifier):
             return scope
     return None
-
-
-@contextmanager
-def rules_hooked() -> Iterator[None]:
-    """Keep the checks in front of the rules. They are idle while no verifier is open."""
-    install.install_probes()
-    from pytest_vmapguard.monitor.verification import rule_hooks
-
-    with rule_hooks.installed():
-        yield
-
-
-@contextmanager
-def verifying(verifier: Verifier) -> Iterator[None]:
-    with rules_hooked(), scopes.opened(verifier):
-        yield
