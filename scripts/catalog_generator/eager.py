@@ -58,15 +58,19 @@ def ops_of(sample: Sample) -> tuple[object, ...]:
 
 
 class _Tracer(TorchDispatchMode):
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self.ops: list[Any] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops += [op] if hasattr(op, "tags") else []  # A higher-order op has none.
+        self.ops.append(op)
         return op(*args, **(kwargs or {}))
+
+
+@torch.ops.higher_order.cond.py_impl(_Tracer)
+def _trace_cond(mode: _Tracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+    with mode:
+        return (true_fn if pred else false_fn)(*operands)
 
 
 def run(

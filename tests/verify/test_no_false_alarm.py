@@ -159,7 +159,21 @@ def in_inference_mode():
         return vmap(lambda x: (x @ x).relu_().sum(0))(X)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def with_a_subclass():
+    def tagged(x):
+        return (x.as_subclass(Tagged).sin() + torch.Tensor._make_subclass(Tagged, x)).as_subclass(
+            torch.Tensor
+        )
+
+    return vmap(tagged)(X)
+
+
 PROGRAMS = [
+    with_a_subclass,
     training_step,
     running_statistics,
     counted,

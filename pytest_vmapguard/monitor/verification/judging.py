@@ -14,7 +14,7 @@ from pytest_vmapguard.monitor.verification.rule_call import Index, RuleCall
 
 
 class Difference(NamedTuple):
-    index: Index
+    sample: Index
     place: int
     """Among the results."""
     words: str
@@ -155,8 +155,8 @@ def _label(call: RuleCall, index: Index, place: int, count: int) -> str:
 
 def _values(got: Tensor, wanted: Tensor, wrong: Tensor) -> str:
     at = tuple(wrong.nonzero()[0].tolist())
-    ours, theirs = (each[at].item() for each in (got, wanted))
-    ours, theirs = (each if isinstance(each, int) else f"{each:.9g}" for each in (ours, theirs))
+    values = (each[at].item() for each in (got, wanted))
+    ours, theirs = (str(each) if isinstance(each, int) else f"{each:.9g}" for each in values)
     if not at:
         return f"is {ours} under vmap, and {theirs} in a loop"
     share = f"{int(wrong.sum())} of {wrong.numel()} elements differ"

@@ -86,7 +86,7 @@ def _lines(call: RuleCall, found: Difference, literal: bool) -> Iterator[str]:
         mapped = f"torch.vmap({mapped}, {in_dims})"
     yield f"mapped = {mapped}({', '.join(names)})"
     samples = (
-        name + "".join(f".select({dim}, {found.index[level]})" for level, dim in batch.dims)
+        name + "".join(f".select({dim}, {found.sample[level]})" for level, dim in batch.dims)
         for name, batch in zip(names, call.inputs, strict=True)
     )
     yield f"single = f({', '.join(samples)})"
@@ -95,14 +95,14 @@ def _lines(call: RuleCall, found: Difference, literal: bool) -> Iterator[str]:
         output = "mapped" if is_bare or _outputs(call, found) is None else f"mapped[{found.place}]"
         yield f"assert {output}.shape[:{len(call.sizes)}] == {tuple(call.sizes.values())}"
         return
-    at = ", ".join(str(found.index[level]) for level in call.sizes)
+    at = ", ".join(str(found.sample[level]) for level in call.sizes)
     row = f"mapped[{at}]" if is_bare or _outputs(call, found) is None else f"[each[{at}] for each in mapped]"
     yield f"torch.testing.assert_close({row}, single{_tolerances(call, found, literal)})"
 
 
 def _outputs(call: RuleCall, found: Difference) -> int | None:
     """The place of the wrong output, if the op returns several."""
-    args, kwargs = call.filled([each.clone() for each in call.sample(found.index)])
+    args, kwargs = call.filled([each.clone() for each in call.sample(found.sample)])
     return None if isinstance(call.operator.run(*args, **kwargs), Tensor | None) else found.place
 
 

@@ -87,10 +87,10 @@ class RuleCall:
             # Steps of the golden ratio spread evenly, and keep off the diagonal of nested batches.
             between = (int((turn * most + i) * 0.6180339887 % 1 * (total - 2)) + 1 for i in range(most - 2))
             places = sorted({0, total - 1, *between})
-        found = []
+        found: list[Index] = []
         for place in places:
             index = {}
-            for level, size in reversed(self.sizes.items()):
+            for level, size in reversed(list(self.sizes.items())):
                 place, index[level] = divmod(place, size)
             found.append(index)
         return found

@@ -19,6 +19,8 @@ from pytest_vmapguard.monitor.probe_table import Hooks
 from pytest_vmapguard.monitor.verification import resting, rule_check, verifier
 from pytest_vmapguard.monitor.verification.rule_call import Operator
 
+# torch gives their results the class of a tensor subclass, which it cannot once Python has seen them.
+_MAKE_SUBCLASSES = {"aten::alias", "aten::detach", "aten::lift_fresh"}
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 
 
@@ -106,7 +108,7 @@ class _RuleHooks(Hooks):
         self.hook(name, _OpHook(name, name in self._hidden, self.rest))
 
     def cover_all(self) -> None:
-        rules = ops.names_with_kernel(ops.RULE_KEY)
+        rules = ops.names_with_kernel(ops.RULE_KEY) - _MAKE_SUBCLASSES
         # A decomposition is the op's own code, and its parts are checked. But it hides the op from autocast.
         autocast = {name for key in _AUTOCAST_KEYS for name in ops.names_with_kernel(key)}
         hidden = self._hidden = autocast & ops.names_with_kernel(ops.DECOMPOSITION_KEY) - rules
