@@ -68,17 +68,19 @@ def main() -> None:
     parser.add_argument("suites", type=Path, metavar="SUITES")
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--repeats", type=int, default=3, help="the least time counts")
+    parser.add_argument("--skip-off", action="store_true", help="leave out the runs with the plugin idle")
     options = parser.parse_args()
+    ways = [way for way in WAYS if not (way == "off" and options.skip_off)]
     suites = json.loads(options.suites.read_text())
     for name in options.names or suites:
-        rounds = [{way: run(suites[name], WAYS[way]) for way in WAYS} for _ in range(options.repeats)]
+        rounds = [{way: run(suites[name], WAYS[way]) for way in ways} for _ in range(options.repeats)]
         plain, verified = rounds[0]["without"]["outcomes"], rounds[0]["on"]["outcomes"]
         calls = [outcome for test, outcome in plain.items() if test.endswith(" call")]
         changed = [test for test in plain | verified if plain.get(test) != verified.get(test)]
         print(f"{name}: {calls.count('passed')} of {len(calls)} tests pass; changed: {changed or 'none'}")
         for part in ("whole", "tests"):
-            least = {way: min(each[way][part] for each in rounds) for way in WAYS}
-            ratios = ", ".join(f"{way} {least[way] / least['without']:.2f}x" for way in ("off", "on"))
+            least = {way: min(each[way][part] for each in rounds) for way in ways}
+            ratios = ", ".join(f"{way} {least[way] / least['without']:.2f}x" for way in ways[1:])
             print(f"  {part}: {least['without']:.2f} s without the plugin, {ratios}")
         summary = rounds[0]["on"]["output"].rpartition("vmapguard verify")[2].splitlines()[1:]
         print(

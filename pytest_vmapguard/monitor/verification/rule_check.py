@@ -64,6 +64,8 @@ def checked(
     # Inside a foreign rule that is compared, all is: else it might take the blame for a rule that it calls.
     if turn is None and not state.depth:
         return rule()
+    if turn == 2 and not by_value and _is_large(arguments.tensors_in(args, kwargs)):
+        return rule()
     state.news += turn == 1
     if kind in schedule.suspects and verifier.has(operator.name, *_place()):
         state.blamed += 1
@@ -201,12 +203,19 @@ class _Check:
         )
 
 
+def _is_large(tensors: Iterable[Tensor]) -> bool:
+    """Then a sample costs as much as the run's own call may."""
+    with unwrapping.without_torch_function():
+        return any(batch_rules.innermost(tensor).numel() > _LARGE for tensor in tensors)
+
+
 def _sample_count(call: RuleCall) -> int:
-    has_indices = any(dims and tensor.dtype in (torch.int32, torch.int64) for tensor, dims in call.inputs)
-    if call.operator.is_foreign or (has_indices and not call.operator.is_simple):
+    if call.operator.is_foreign:
         return _MANY_SAMPLES
-    is_large = max(batch.tensor.numel() for batch in call.inputs) > _LARGE
-    return 2 if call.operator.is_simple or is_large else _SAMPLES
+    if call.operator.is_simple or _is_large(batch.tensor for batch in call.inputs):
+        return 2
+    has_indices = any(dims and tensor.dtype in (torch.int32, torch.int64) for tensor, dims in call.inputs)
+    return _MANY_SAMPLES if has_indices else _SAMPLES
 
 
 def _argument(call: RuleCall, name: str, batch: Batch) -> str:
