@@ -128,10 +128,14 @@ def _survey(name: str, selection: Selection) -> WrongResults | None:
 
 
 def _cases(selection: Selection, nesting: Nesting, planned: list[Comparison]) -> tuple[Case, ...]:
-    observations, by_values = [], set()
+    observations, by_values, guilty = [], set(), {}
     for comparison in planned:
         is_wrong = comparison.is_wrong()
-        op = comparison.guilty_op() if is_wrong else None
+        # Naming the rule costs far more than comparing, and one mix of operands reaches one rule.
+        mix = comparison.levels, comparison.differentiated, comparison.sample.tensor_slots()
+        if is_wrong and not guilty.get(mix):
+            guilty[mix] = comparison.guilty_op()
+        op = guilty[mix] if is_wrong else None
         if is_wrong is None or (is_wrong and op is None):
             continue
         effects = frozenset([Effect(None, op, nesting not in _FORWARD)] if op else [])
