@@ -5,8 +5,7 @@ from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
 
-from pytest_vmapguard.catalog.versions import catalogued
-from pytest_vmapguard.catalog.wrong_results import Nesting, wrong_results_of
+from pytest_vmapguard.catalog.wrong_results import Nesting, compared_versions, wrong_results_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "verify.md"
 TABLE = re.compile(r"(?<=<!-- table -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -15,13 +14,13 @@ TABLE = re.compile(r"(?<=<!-- table -->\n).*?(?=<!-- end -->)", re.DOTALL)
 def table() -> str:
     """One row for each rule and stretch of versions in which it is wrong for the same calls."""
     rows = []
-    by_version = {version: faults(version) for version in catalogued()}
+    by_version = {version: faults(version) for version in compared_versions()}
     for op in sorted({op for found in by_version.values() for op in found}):
         for cells, group in groupby(by_version, lambda version, op=op: by_version[version].get(op)):
-            first, *later = group
             if cells:
-                rows.append(f"| `{op}` | {first}{f' to {later[-1]}' if later else ''} | {cells} |\n")
-    return "| rule | torch | reached from | under |\n| --- | --- | --- | --- |\n" + "".join(rows)
+                rows.append(f"| `{op}` | {', '.join(group)} | {cells} |\n")
+    head = "| rule | torch | reached from | under |\n| --- | --- | --- | --- |\n"
+    return f"Compared on torch {', '.join(by_version)}.\n\n{head}{''.join(rows)}"
 
 
 def faults(version: str) -> dict[str, str]:

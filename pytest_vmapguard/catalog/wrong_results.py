@@ -61,11 +61,15 @@ class WrongResults:
         return rows
 
 
+def compared_versions() -> tuple[str, ...]:
+    """The versions of torch whose results were compared with the loop's."""
+    return data_files.read(data_files.WRONG).versions
+
+
 @cache
 def wrong_results_of(version: str) -> dict[str, WrongResults]:
     """By spelling, for a catalogued version of torch."""
-    table = data_files.read(data_files.WRONG)
-    rows = table.rows(version) if version in table.versions else {}
+    rows = data_files.read(data_files.WRONG).rows(version) if version in compared_versions() else {}
     found = {}
     for name in (key for key in rows if " " not in key):
         cases = {

@@ -14,7 +14,7 @@ from pytest_vmapguard.catalog.remedies import remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
 from pytest_vmapguard.catalog.versions import catalogued, choose_version
 from pytest_vmapguard.catalog.wrong_remedies import wrong_remedy
-from pytest_vmapguard.catalog.wrong_results import WrongResults
+from pytest_vmapguard.catalog.wrong_results import WrongResults, compared_versions
 from pytest_vmapguard.common import config
 from pytest_vmapguard.common.terminal import Block, show
 from pytest_vmapguard.errors import InputError
@@ -99,6 +99,8 @@ def _lines(entry: Entry, catalog: Catalog) -> Iterator[Block]:
         for label, texts in descriptions.wrong_lines(entry).items():
             yield descriptions.labelled(label, "; ".join(texts))
         remedies = list(map(wrong_remedy, entry.ops()))
+    if catalog.version not in compared_versions():
+        yield descriptions.labelled("wrong results", "not measured; --vmapguard-verify finds them in a run")
     for index, text in enumerate(dict.fromkeys(remedies)):
         yield descriptions.labelled("" if index else "remedy", text)
 

@@ -10,7 +10,7 @@ from pytest_vmapguard import batching, catalog, check_op, check_vmap
 from pytest_vmapguard.audit import AuditError
 from pytest_vmapguard.batching.corrections import CORRECTIONS, is_needed
 from pytest_vmapguard.catalog import Argument, Call, Nesting
-from pytest_vmapguard.catalog.wrong_results import wrong_results_of
+from pytest_vmapguard.catalog.wrong_results import compared_versions, wrong_results_of
 from pytest_vmapguard.cli import main
 from pytest_vmapguard.dispatch.cond_rule import cond_op
 from tests.verify.common import needs_fault
@@ -20,7 +20,10 @@ MATRIX = torch.linspace(0.1, 3, 9).cos().reshape(3, 3).double() + torch.eye(3)
 
 
 def test_the_catalog_agrees_with_the_installed_torch():
-    wrong = wrong_results_of(catalog.load(torch.__version__).version).values()
+    version = ".".join(torch.__version__.split(".")[:2])
+    if version not in compared_versions():
+        pytest.skip(f"the catalog has not compared torch {version}")
+    wrong = wrong_results_of(version).values()
     listed = {op for found in wrong for op in found.ops()}
     # The generator has no sample without dims or elements.
     assert listed & CORRECTIONS.keys() == set(filter(is_needed, CORRECTIONS)) - {"aten::unfold"}
