@@ -69,7 +69,7 @@ def test_check_vmap_nests_over_different_arguments():
         return cond_op(b.sum() > 1, lambda a, b: (a - b,), lambda a, b: (a * b,), (a, b))[0]
 
     needs_fault("higher_order::cond")
-    with pytest.raises(AuditError, match=r"(?s)nested vmap.*rule of higher_order::cond"):
+    with pytest.raises(AuditError, match=r"nested vmap, in_dims=\(0, None\) over in_dims=\(None, 0\)"):
         check_vmap(pair, (MATRIX[0], MATRIX[1]), gradients=False)
 
 
