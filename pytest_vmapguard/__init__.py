@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_vmapguard import batching as batching
-    from pytest_vmapguard.audit import check_inplacing, check_op, check_vmap
+    from pytest_vmapguard.audit import check_inplacing, check_op, check_vmap, diagnose
     from pytest_vmapguard.decorators import allow_fallback, no_fallback
     from pytest_vmapguard.guarding import FallbackError, Guard, MismatchError, Verification, guard, verify
     from pytest_vmapguard.records import Fallback, Mismatch
@@ -24,6 +24,7 @@ __all__ = [
     "check_inplacing",
     "check_op",
     "check_vmap",
+    "diagnose",
     "guard",
     "no_fallback",
     "verify",
@@ -41,6 +42,7 @@ _HOMES = {
     "check_inplacing": "audit",
     "check_op": "audit",
     "check_vmap": "audit",
+    "diagnose": "audit",
     "guard": "guarding",
     "no_fallback": "decorators",
     "verify": "guarding",

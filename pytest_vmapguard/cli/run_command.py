@@ -69,6 +69,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--measure", action="store_true", help="measure what each fallback's repair would gain"
     )
+    parser.add_argument(
+        "--diagnose", action="store_true", help="when a vmap call raises, list all that blocks or slows it"
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
@@ -148,6 +151,10 @@ class _Observer:
         self._problem = None
         # Before torch's exit handlers, which it has just registered, take its libraries apart.
         atexit.register(self.finish)
+        if self._options.diagnose:
+            from pytest_vmapguard.audit.diagnose_errors import diagnosing_errors
+
+            self._undo.enter_context(diagnosing_errors(lambda diagnosis: print(diagnosis, file=sys.stderr)))
         if self._options.trace:
             from pytest_vmapguard.monitor.trace import forward_stacks
 

@@ -57,6 +57,10 @@ def pytest_configure(config: pytest.Config) -> None:
         session,
     ]
     parts += [verifying] if verifying else []
+    if settings.diagnose:
+        from pytest_vmapguard.plugin.diagnosing import DiagnosePlugin
+
+        parts.append(DiagnosePlugin(config))
     if settings.audit:
         from pytest_vmapguard.plugin.suite_audit import AuditPlugin
 

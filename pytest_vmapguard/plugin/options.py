@@ -18,6 +18,7 @@ DEFAULT_BASELINE = "vmapguard-baseline.json"
 _FLAGS = {
     "strict": "fail the run if an allowance is unused",
     "update-baseline": "record this run's fallbacks in the baseline, and do not fail on them",
+    "diagnose": "when a vmap call raises, list all that blocks or slows its function",
     "trace": "show the kernels under vmap in failures, and find the forward lines of backward fallbacks",
     "repair": "run with batching rules for the built-in ops that vmapguard can repair",
     "measure": "replay each fallback, and print the speed-up of its repair",
@@ -43,6 +44,7 @@ class PluginSettings:
     trace_dir: Path | None
     annotations: str
     strict: bool
+    diagnose: bool
     update_baseline: bool
     trace: bool
     repair: bool
@@ -105,6 +107,7 @@ def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSe
         trace_dir=path(given.vmapguard_trace_dir),
         annotations=given.vmapguard_annotations,
         strict=bool(table.flag("strict") or given.vmapguard_strict),
+        diagnose=given.vmapguard_diagnose,
         update_baseline=given.vmapguard_update_baseline,
         trace=given.vmapguard_trace or given.vmapguard_trace_dir is not None,
         repair=given.vmapguard_repair,
