@@ -1,6 +1,7 @@
-"""Batching rules that replace vmap's loop. Made for production code too, so this imports no pytest."""
+"""Rules that replace vmap's loop, and a vmap that refuses less. For production too, so it imports no pytest."""
 
 from pytest_vmapguard.batching.pointwise import register_pointwise
 from pytest_vmapguard.batching.repairs import repair, repaired
+from pytest_vmapguard.batching.splitting.entry import vmap
 
-__all__ = ["register_pointwise", "repair", "repaired"]
+__all__ = ["register_pointwise", "repair", "repaired", "vmap"]

@@ -32,16 +32,24 @@ def relu_cell(input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Bias,
 
 
 def gru_cell(input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias) -> Tensor:
-    input_reset, input_update, input_new = linear(input, w_ih, b_ih).chunk(3, 1)
-    hidden_reset, hidden_update, hidden_new = linear(hx, w_hh, b_hh).chunk(3, 1)
+    return gru_update(linear(input, w_ih, b_ih), linear(hx, w_hh, b_hh), hx)
+
+
+def gru_update(of_input: Tensor, of_hidden: Tensor, hidden: Tensor) -> Tensor:
+    input_reset, input_update, input_new = of_input.chunk(3, 1)
+    hidden_reset, hidden_update, hidden_new = of_hidden.chunk(3, 1)
     new = torch.tanh(input_new + hidden_new * torch.sigmoid(hidden_reset + input_reset))
-    return (hx - new) * torch.sigmoid(hidden_update + input_update) + new
+    return (hidden - new) * torch.sigmoid(hidden_update + input_update) + new
 
 
 def lstm_cell(
     input: Tensor, hx: list[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias
 ) -> tuple[Tensor, Tensor]:
     hidden, state = hx
-    keep_new, keep_old, new, show = (linear(hidden, w_hh, b_hh) + linear(input, w_ih, b_ih)).chunk(4, 1)
+    return lstm_update(linear(hidden, w_hh, b_hh) + linear(input, w_ih, b_ih), state)
+
+
+def lstm_update(gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    keep_new, keep_old, new, show = gates.chunk(4, 1)
     state = torch.sigmoid(keep_old) * state + torch.sigmoid(keep_new) * torch.tanh(new)
     return torch.sigmoid(show) * torch.tanh(state), state

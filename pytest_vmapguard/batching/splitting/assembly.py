@@ -1,0 +1,144 @@
+"""From the results of groups and of single samples to the result of the call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.dispatch import levels
+from pytest_vmapguard.dispatch.pytree import TreeSpec, tree_flatten, tree_unflatten
+
+
+class Part(NamedTuple):
+    """What some of the samples have returned."""
+
+    members: Tensor | None
+    """Their positions in the batch. None for all, in order."""
+    leaves: list[Any]
+    """With the samples along dim 0, but for those that have None in `out_dims`."""
+    spec: TreeSpec
+
+
+class Assembly:
+    def __init__(self, func: Callable[..., Any], out_dims: Any) -> None:
+        self._func = func
+        self._out_dims = out_dims
+
+    def of_group(self, result: Any, members: Tensor | None, level: int, size: int) -> Part:
+        leaves, spec = tree_flatten(result)
+        for index, dim in enumerate(self._dims(spec)):
+            leaf = leaves[index]
+            if dim is not None:
+                leaves[index] = levels.take_out(self._tensor(leaf), level, size)
+            elif isinstance(leaf, Tensor) and levels.is_batched_at(leaf, level):
+                leaves[index] = self._common(levels.take_out(leaf, level, size).unbind())
+        return Part(members, leaves, spec)
+
+    def of_samples(self, results: list[Any], members: Tensor | None) -> Part:
+        if all(isinstance(result, Tensor) for result in results):
+            columns, spec = [results], tree_flatten(results[0])[1]
+        else:
+            flat = [tree_flatten(result) for result in results]
+            spec = self._common_spec([spec for _, spec in flat])
+            columns = [list(column) for column in zip(*(leaves for leaves, _ in flat), strict=True)]
+        leaves = [
+            self._common(column) if dim is None else self._joined(torch.stack, column)
+            for column, dim in zip(columns, self._dims(spec), strict=True)
+        ]
+        return Part(members, leaves, spec)
+
+    def merged(self, parts: Sequence[Part]) -> Part:
+        """One part for all the samples. Parts without `members` follow each other."""
+        if len(parts) == 1:
+            return parts[0]
+        spec = self._common_spec([part.spec for part in parts])
+        order = _inverse([part.members for part in parts if part.members is not None])
+        leaves = []
+        for index, dim in enumerate(self._dims(spec)):
+            column = [part.leaves[index] for part in parts]
+            leaf = self._common(column) if dim is None else self._joined(torch.cat, column)
+            leaves.append(
+                leaf if dim is None or order is None else leaf.index_select(0, order.to(leaf.device))
+            )
+        return Part(None, leaves, spec)
+
+    def mapped(self, change: Callable[[Tensor], Tensor], part: Part) -> Part:
+        """The part with each of its batches changed."""
+        pairs = zip(part.leaves, self._dims(part.spec), strict=True)
+        return part._replace(leaves=[leaf if dim is None else change(leaf) for leaf, dim in pairs])
+
+    def result(self, part: Part) -> Any:
+        dims = self._dims(part.spec)
+        leaves = [leaf.movedim(0, dim) if dim else leaf for leaf, dim in zip(part.leaves, dims, strict=True)]
+        return tree_unflatten(leaves, part.spec)
+
+    def _dims(self, spec: TreeSpec) -> list[int | None]:
+        given = self._out_dims
+        if given is None or isinstance(given, int):
+            return [given] * spec.num_leaves
+        is_for_one_tensor = spec.is_leaf() and isinstance(given, tuple) and len(given) == 1
+        dims = list(given) if is_for_one_tensor else levels.broadcast_to(given, spec)
+        if dims is None:
+            raise self._error(f"out_dims={given} is not compatible with the structure of `outputs`, {spec}.")
+        return dims
+
+    def _tensor(self, leaf: Any) -> Tensor:
+        if not isinstance(leaf, Tensor):
+            raise self._error(
+                f"the function must only return Tensors, got type {type(leaf)}. Return a tensor, or give "
+                "that result None in out_dims."
+            )
+        return leaf
+
+    def _joined(self, join: Callable[[list[Tensor]], Tensor], column: list[Any]) -> Tensor:
+        try:
+            return join(column)
+        except (RuntimeError, TypeError):
+            first = int(join is torch.cat)
+            shapes = list(dict.fromkeys(self._tensor(each).shape[first:] for each in column))
+            if len(shapes) == 1:
+                raise
+        raise self._unlike("shapes", list(shapes[0]), list(shapes[1]))
+
+    def _common_spec(self, specs: list[TreeSpec]) -> TreeSpec:
+        for spec in specs[1:]:
+            if spec != specs[0]:
+                shown = (tree_unflatten([...] * each.num_leaves, each) for each in (specs[0], spec))
+                raise self._unlike("structures", *(repr(each).replace("Ellipsis", "*") for each in shown))
+        return specs[0]
+
+    def _unlike(self, what: str, one: object, other: object) -> Exception:
+        return self._error(
+            f"the samples return results of different {what}, {one} and {other}, which cannot be stacked. "
+            "Return the same from every branch, and pad a result whose length depends on the data."
+        )
+
+    def _common(self, values: Sequence[Any]) -> Any:
+        if not all(_is_same(values[0], value) for value in values[1:]):
+            raise self._error(
+                "the function can not return a BatchedTensor when out_dim is None, nor any other value on "
+                "which the samples disagree. Give that result a dim in out_dims."
+            )
+        return values[0]
+
+    def _error(self, text: str) -> ValueError:
+        return ValueError(f"vmap({levels.name_of(self._func)}, ...): {text}")
+
+
+def _inverse(groups: list[Tensor]) -> Tensor | None:
+    if not groups:
+        return None
+    with levels.on_plain_tensors():
+        members = torch.cat(groups)
+        return torch.empty_like(members).scatter_(0, members, torch.arange(len(members), device="cpu"))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and bool(
+            ((first == second) | (first.isnan() & second.isnan())).all()
+        )
+    return type(first) is type(second) and bool(first == second)

@@ -1,0 +1,242 @@
+"""One run of the function under vmap, on one group of samples."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pytest_vmapguard.batching.splitting import agreement, hooks, running_stats
+from pytest_vmapguard.batching.splitting.call_kinds import Kind, is_factory, kind_of, targets_of
+from pytest_vmapguard.batching.splitting.draws import Draws
+from pytest_vmapguard.batching.splitting.stand_ins import STAND_INS
+from pytest_vmapguard.batching.splitting.stops import GiveUp, Rerun, Split, Stop
+from pytest_vmapguard.dispatch import batch_rules, levels, thread_kernels
+from pytest_vmapguard.dispatch.arguments import tensors_in
+from pytest_vmapguard.dispatch.ops import OpOverload
+from pytest_vmapguard.dispatch.patching import never_compiled
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_QUESTION, _PLAIN = Kind.QUESTION, Kind.PLAIN
+
+
+@dataclass
+class Lessons:
+    """What the runs of one call have learnt about the function."""
+
+    buffers: set[Hashable] = field(default_factory=set)
+    """The calls that make a tensor into which samples write. If there are any, all factories count too."""
+    buffers_span_outer: bool = False
+    """Whether the samples of enclosing vmaps write into them."""
+    needs_copies: bool = False
+    """Whether it writes to an argument in a way that cannot be undone."""
+    has_statistics: bool = False
+
+
+class Attempt(TorchFunctionMode):
+    """Sees to it that the run can be abandoned: it stops before any write that could not be undone."""
+
+    wants_repairs = True
+
+    def __init__(self, batches: Sequence[Tensor], are_copies: bool, lessons: Lessons, draws: Draws | None):
+        super().__init__()
+        self.level = 0
+        self.size = len(batches[0])
+        self.lessons = lessons
+        self.draws = draws
+        self._batches = batches
+        self._are_copies = are_copies
+        self._versions = [levels.version_of(batch) for batch in batches]
+        self._saved: dict[int, Tensor | None] = {}
+        self._made: dict[int, Hashable] = {}
+        self._stopped: Stop | None = None
+        self._is_drawing = False
+
+    def run(self, func: Callable[[list[Tensor]], Any], level: int) -> Any:
+        self.level = level
+        samples = [batch_rules.wrap(batch, 0, level) for batch in self._batches]
+        try:
+            with hooks.listening(self), self:
+                result = func(samples)
+        except Exception:
+            if self._stopped is None:
+                raise
+        # A bare `except`, or torch's parsing of arguments, may have swallowed it.
+        if self._stopped is not None:
+            raise self._stopped
+        return result
+
+    def stop(self, why: Stop) -> NoReturn:
+        self._stopped = self._stopped or why
+        raise self._stopped
+
+    def written(self) -> list[int]:
+        """The positions of the batches that the run has written to."""
+        return [
+            index
+            for index, batch in enumerate(self._batches)
+            if index in self._saved or levels.version_of(batch) != self._versions[index]
+        ]
+
+    def undo(self) -> None:
+        self._stopped = None  # Its traceback holds the run's tensors, and leads back here.
+        if self._are_copies:
+            return
+        for index in self.written():
+            if (saved := self._saved.get(index)) is None:
+                raise RuntimeError(
+                    "batching.vmap has to run the function again, but compiled code or an autograd.Function "
+                    "has already written to one of its arguments. Hand that code a clone of the argument."
+                )
+            self._batches[index].copy_(saved)
+
+    def read(self, tensor: Tensor, is_condition: bool) -> Tensor | None:
+        first, disputed = agreement.read(tensor)
+        if not disputed:
+            return first
+        if max(disputed) > self.level:
+            return None  # A `torch.vmap` inside the function, which the loop would not get past either.
+        level = min(disputed)
+        self.stop(Split(level, disputed[level]))
+
+    def draw(self, op: OpOverload, keys: thread_kernels.Keys, go_on: thread_kernels.GoOn, args: Args) -> Any:
+        is_mine = thread_kernels.is_at_vmap(keys) and levels.innermost_level() == self.level
+        if self.draws is None or self._is_drawing or not is_mine:
+            return go_on()
+        target = args[0] if batch_rules.OpSignature.of(op).in_place else None
+        self._is_drawing = True
+        try:
+            return self.draws.draw(op, go_on, target, self.level, self.size)
+        except GiveUp as why:
+            self.stop(why)
+        finally:
+            self._is_drawing = False
+
+    @never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kind, kwargs = kind_of(func), kwargs or {}
+        if kind is _QUESTION:
+            return func(*args, **kwargs)
+        try:
+            if kind is _PLAIN and not (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
+                result = func(*args, **kwargs)
+            else:
+                result = self._call_with_care(func, args, kwargs)
+        except (RuntimeError, IndexError) as error:
+            result = self._recover(error, func, args, kwargs)
+        if isinstance(result, Tensor):
+            if self.lessons.buffers or not levels.is_batched_at(result, self.level):
+                return self._note(result, func, args, kwargs)
+        elif type(result) is tuple:
+            return tuple(self._note(each, func, args, kwargs) for each in result)
+        return result
+
+    def _call_with_care(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if func in STAND_INS:
+            return STAND_INS[func](*args, **kwargs)
+        targets = targets_of(func, args, kwargs)
+        if func in running_stats.FUNCTIONS and (statistics := running_stats.updated_by(func, args, kwargs)):
+            if any(map(self._is_shared, statistics)):
+                self.lessons.has_statistics = True
+                return running_stats.without_update(func, args, kwargs)
+            targets = statistics
+        for target in targets:
+            self._before_write(target)
+        try:
+            return _call_without_out(func, args, kwargs)
+        except RuntimeError:
+            self._learn_buffers(targets, tensors_in(args, kwargs))
+            raise
+
+    def _is_shared(self, tensor: Tensor) -> bool:
+        return not levels.is_batched_at(tensor, self.level) and levels.storage_of(tensor) not in self._made
+
+    def _before_write(self, target: Tensor) -> None:
+        if self._is_shared(target):
+            self.stop(GiveUp("it writes to a tensor that all samples share", whole_batch=True))
+        storage = levels.storage_of(target)
+        for index, batch in enumerate(self._batches):
+            if index in self._saved or levels.storage_of(batch) != storage:
+                continue
+            # Autograd would keep the abandoned write in the argument's history.
+            if not self._are_copies and torch.is_grad_enabled() and self._may_be_differentiated():
+                self.lessons.needs_copies = True
+                self.stop(Rerun())
+            with levels.on_plain_tensors():
+                self._saved[index] = None if self._are_copies else batch.clone()
+
+    def _may_be_differentiated(self) -> bool:
+        return self.level > 1 or any(batch.requires_grad for batch in self._batches)
+
+    def _learn_buffers(self, targets: list[Tensor], operands: list[Tensor]) -> None:
+        """After a write has failed: run again if that may be because the target lacks a batch dim."""
+        if not targets or hooks.listeners()[-1] is not self:
+            return
+        wanted = {self.level, *(level for operand in operands for level in levels.levels_of(operand))}
+        lacking = [each for each in targets if not wanted.issubset(levels.levels_of(each))]
+        sites = {self._made.get(levels.storage_of(each)) for each in lacking}
+        spans_outer = bool(lacking) and min(wanted) < self.level
+        if not sites <= self.lessons.buffers or spans_outer > self.lessons.buffers_span_outer:
+            self.lessons.buffers |= sites
+            self.lessons.buffers_span_outer |= spans_outer
+            self.stop(Rerun())
+
+    def _recover(self, error: Exception, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """The function must not handle an error that is vmap's, or only some samples'."""
+        is_batched = any(levels.is_batched_at(each, self.level) for each in tensors_in(args, kwargs))
+        if is_batched and hooks.listeners()[-1] is self:
+            why = GiveUp(str(error))
+            why.__cause__ = error
+            self.stop(why)
+        raise error
+
+    def _note(self, result: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Remember a tensor that the function has made, or give each sample its own if it is a buffer."""
+        if not isinstance(result, Tensor):
+            return result
+        buffers, is_batched = self.lessons.buffers, levels.is_batched_at(result, self.level)
+        if is_batched and not (buffers and is_factory(func)):
+            return result
+        storage = levels.storage_of(result)
+        if any(levels.storage_of(each) == storage for each in tensors_in(args, kwargs)):
+            return result
+        site = self._made[storage] = _site(func)
+        if (
+            buffers
+            and (site in buffers or is_factory(func))
+            and not (result.is_leaf and result.requires_grad)
+        ):
+            return self._for_each_sample(result)
+        return result
+
+    def _for_each_sample(self, tensor: Tensor) -> Tensor:
+        has, lowest = levels.levels_of(tensor), 0 if self.lessons.buffers_span_outer else self.level
+        sizes = {
+            level: size for level, size in levels.live_vmaps().items() if level >= lowest or level in has
+        }
+        return (
+            tensor
+            if list(sizes) == has or tensor.layout != torch.strided
+            else levels.batched_copy(tensor, sizes)
+        )
+
+
+def _call_without_out(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    out = kwargs.get("out")
+    if isinstance(out, Tensor) and any(map(levels.levels_of, tensors_in(args, kwargs))):
+        result = func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+        # Otherwise torch would resize `out`, or might compute in its dtype.
+        if (result.shape, result.dtype) == (out.shape, out.dtype):
+            return out.copy_(result)
+    return func(*args, **kwargs)
+
+
+def _site(func: Any) -> Hashable:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return func, frame.f_code, frame.f_lasti

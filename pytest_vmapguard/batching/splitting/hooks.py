@@ -1,0 +1,137 @@
+"""The kernels that `batching.vmap` switches on for its thread: the repairs, reads of values, random ops.
+
+A function mode would miss the calls that torch makes itself, as for `x[:n]` or in a backward pass.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.batching.kernel import kernel_for, only_where_it_loops
+from pytest_vmapguard.batching.repairs import needs_repair
+from pytest_vmapguard.batching.table import REPAIRS
+from pytest_vmapguard.dispatch import levels, ops, thread_kernels
+from pytest_vmapguard.dispatch.thread_kernels import GoOn, Keys, ThreadKernel
+
+Args = tuple[Any, ...]
+
+
+class Listener(Protocol):
+    wants_repairs: bool
+
+    def read(self, tensor: Tensor, is_condition: bool) -> Tensor | None:
+        """A plain tensor to use in place of a batched one, or None to leave the call to torch."""
+
+    def draw(self, op: ops.OpOverload, keys: Keys, go_on: GoOn, args: Args) -> Any:
+        """The result of a random op."""
+
+
+class _Listening(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Listener] = []
+
+
+_local = _Listening()
+_lock = threading.Lock()
+_registered: set[str] = set()
+
+
+def listeners() -> list[Listener]:
+    """Those of this thread, from the outermost."""
+    return _local.stack
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    if not _registered:
+        _register_all()
+    _local.stack.append(listener)
+    try:
+        with thread_kernels.switched_on():
+            yield
+    finally:
+        _local.stack.pop()
+
+
+def value_of(tensor: Tensor, is_condition: bool = False) -> Tensor | None:
+    """What the samples agree on, if the tensor is batched. If they do not, the run stops."""
+    return _local.stack[-1].read(tensor, is_condition) if _local.stack and levels.levels_of(tensor) else None
+
+
+def _register_all() -> None:
+    kernels: dict[str, ThreadKernel] = {
+        "aten::is_nonzero": _is_nonzero,
+        "aten::item": _item,
+        "aten::_local_scalar_dense": _item,
+        "aten::equal": partial(_all_true, _equal),
+        "aten::allclose": partial(_all_true, torch.isclose),
+    }
+    kernels |= {op.name(): partial(_draw, op) for op in thread_kernels.random_ops()}
+    with _lock:
+        if _registered:
+            return
+        for name in kernels.keys() | REPAIRS.keys():
+            if op := ops.find(name):
+                thread_kernels.register(op, kernels.get(name) or _repair(op))
+        _registered.update(kernels)
+
+
+def _repair(op: ops.OpOverload) -> ThreadKernel:
+    """What `repaired()` would register. That takes milliseconds each time, and reaches all threads."""
+    name = op.name()
+    kernels: dict[bool, Callable[..., Any]] = {}
+
+    def repair(keys: Keys, go_on: GoOn, args: Args, kwargs: dict[str, Any]) -> Any:
+        # Autograd's threads have no listener.
+        is_wanted = not _local.stack or _local.stack[-1].wants_repairs
+        if not (thread_kernels.is_at_rule(keys) and is_wanted and needs_repair(name)):
+            return go_on()
+        has_rule = ops.has_batching_rule(name)
+        if has_rule not in kernels:
+            kernel = kernel_for(op, REPAIRS[name].run)
+            kernels[has_rule] = only_where_it_loops(op, kernel) if has_rule else kernel
+        return kernels[has_rule](*args, **kwargs)
+
+    return repair
+
+
+def _number(tensor: Tensor, go_on: GoOn, is_condition: bool) -> Any:
+    with levels.on_plain_tensors():
+        is_one_number = tensor.numel() == 1
+    if not is_one_number or (value := value_of(tensor, is_condition)) is None:
+        return go_on()
+    with levels.on_plain_tensors():
+        return bool(value) if is_condition else value.item()
+
+
+def _item(_keys: Keys, go_on: GoOn, args: Args, _kwargs: dict[str, Any]) -> Any:
+    return _number(args[0], go_on, is_condition=False)
+
+
+def _is_nonzero(_keys: Keys, go_on: GoOn, args: Args, _kwargs: dict[str, Any]) -> Any:
+    (tensor,) = args
+    if tensor.dtype != torch.bool and levels.levels_of(tensor):
+        tensor = tensor != 0  # Other differences between the samples do not matter.
+    return _number(tensor, go_on, is_condition=True)
+
+
+def _equal(first: Tensor, second: Tensor) -> Tensor:
+    return first == second if first.shape == second.shape else torch.tensor(False)
+
+
+def _all_true(compare: Callable[..., Tensor], _keys: Keys, go_on: GoOn, args: Args, kwargs: Any) -> Any:
+    if not _local.stack or not any(map(levels.levels_of, args[:2])):
+        return go_on()
+    return bool(compare(*args, **kwargs).all())
+
+
+def _draw(op: ops.OpOverload, keys: Keys, go_on: GoOn, args: Args, _kwargs: dict[str, Any]) -> Any:
+    call = go_on
+    for listener in _local.stack:
+        call = partial(listener.draw, op, keys, call, args)
+    return call()

@@ -1,0 +1,95 @@
+"""Functions of torch's that vmap refuses or loops over, in forms that it can batch."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.batching.rules import sequences
+from pytest_vmapguard.batching.splitting import hooks
+from pytest_vmapguard.dispatch import batch_rules, levels
+from pytest_vmapguard.dispatch.pytree import tree_leaves
+
+_TORCH: Any = torch
+
+
+def _tolist(tensor: Tensor) -> Any:
+    value = hooks.value_of(tensor)
+    if value is None and levels.levels_of(tensor):
+        return tensor.tolist()
+    with levels.on_plain_tensors():
+        return (batch_rules.innermost(tensor) if value is None else value).tolist()
+
+
+def _int(tensor: Tensor) -> int:
+    """Samples may agree on the whole part alone. The sum turns -0.0 into 0.0."""
+    return int(tensor.detach().trunc() + 0.0 if tensor.is_floating_point() else tensor)
+
+
+def _tensor(original: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.tensor([[a, -b], [b, a]])` reads each number, which stacking need not do."""
+    leaves = tree_leaves(data) if isinstance(data, list | tuple) else ()
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if not any(map(levels.levels_of, tensors)) or any(each.numel() != 1 for each in tensors):
+        return original(data, *args, **kwargs)
+    with levels.on_plain_tensors():
+        blank = [torch.zeros((), dtype=each.dtype) if isinstance(each, Tensor) else each for each in leaves]
+        like = original(blank, *args, **kwargs)
+
+    def stacked(item: Any) -> Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([stacked(each) for each in item])
+        return torch.as_tensor(item, dtype=like.dtype, device=like.device).detach().reshape(())
+
+    return stacked(data).requires_grad_() if like.requires_grad else stacked(data)
+
+
+def _recurrent(kind: str, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    step = sequences.STEPS[kind]
+    if isinstance(args[2], bool):
+        return sequences.padded(step, input, *args)
+    return sequences.packed(step, input, _tolist(args[0]), *args[1:])
+
+
+def _pack(input: Tensor, lengths: Tensor, batch_first: bool = False) -> tuple[Tensor, Tensor]:
+    by_time = input.transpose(0, 1) if batch_first else input
+    listed = _tolist(lengths)
+    with levels.on_plain_tensors():
+        # torch checks the lengths, and says which step of which sequence goes where.
+        places = torch.arange(by_time.shape[:2].numel()).view(by_time.shape[:2])
+        order, batch_sizes = _TORCH._pack_padded_sequence(places, torch.tensor(listed), False)
+    return by_time.flatten(0, 1).index_select(0, order.to(input.device)), batch_sizes
+
+
+def _unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float, length: int) -> Any:
+    listed = _tolist(batch_sizes)
+    with levels.on_plain_tensors():
+        rows, sizes = torch.arange(len(data)), torch.tensor(listed)
+        places, lengths = _TORCH._pad_packed_sequence(rows, sizes, batch_first, len(data), length)
+    padded = torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])
+    return padded.index_select(0, places.flatten().to(data.device)).unflatten(0, places.shape), lengths
+
+
+def _data_ptr(tensor: Tensor) -> int:
+    """On a GPU, an RNN would copy its weights into one buffer. It does not if they seem to be aliases."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code is not torch.nn.RNNBase.flatten_parameters.__code__:
+        frame = frame.f_back
+    return 0 if frame.f_back else tensor.data_ptr()
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    Tensor.tolist: _tolist,
+    Tensor.__int__: _int,
+    Tensor.data_ptr: _data_ptr,
+    torch.tensor: partial(_tensor, torch.tensor),
+    torch.as_tensor: partial(_tensor, torch.as_tensor),
+    _TORCH._pack_padded_sequence: _pack,
+    _TORCH._pad_packed_sequence: _unpack,
+    # It only decides whether TransformerEncoder may use nested tensors, which vmap cannot batch.
+    _TORCH._nested_tensor_from_mask_left_aligned: lambda *_: False,
+    **{getattr(torch, kind): partial(_recurrent, kind) for kind in sequences.STEPS},
+}

@@ -1,0 +1,77 @@
+"""Kernels that only the threads which ask for them can reach, at no cost to any other call.
+
+They sit at a dispatch key that no tensor has, and that a thread switches on for itself and for the backward
+passes that it starts. The transforms hide every key below their own, so it has to be this one, above them.
+A kernel there sees a call first as the user made it, and then again as each transform handles it.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch.library import Library
+
+from pytest_vmapguard.dispatch import arguments, ops
+from pytest_vmapguard.dispatch.patching import hidden_from_compile
+
+Keys = torch.DispatchKeySet
+GoOn = Callable[[], Any]
+ThreadKernel = Callable[[Keys, GoOn, tuple[Any, ...], dict[str, Any]], Any]
+
+_NAME = "TESTING_ONLY_GenericMode"
+_KEY = torch._C._dispatch_key_parse(_NAME)
+_OWN = Keys(_KEY)
+# The Python dispatcher has had its turn, and would hand the call back.
+_LATER = torch._C._dispatch_keyset_full_after(_KEY).remove(DispatchKey.PythonDispatcher)
+_TRANSFORMS, _BATCHED = DispatchKey.FuncTorchDynamicLayerFrontMode, DispatchKey.FuncTorchBatched
+_VMAP_MODE = torch._C._dispatch_key_parse("FuncTorchVmapMode")
+
+
+@cache
+def _libraries() -> tuple[Library, Library]:
+    everything = Library("_", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, _NAME)
+    return everything, Library("aten", "IMPL")
+
+
+def register(op: ops.OpOverload, kernel: ThreadKernel) -> None:
+    """For the rest of the process. The kernel's second argument passes the call on as it is."""
+    positions = arguments.tensor_positions(op._schema)
+
+    @hidden_from_compile
+    def called(keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
+        def go_on() -> Any:
+            return op.redispatch(keys & _LATER, *arguments.with_numbers_wrapped(args, positions), **kwargs)
+
+        return kernel(keys, go_on, args, kwargs)
+
+    _libraries()[1].impl(op, called, _NAME, with_keyset=True)
+
+
+def switched_on() -> AbstractContextManager[None]:
+    _libraries()
+    return torch._C._IncludeDispatchKeyGuard(_KEY)
+
+
+def switched_off() -> AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(_OWN)
+
+
+def is_at_rule(keys: Keys) -> bool:
+    """Whether the op's batching rule is next."""
+    return keys.has(_BATCHED) and not keys.has(_TRANSFORMS)
+
+
+def is_at_vmap(keys: Keys) -> bool:
+    """Whether a vmap is handling the call, which is where it decides about random numbers."""
+    return keys.has(_VMAP_MODE) and not keys.has(_TRANSFORMS)
+
+
+def random_ops() -> list[ops.OpOverload]:
+    """The ops that draw numbers under vmap themselves, and not by way of others."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("FuncTorchVmapMode")
+    found = [ops.find(name) for name in names if not ops.has_kernel(name, "CompositeImplicitAutograd")]
+    return [op for op in found if op is not None and torch.Tag.nondeterministic_seeded in op.tags]
