@@ -15,6 +15,7 @@ from pytest_vmapguard.batching.rules import (
     losses,
     masking,
     recurrent,
+    sequences,
     statistics,
 )
 from pytest_vmapguard.batching.safeguards import Repair
@@ -170,6 +171,8 @@ _add("gru_cell", recurrent.cell(recurrent.gru_cell), cost=_BUT_WEIGHTS)
 _add("lstm_cell", recurrent.cell(recurrent.lstm_cell), cost=_BUT_WEIGHTS)
 _add("rnn_relu_cell", recurrent.cell(recurrent.relu_cell), cost=_BUT_WEIGHTS)
 _add("rnn_tanh_cell", recurrent.cell(recurrent.tanh_cell), cost=_BUT_WEIGHTS)
+for _kind in sequences.STEPS:
+    _add(f"{_kind}.input", sequences.rule(_kind), cost=sequences.cost)
 
 _add("count_nonzero", chunked(decomposed(statistics.count_nonzero)))
 _add("cumprod_ cumsum_", statistics.scan_)

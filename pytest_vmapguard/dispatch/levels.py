@@ -1,8 +1,9 @@
 """The levels of vmap: entering one, and looking under a tensor's wrappers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from pytest_vmapguard.dispatch.pytree import TreeSpec, tree_flatten
 _C: Any = torch._C
 _VMAP: Any = torch_vmap
 _NO_ARGUMENTS = tree_flatten(())[1]
+_NOT_PLAIN = thread_kernels.KEYS.add(_C.DispatchKey.FuncTorchDynamicLayerFrontMode).add(
+    _C.DispatchKey.FuncTorchDynamicLayerBackMode
+)
 _level_of, _unwrapped = _functorch.maybe_get_level, _functorch.get_unwrapped
 _is_batched = _functorch.is_batchedtensor
 
@@ -31,7 +35,16 @@ class FlatInputs(NamedTuple):
 
 def flat_inputs(func: Callable[..., Any], in_dims: Any, args: tuple[Any, ...]) -> FlatInputs:
     """The arguments as vmap sees them, or vmap's error for `in_dims` that do not fit."""
+    if in_dims == 0 and args and all(type(each) is Tensor and each.dim() for each in args):
+        size = args[0].shape[0]
+        if all(each.shape[0] == size for each in args):
+            return FlatInputs(size, [0] * len(args), list(args), _flat_spec(len(args)))
     return FlatInputs(*_VMAP._process_batched_inputs(in_dims, args, func))
+
+
+@cache
+def _flat_spec(count: int) -> TreeSpec:
+    return tree_flatten((0,) * count)[1]
 
 
 def check_options(func: Callable[..., Any], out_dims: Any, randomness: str, chunk_size: int | None) -> None:
@@ -39,15 +52,20 @@ def check_options(func: Callable[..., Any], out_dims: Any, randomness: str, chun
     _VMAP._check_out_dims_is_int_or_int_pytree(out_dims, func)
 
 
+class _Done(Exception):
+    pass
+
+
 def at_new_level(body: Callable[[int], None], size: int, randomness: str) -> None:
     """Call `body` with the level of a new vmap. The guard knows a vmap by the frame that this leaves."""
 
-    def mapped() -> tuple[()]:
+    def mapped() -> NoReturn:
         body(batch_rules.current_level())
-        return ()
+        raise _Done  # Faster than the pytree of an empty result.
 
     ops.load_python_rules()
-    _VMAP._flat_vmap(mapped, size, [], [], _NO_ARGUMENTS, 0, randomness)
+    with suppress(_Done):
+        _VMAP._flat_vmap(mapped, size, [], [], _NO_ARGUMENTS, 0, randomness)
 
 
 def take_out(tensor: Tensor, level: int, size: int) -> Tensor:
@@ -91,17 +109,23 @@ def levels_of(tensor: Tensor) -> list[int]:
     return sorted(_batch_dims(tensor)[1])
 
 
-@contextmanager
-def on_plain_tensors() -> Iterator[None]:
-    """A block whose ops no transform, function mode or thread kernel sees."""
-    with batch_rules.outside_transforms(), thread_kernels.switched_off(), _C.DisableTorchFunction():
-        yield
+class on_plain_tensors:
+    """A block whose ops no transform, function mode or thread kernel sees. Each branch enters one."""
+
+    def __enter__(self) -> None:
+        self._guards = _C._ExcludeDispatchKeyGuard(_NOT_PLAIN), _C.DisableTorchFunction()
+        self._guards[0].__enter__()
+        self._guards[1].__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._guards[1].__exit__(*error)
+        self._guards[0].__exit__(*error)
 
 
 def all_samples(tensor: Tensor) -> Tensor:
     """The values, with a leading dim for each of `levels_of`. Call it `on_plain_tensors`."""
     plain, dims = _batch_dims(tensor)
-    plain = plain.detach()
+    plain = plain.detach() if plain.requires_grad else plain
     for position, level in enumerate(sorted(dims)):
         if dims[level]:
             plain = plain.movedim(position + dims[level], position)

@@ -23,7 +23,7 @@ ThreadKernel = Callable[[Keys, GoOn, tuple[Any, ...], dict[str, Any]], Any]
 
 _NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_NAME)
-_OWN = Keys(_KEY)
+KEYS = Keys(_KEY)
 # The Python dispatcher has had its turn, and would hand the call back.
 _LATER = torch._C._dispatch_keyset_full_after(_KEY).remove(DispatchKey.PythonDispatcher)
 _TRANSFORMS, _BATCHED = DispatchKey.FuncTorchDynamicLayerFrontMode, DispatchKey.FuncTorchBatched
@@ -54,10 +54,6 @@ def register(op: ops.OpOverload, kernel: ThreadKernel) -> None:
 def switched_on() -> AbstractContextManager[None]:
     _libraries()
     return torch._C._IncludeDispatchKeyGuard(_KEY)
-
-
-def switched_off() -> AbstractContextManager[None]:
-    return torch._C._ExcludeDispatchKeyGuard(_OWN)
 
 
 def is_at_rule(keys: Keys) -> bool:

@@ -239,6 +239,11 @@ def cell(n, gates, state=None):
     return [randn(2, n), state or randn(2, n), *weights, randn(gates * n), randn(gates * n)]
 
 
+def sequence(n, gates, state=None):
+    weights = cell(n, gates)[2:]
+    return [randn(3, 2, n), state or randn(1, 2, n), weights, True, 1, 0.0, False, False, False]
+
+
 def attention_backward(n):
     inputs, bias = [heads(n), heads(n), heads(n)], row(n)
     saved = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, attn_mask=bias)
@@ -256,6 +261,9 @@ case("embedding_bag.padding_idx", lambda n: [*bags(n), False, 0, False, randn(n)
 case("_embedding_bag_backward", bags_backward)
 case("_embedding_bag_per_sample_weights_backward", bag_weights_backward)
 case("rnn_relu_cell rnn_tanh_cell", lambda n: cell(n, 1))
+case("rnn_relu.input rnn_tanh.input", lambda n: sequence(n, 1))
+case("gru.input", lambda n: sequence(n, 3))
+case("lstm.input", lambda n: sequence(n, 4, [randn(1, 2, n), randn(1, 2, n)]))
 case("gru_cell", lambda n: cell(n, 3))
 case("lstm_cell", lambda n: cell(n, 4, [randn(2, n), randn(2, n)]))
 case(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pytest_vmapguard.batching.call import BatchedCall, Rule, require
+from pytest_vmapguard.batching.pieces import copies_all_but
 from pytest_vmapguard.batching.rules import recurrent
 
 State = Sequence[Tensor]
@@ -38,6 +39,11 @@ def rule(kind: str) -> Rule:
         return recurrent.cell(on_sample)(call)
 
     return checked
+
+
+def cost(call: BatchedCall) -> int:
+    """Weights that the samples share are not copied."""
+    return copies_all_but(*(name for name in call.tensors() if name.startswith("params")))(call)
 
 
 def padded(

@@ -22,6 +22,9 @@ def read(tensor: Tensor) -> Reading:
     with levels.on_plain_tensors():
         values = levels.all_samples(tensor)
         bits = _bits(values)
+        if bits.dim() == 1 and bits.dtype == torch.bool:  # The usual condition.
+            is_agreed = int(bits.count_nonzero()) in (0, bits.shape[0])
+            return Reading(values[0], {} if is_agreed else {mapped[0]: bits[:, None]})
         disputed = {
             level: bits.movedim(dim, 0).reshape(bits.shape[dim], -1)
             for dim, level in enumerate(mapped)
@@ -39,11 +42,11 @@ def _bits(values: Tensor) -> Tensor:
 def groups_of(rows: Tensor, at_most: int) -> list[Tensor] | None:
     """The positions of equal rows, or None if that makes too many groups."""
     with levels.on_plain_tensors():
-        rows = rows.cpu()
+        rows = rows.cpu().contiguous()
         if rows.shape[1] > 1:
             _, labels, counts = torch.unique(rows, dim=0, return_inverse=True, return_counts=True)
         elif rows.dtype == torch.bool:
-            return [side.nonzero().view(-1) for side in (rows[:, 0], ~rows[:, 0])]
+            return [side.nonzero().view(-1) for side in (rows.view(-1), ~rows.view(-1))]
         else:
             _, labels, counts = torch.unique(rows[:, 0], return_inverse=True, return_counts=True)
         return None if len(counts) > at_most else list(labels.argsort(stable=True).split(counts.tolist()))

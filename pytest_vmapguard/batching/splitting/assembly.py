@@ -9,6 +9,8 @@ from torch import Tensor
 from pytest_vmapguard.dispatch import levels
 from pytest_vmapguard.dispatch.pytree import TreeSpec, tree_flatten, tree_unflatten
 
+_ONE_LEAF = tree_flatten(0)[1]
+
 
 class Part(NamedTuple):
     """What some of the samples have returned."""
@@ -26,7 +28,7 @@ class Assembly:
         self._out_dims = out_dims
 
     def of_group(self, result: Any, members: Tensor | None, level: int, size: int) -> Part:
-        leaves, spec = tree_flatten(result)
+        leaves, spec = _flatten(result)
         for index, dim in enumerate(self._dims(spec)):
             leaf = leaves[index]
             if dim is not None:
@@ -36,10 +38,10 @@ class Assembly:
         return Part(members, leaves, spec)
 
     def of_samples(self, results: list[Any], members: Tensor | None) -> Part:
-        if all(isinstance(result, Tensor) for result in results):
-            columns, spec = [results], tree_flatten(results[0])[1]
+        if set(map(type, results)) == {Tensor}:
+            columns, spec = [results], _ONE_LEAF
         else:
-            flat = [tree_flatten(result) for result in results]
+            flat = [_flatten(result) for result in results]
             spec = self._common_spec([spec for _, spec in flat])
             columns = [list(column) for column in zip(*(leaves for leaves, _ in flat), strict=True)]
         leaves = [
@@ -71,7 +73,7 @@ class Assembly:
     def result(self, part: Part) -> Any:
         dims = self._dims(part.spec)
         leaves = [leaf.movedim(0, dim) if dim else leaf for leaf, dim in zip(part.leaves, dims, strict=True)]
-        return tree_unflatten(leaves, part.spec)
+        return leaves[0] if part.spec is _ONE_LEAF else tree_unflatten(leaves, part.spec)
 
     def _dims(self, spec: TreeSpec) -> list[int | None]:
         given = self._out_dims
@@ -103,7 +105,7 @@ class Assembly:
 
     def _common_spec(self, specs: list[TreeSpec]) -> TreeSpec:
         for spec in specs[1:]:
-            if spec != specs[0]:
+            if spec is not specs[0] and spec != specs[0]:
                 shown = (tree_unflatten([...] * each.num_leaves, each) for each in (specs[0], spec))
                 raise self._unlike("structures", *(repr(each).replace("Ellipsis", "*") for each in shown))
         return specs[0]
@@ -124,6 +126,10 @@ class Assembly:
 
     def _error(self, text: str) -> ValueError:
         return ValueError(f"vmap({levels.name_of(self._func)}, ...): {text}")
+
+
+def _flatten(result: Any) -> tuple[list[Any], TreeSpec]:
+    return ([result], _ONE_LEAF) if isinstance(result, Tensor) else tree_flatten(result)
 
 
 def _inverse(groups: list[Tensor]) -> Tensor | None:

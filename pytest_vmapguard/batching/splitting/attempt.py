@@ -1,7 +1,7 @@
 """One run of the function under vmap, on one group of samples."""
 
-import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pytest_vmapguard.batching.splitting import agreement, hooks, running_stats
+from pytest_vmapguard.batching.splitting import agreement, hooks, padding, running_stats
 from pytest_vmapguard.batching.splitting.call_kinds import Kind, is_factory, kind_of, targets_of
+from pytest_vmapguard.batching.splitting.callers import caller
 from pytest_vmapguard.batching.splitting.draws import Draws
 from pytest_vmapguard.batching.splitting.stand_ins import STAND_INS
 from pytest_vmapguard.batching.splitting.stops import GiveUp, Rerun, Split, Stop
@@ -55,12 +56,13 @@ class Attempt(TorchFunctionMode):
         self._made: dict[int, Hashable] = {}
         self._stopped: Stop | None = None
         self._is_drawing = False
+        self._undo = ExitStack()
 
     def run(self, func: Callable[[list[Tensor]], Any], level: int) -> Any:
         self.level = level
         samples = [batch_rules.wrap(batch, 0, level) for batch in self._batches]
         try:
-            with hooks.listening(self), self:
+            with self._undo, hooks.listening(self), self:
                 result = func(samples)
         except Exception:
             if self._stopped is None:
@@ -136,6 +138,8 @@ class Attempt(TorchFunctionMode):
         return result
 
     def _call_with_care(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if func == padding.IS_NESTED and hooks.listeners()[-1] is self:
+            padding.zero_as_in_a_loop(caller(), self._undo)
         if func in STAND_INS:
             return STAND_INS[func](*args, **kwargs)
         targets = targets_of(func, args, kwargs)
@@ -204,7 +208,8 @@ class Attempt(TorchFunctionMode):
         storage = levels.storage_of(result)
         if any(levels.storage_of(each) == storage for each in tensors_in(args, kwargs)):
             return result
-        site = self._made[storage] = _site(func)
+        frame = caller()
+        site = self._made[storage] = func, frame.f_code, frame.f_lasti
         if (
             buffers
             and (site in buffers or is_factory(func))
@@ -233,10 +238,3 @@ def _call_without_out(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if (result.shape, result.dtype) == (out.shape, out.dtype):
             return out.copy_(result)
     return func(*args, **kwargs)
-
-
-def _site(func: Any) -> Hashable:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename == __file__:
-        frame = frame.f_back
-    return func, frame.f_code, frame.f_lasti

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pytest_vmapguard.batching.splitting import running_stats
+from pytest_vmapguard.batching.splitting import padding, running_stats
 from pytest_vmapguard.batching.splitting.stand_ins import STAND_INS
 from pytest_vmapguard.dispatch import levels
 from pytest_vmapguard.dispatch.arguments import tensors_in
@@ -29,6 +29,8 @@ class Kind(Enum):
 
 @lru_cache(maxsize=4096)
 def kind_of(func: Any) -> Kind:
+    if func == padding.IS_NESTED:
+        return Kind.SPECIAL
     if _name(func) in _QUESTIONS:
         return Kind.QUESTION
     is_op = isinstance(func, OpOverload | OpOverloadPacket)

@@ -4,8 +4,7 @@ A function mode would miss the calls that torch makes itself, as for `x[:n]` or 
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -46,15 +45,21 @@ def listeners() -> list[Listener]:
     return _local.stack
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    if not _registered:
-        _register_all()
-    _local.stack.append(listener)
-    try:
-        with thread_kernels.switched_on():
-            yield
-    finally:
+class listening:
+    """A block in which this thread's hooks are on, and speak to the listener."""
+
+    def __init__(self, listener: Listener) -> None:
+        if not _registered:
+            _register_all()
+        self._listener = listener
+        self._kernels = thread_kernels.switched_on()
+
+    def __enter__(self) -> None:
+        _local.stack.append(self._listener)
+        self._kernels.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._kernels.__exit__(*error)
         _local.stack.pop()
 
 
@@ -101,9 +106,7 @@ def _repair(op: ops.OpOverload) -> ThreadKernel:
 
 
 def _number(tensor: Tensor, go_on: GoOn, is_condition: bool) -> Any:
-    with levels.on_plain_tensors():
-        is_one_number = tensor.numel() == 1
-    if not is_one_number or (value := value_of(tensor, is_condition)) is None:
+    if tensor.numel() != 1 or (value := value_of(tensor, is_condition)) is None:
         return go_on()
     with levels.on_plain_tensors():
         return bool(value) if is_condition else value.item()

@@ -1,12 +1,13 @@
 """Leaving alone the running statistics that the samples share."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from pytest_vmapguard.batching.splitting.callers import caller
 
 
 class _Norm(NamedTuple):
@@ -28,7 +29,7 @@ FUNCTIONS = frozenset((*_NORMS, *_COUNTING))
 
 
 def updated_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The statistics that a call of one of `FUNCTIONS` updates. Call it from `__torch_function__`'s stack."""
+    """The statistics that a call of one of `FUNCTIONS` updates."""
     if func in _COUNTING:
         return [args[0]] if args[0].dtype == torch.int64 and _is_count_of_caller(args[0]) else []
     norm = _NORMS[func]
@@ -47,8 +48,6 @@ def without_update(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
 
 
 def _is_count_of_caller(tensor: Tensor) -> bool:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("pytest_vmapguard."):
-        frame = frame.f_back
+    frame = caller()
     layer = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
     return getattr(layer, "num_batches_tracked", None) is tensor

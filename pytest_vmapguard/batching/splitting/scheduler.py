@@ -61,9 +61,10 @@ class Scheduler:
         self._size = len(batches[0])
         self._waiting = [_Group(None, Draws() if job.randomness == "different" else None)]
         self._parts: list[Part] = []
-        self._finished = 0
+        self._groups = self._placed = 0
         self._writes: list[tuple[int, Tensor | None, Tensor]] = []
-        self._for_loop: list[tuple[Tensor, BaseException]] = []
+        self._for_loop: list[Tensor] = []
+        self._why_loop: BaseException | None = None
 
     def run(self) -> Part:
         while self._waiting:
@@ -76,7 +77,10 @@ class Scheduler:
             raise _NeedsLoop
         for index, members, copy in self._writes:
             self._batches[index][... if members is None else members] = copy
-        self._parts += [self._loop(members, why) for members, why in self._for_loop]
+        if self._for_loop:
+            with levels.on_plain_tensors():
+                in_order = torch.cat(self._for_loop).sort().values
+            self._parts.append(self._loop(in_order, self._why_loop))
         return self._job.assembly.merged(self._parts)
 
     def _run_group(self, group: _Group) -> BaseException | None:
@@ -104,7 +108,7 @@ class Scheduler:
                 return GiveUp("it writes to an argument that shares memory with another", whole_batch=True)
             self._writes.append((index, members, batches[index]))
         self._parts.append(outcome[0])
-        self._finished += attempt.size
+        self._count(attempt.size)
         return None
 
     def _after_stop(self, group: _Group, why: BaseException) -> BaseException | None:
@@ -125,25 +129,32 @@ class Scheduler:
         # A group that random numbers have formed cannot draw new ones.
         if members is None or drawn or (isinstance(why, GiveUp) and why.whole_batch):
             return why
-        self._for_loop.append((members, why))
+        self._for_loop.append(members)
+        self._why_loop = self._why_loop or why
         return None
 
     def _split(self, group: _Group, rows: Tensor) -> bool:
         members, drawn = group
         size = self._size if members is None else len(members)
         # The smallest groups run first, so this soon shows if a batch is falling apart.
-        done = len(self._parts)
-        if len(rows) != size or done >= max(
-            _FEW_GROUPS, self._size // 32, self._finished / _SAMPLES_PER_GROUP
-        ):
+        limit = max(_FEW_GROUPS, self._size // 32, self._placed / _SAMPLES_PER_GROUP)
+        if len(rows) != size or self._groups >= limit:
             return False
-        few = _FEW_GROUPS if rows.dtype == torch.bool else _FEW_GROUPS // 2
+        few = _FEW_GROUPS // 2
         groups = agreement.groups_of(rows, max(few, size // _SAMPLES_PER_GROUP))
         for positions in sorted(groups or (), key=len, reverse=True):
             with levels.on_plain_tensors():
                 chosen = positions if members is None else members.index_select(0, positions)
-            self._waiting.append(_Group(chosen, None if drawn is None else drawn.again(positions)))
+            if len(chosen) == 1 and self._job.may_loop and not drawn:  # There is nothing to batch.
+                self._for_loop.append(chosen)
+                self._count(1)
+            else:
+                self._waiting.append(_Group(chosen, None if drawn is None else drawn.again(positions)))
         return groups is not None
+
+    def _count(self, size: int) -> None:
+        self._groups += 1
+        self._placed += size
 
     def _is_aliased(self, index: int) -> bool:
         """Whether a write to a copy would hide that the argument's memory is seen elsewhere too."""
@@ -151,24 +162,24 @@ class Scheduler:
         others = [*self._batches[:index], *self._batches[index + 1 :], *self._job.shared]
         return overlap.may_overlap_itself(target) or any(overlap.may_overlap(target, each) for each in others)
 
-    def _loop(self, members: Tensor | None, why: BaseException) -> Part:
+    def _loop(self, members: Tensor | None, why: BaseException | None) -> Part:
+        """Without a `why`, the samples are only the odd ones out of some splits, which is no fallback."""
         job = self._job
         if not job.may_loop:
             raise _NeedsLoop
         started = time.perf_counter()
-        # The views that `unbind` makes are cheaper, but autograd forbids writing to them.
-        columns: Sequence[Any] = (
-            self._batches if job.lessons.needs_copies else [each.unbind() for each in self._batches]
-        )
-        if members is None and columns is not self._batches:
-            samples = list(zip(*columns, strict=True))
+        with levels.on_plain_tensors():
+            positions = range(self._size) if members is None else members.tolist()
+        # `unbind` is cheaper for many samples, but autograd forbids writing to its views.
+        if job.lessons.needs_copies or len(positions) < self._size // 2:
+            samples = [tuple(batch[position] for batch in self._batches) for position in positions]
         else:
-            with levels.on_plain_tensors():
-                positions = range(self._size) if members is None else members.tolist()
-            samples = [tuple(column[position] for column in columns) for position in positions]
+            samples = list(zip(*(batch.unbind() for batch in self._batches), strict=True))
+            samples = samples if members is None else [samples[position] for position in positions]
         results = last_resort.loop(job.on_sample, samples, job.randomness, job.lessons.has_statistics)
         part = job.assembly.of_samples(results, members)
-        last_resort.report(why, self._batches, len(samples), started)
+        if why is not None:
+            last_resort.report(why, self._batches, len(samples), started)
         return part
 
     def _with_outer_level(self, why: Split) -> Part:

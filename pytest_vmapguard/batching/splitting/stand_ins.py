@@ -1,6 +1,5 @@
 """Functions of torch's that vmap refuses or loops over, in forms that it can batch."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,10 +9,12 @@ from torch import Tensor
 
 from pytest_vmapguard.batching.rules import sequences
 from pytest_vmapguard.batching.splitting import hooks
+from pytest_vmapguard.batching.splitting.callers import caller
 from pytest_vmapguard.dispatch import batch_rules, levels
 from pytest_vmapguard.dispatch.pytree import tree_leaves
 
 _TORCH: Any = torch
+_FLATTEN = torch.nn.RNNBase.flatten_parameters.__code__
 
 
 def _tolist(tensor: Tensor) -> Any:
@@ -75,10 +76,10 @@ def _unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float
 
 def _data_ptr(tensor: Tensor) -> int:
     """On a GPU, an RNN would copy its weights into one buffer. It does not if they seem to be aliases."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code is not torch.nn.RNNBase.flatten_parameters.__code__:
-        frame = frame.f_back
-    return 0 if frame.f_back else tensor.data_ptr()
+    # Before Python 3.12, the comprehension that asks has a frame of its own.
+    frames = caller(), caller().f_back
+    is_flattening = any(frame and frame.f_code is _FLATTEN for frame in frames)
+    return 0 if is_flattening else tensor.data_ptr()
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
@@ -89,7 +90,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.as_tensor: partial(_tensor, torch.as_tensor),
     _TORCH._pack_padded_sequence: _pack,
     _TORCH._pad_packed_sequence: _unpack,
-    # It only decides whether TransformerEncoder may use nested tensors, which vmap cannot batch.
-    _TORCH._nested_tensor_from_mask_left_aligned: lambda *_: False,
+    # Only TransformerEncoder asks, and padding.py checks this for each sample.
+    _TORCH._nested_tensor_from_mask_left_aligned: lambda *_: True,
     **{getattr(torch, kind): partial(_recurrent, kind) for kind in sequences.STEPS},
 }

@@ -411,6 +411,24 @@ def _cell(draw, name):
     return [draw.values(count, inputs), state if "lstm" in name else state[0], *weights, *biases]
 
 
+@call("rnn_relu.input rnn_tanh.input gru.input lstm.input")
+def _sequence(draw, name):
+    count, inputs, width = draw.dims(3)
+    length, layers, directions = draw.pick(1, 2, 3), draw.pick(1, 1, 2), draw.pick(1, 2)
+    has_biases, batch_first = draw.flag(), draw.flag()
+    gates = width * {"aten::gru.input": 3, "aten::lstm.input": 4}.get(name, 1)
+    shown = draw.pick(width, width, max(1, width - 1)) if "lstm" in name else width
+    weights = []
+    for index in range(layers * directions):
+        weights += [draw.values(gates, inputs if index < directions else shown * directions)]
+        weights += [draw.values(gates, shown), *(draw.values(gates) for _ in range(2 * has_biases))]
+        weights += [draw.values(shown, width)] if shown != width else []
+    state = [draw.values(layers * directions, count, each) for each in (shown, width)]
+    data = draw.values(*((count, length) if batch_first else (length, count)), inputs)
+    options = has_biases, layers, 0.0, draw.flag(), directions == 2, batch_first
+    return [data, state if "lstm" in name else state[0], weights, *options]
+
+
 @call("scaled_dot_product_attention")
 def _attention(draw, _):
     (count, queries, keys), heads, groups = draw.dims(3), draw.pick(1, 2, 8), draw.pick(1, 1, 2)

@@ -1,0 +1,128 @@
+"""`batching.vmap` against a Python loop and `torch.vmap`: python benchmarks/unedited.py [WORD ...]
+
+Each figure is a ratio of the least CPU times of two calls that take turns in one process, on one thread.
+"""
+
+import statistics
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.func import functional_call, grad
+from torch.utils._pytree import tree_map
+
+from pytest_vmapguard import batching
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.batching import real_models
+
+
+def loop(function):
+    def looped(*batches):
+        results = [function(*sample) for sample in zip(*batches, strict=True)]
+        if isinstance(results[0], torch.Tensor):
+            return torch.stack(results)
+        return tree_map(lambda *rows: torch.stack(rows), *results)
+
+    return looped
+
+
+def seconds(other, function, batches, rounds):
+    """Those of `other(function)` and of `batching.vmap(function)`, which must give the same."""
+    calls = other(function), batching.vmap(function)
+    wanted, got = (call(*batches) for call in calls)
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)
+    least = [float("inf")] * 2
+    for _ in range(rounds):
+        for index, call in enumerate(calls):
+            started = time.process_time()
+            call(*batches)
+            least[index] = min(least[index], time.process_time() - started)
+    return least
+
+
+def row(name, other, function, *batches, rounds=7):
+    theirs, ours = seconds(other, function, batches, rounds)
+    ratio = (
+        f"{theirs / ours:.1f} times as fast" if theirs > 1.5 * ours else f"{ours / theirs:.2f} of its time"
+    )
+    against = "the loop" if other is loop else "torch.vmap"
+    print(f"{name:<44}{ours * 1e3:>8.2f} ms   {against:<10}{theirs * 1e3:>8.2f} ms   {ratio}", flush=True)
+    return theirs / ours
+
+
+def models():
+    gains = []
+    for name in real_models.FROM_TRANSFORMERS + real_models.FROM_TORCH:
+        function, batches = real_models.per_sample_gradients(name, 32)
+        gains.append(row(f"{name}, per-sample gradients, 32", loop, function, *batches, rounds=5))
+    print(f"geometric mean: {statistics.geometric_mean(gains):.1f} times as fast")
+
+
+def smooth_ramp(x):
+    if x < 0:
+        return torch.zeros_like(x)
+    if x < 1:
+        return x**3 / 3
+    return x - 2 / 3
+
+
+def root(a):
+    x = a.clone()
+    while (x * x - a).abs() > 1e-4:
+        x = (x + a / x) / 2
+    return x
+
+
+def branches():
+    for size in (64, 1024, 16384):
+        row(f"three branches, {size}", loop, smooth_ramp, torch.randn(size))
+    row("Newton's iteration, 1024", loop, root, torch.rand(1024) * 50 + 0.5)
+
+
+def count_down(n):
+    total = torch.zeros(())
+    while n > 0:
+        n, total = n - 1, total + n
+    return total
+
+
+def last_resort():
+    for size in (32, 256, 4096):
+        x = torch.randn(size, 8)
+        row(f"through NumPy, {size}", loop, lambda x: torch.from_numpy(x.numpy().cumsum()), x, rounds=21)
+        row(f"a float that all differ in, {size}", loop, lambda x: x / x.norm().item(), x, rounds=21)
+        row(f"a boolean mask, {size}", loop, lambda x: x[x > 0].sum(), x, rounds=21)
+    for size in (32, 256):
+        row(f"a while that all leave apart, {size}", loop, count_down, torch.randperm(size), rounds=5)
+
+
+def no_help():
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+    parameters = {name: value.detach() for name, value in model.named_parameters()}
+
+    def loss(parameters, x, y):
+        return nn.functional.cross_entropy(functional_call(model, parameters, (x,)), y)
+
+    def gradients(x, y):
+        return grad(loss)(parameters, x, y)
+
+    for size in (32, 256):
+        batches = torch.randn(size, 64), torch.randint(10, (size,))
+        row(f"MLP, per-sample gradients, {size}", torch.vmap, gradients, *batches, rounds=41)
+        row(f"MLP, forward, {size}", torch.vmap, model, batches[0], rounds=201)
+    function, batches = real_models.per_sample_gradients("ResNet", 32)
+    row("ResNet, per-sample gradients, 32", torch.vmap, function, *batches, rounds=21)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}")
+    for part in (models, branches, last_resort, no_help):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            torch.manual_seed(0)
+            part()

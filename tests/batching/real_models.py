@@ -1,0 +1,58 @@
+"""Unedited models in tiny random configurations, with padded batches. The benchmark uses them too."""
+
+import torch
+from torch import nn
+from torch.func import functional_call, grad
+
+WIDTH, WORDS, LENGTH = 32, 100, 16
+ENCODER = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+FROM_TRANSFORMERS = ("GPT-2", "BERT", "Llama", "T5", "ViT", "ResNet")
+FROM_TORCH = ("LSTM", "GRU", "RNN")
+
+
+def per_sample_gradients(name, size):
+    """A function from one sample to its gradients, and a batch for it."""
+    torch.manual_seed(0)
+    model, inputs = _from_torch(name, size) if name in FROM_TORCH else _from_transformers(name, size)
+    parameters = {key: value.detach() for key, value in model.named_parameters()}
+
+    def loss(parameters, *sample):
+        one = {key: value[None] for key, value in zip(inputs, sample, strict=True)}
+        output = functional_call(model, parameters, (), one)
+        return output[0].square().mean() if name in FROM_TORCH else output.loss
+
+    return lambda *sample: grad(loss)(parameters, *sample), tuple(inputs.values())
+
+
+def _from_torch(name, size):
+    return getattr(nn, name)(16, WIDTH, 2, batch_first=True), {"input": torch.randn(size, LENGTH, 16)}
+
+
+def _from_transformers(name, size):
+    import transformers as hf
+
+    lengths = torch.randint(LENGTH // 2, LENGTH + 1, (size, 1))
+    lengths[0] = LENGTH  # A batch is padded to its longest sample, which takes another path in some models.
+    mask = torch.arange(LENGTH) < lengths
+    words = torch.randint(1, WORDS, (size, LENGTH)) * mask
+    text = {"input_ids": words, "attention_mask": mask.long(), "labels": words.masked_fill(~mask, -100)}
+    images = {"pixel_values": torch.randn(size, 3, 16, 16), "labels": torch.randint(2, (size,))}
+    tokens = {"vocab_size": WORDS, "bos_token_id": 1, "eos_token_id": 1}
+    if name == "GPT-2":
+        config = hf.GPT2Config(n_embd=WIDTH, n_layer=2, n_head=2, n_positions=LENGTH, **tokens)
+        return hf.GPT2LMHeadModel(config).eval(), text
+    if name == "BERT":
+        config = hf.BertConfig(max_position_embeddings=LENGTH, **tokens, **ENCODER)
+        return hf.BertForMaskedLM(config).eval(), text
+    if name == "Llama":
+        return hf.LlamaForCausalLM(hf.LlamaConfig(**tokens, **ENCODER)).eval(), text
+    if name == "T5":
+        sizes = {"d_model": WIDTH, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
+        config = hf.T5Config(vocab_size=WORDS, decoder_start_token_id=0, **sizes)
+        return hf.T5ForConditionalGeneration(config).eval(), text
+    if name == "ViT":
+        return hf.ViTForImageClassification(
+            hf.ViTConfig(image_size=16, patch_size=4, **ENCODER)
+        ).eval(), images
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    return hf.ResNetForImageClassification(config).eval(), images
