@@ -2,7 +2,20 @@
 
 from pytest_vmapguard.audit.check_function import check_vmap
 from pytest_vmapguard.audit.check_operator import check_op
+from pytest_vmapguard.audit.diagnose_call import diagnose
+from pytest_vmapguard.audit.diagnosis import Diagnosis, Problem
 from pytest_vmapguard.audit.findings import AuditError, Finding, Report, Undecided
 from pytest_vmapguard.audit.inplacing import check_inplacing
 
-__all__ = ["AuditError", "Finding", "Report", "Undecided", "check_inplacing", "check_op", "check_vmap"]
+__all__ = [
+    "AuditError",
+    "Diagnosis",
+    "Finding",
+    "Problem",
+    "Report",
+    "Undecided",
+    "check_inplacing",
+    "check_op",
+    "check_vmap",
+    "diagnose",
+]

@@ -1,4 +1,4 @@
-"""Rules that replace vmap's loop, and a vmap that refuses less. For production too, so it imports no pytest."""
+"""Rules that replace vmap's loop, and a vmap that runs more. For production too, so it imports no pytest."""
 
 from pytest_vmapguard.batching.pointwise import register_pointwise
 from pytest_vmapguard.batching.repairs import repair, repaired

@@ -73,15 +73,6 @@ def take_out(tensor: Tensor, level: int, size: int) -> Tensor:
     return _functorch._remove_batch_dim(tensor, level, size, 0)
 
 
-def live_vmaps() -> dict[int, int]:
-    """The batch size of each vmap that is running, by level, from the outermost."""
-    return {
-        layer.level(): _functorch.CVmapInterpreterPtr(layer).batchSize()
-        for layer in _functorch.get_interpreter_stack() or ()
-        if layer.key() == _functorch.TransformType.Vmap
-    }
-
-
 def innermost_level() -> int:
     """That of the innermost transform of any kind, or 0."""
     return _functorch.maybe_current_level() or 0
@@ -133,7 +124,7 @@ def all_samples(tensor: Tensor) -> Tensor:
 
 
 def batched_copy(tensor: Tensor, sizes: dict[int, int]) -> Tensor:
-    """A copy of the tensor for each sample of these levels, which take their order from `live_vmaps`."""
+    """A copy of the tensor for each sample of these levels, which take their order from `batch_sizes`."""
     with on_plain_tensors():
         anchor = torch.empty((*sizes.values(), 0), device=tensor.device)
         for level in sizes:

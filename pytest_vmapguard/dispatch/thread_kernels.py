@@ -5,9 +5,9 @@ passes that it starts. The transforms hide every key below their own, so it has 
 A kernel there sees a call first as the user made it, and then again as each transform handles it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -34,21 +34,34 @@ _VMAP_MODE = torch._C._dispatch_key_parse("FuncTorchVmapMode")
 def _libraries() -> tuple[Library, Library]:
     everything = Library("_", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, _NAME)
+    # Higher-order ops, such as the one behind autograd.Function, are dispatched in Python.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(_KEY)
     return everything, Library("aten", "IMPL")
 
 
 def register(op: ops.OpOverload, kernel: ThreadKernel) -> None:
     """For the rest of the process. The kernel's second argument passes the call on as it is."""
-    positions = arguments.tensor_positions(op._schema)
 
     @hidden_from_compile
     def called(keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
-        def go_on() -> Any:
-            return op.redispatch(keys & _LATER, *arguments.with_numbers_wrapped(args, positions), **kwargs)
-
-        return kernel(keys, go_on, args, kwargs)
+        return kernel(keys, partial(pass_on, op, keys, args, kwargs), args, kwargs)
 
     _libraries()[1].impl(op, called, _NAME, with_keyset=True)
+
+
+def pass_on(op: ops.OpOverload, keys: Keys, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op.redispatch(keys & _LATER, *arguments.with_numbers_wrapped(args, tensor_positions(op)), **kwargs)
+
+
+@cache
+def tensor_positions(op: ops.OpOverload) -> list[int]:
+    return arguments.tensor_positions(op._schema)
+
+
+def switched_off() -> AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(KEYS)
 
 
 def switched_on() -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from pytest_vmapguard.batching.splitting import agreement, hooks, padding, running_stats
@@ -19,6 +20,7 @@ from pytest_vmapguard.dispatch import batch_rules, levels, thread_kernels
 from pytest_vmapguard.dispatch.arguments import tensors_in
 from pytest_vmapguard.dispatch.ops import OpOverload
 from pytest_vmapguard.dispatch.patching import never_compiled
+from pytest_vmapguard.dispatch.unwrapping import batch_sizes
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -30,7 +32,7 @@ class Lessons:
     """What the runs of one call have learnt about the function."""
 
     buffers: set[Hashable] = field(default_factory=set)
-    """The calls that make a tensor into which samples write. If there are any, all factories count too."""
+    """The calls that make a tensor into which samples write."""
     buffers_span_outer: bool = False
     """Whether the samples of enclosing vmaps write into them."""
     needs_copies: bool = False
@@ -42,6 +44,8 @@ class Attempt(TorchFunctionMode):
     """Sees to it that the run can be abandoned: it stops before any write that could not be undone."""
 
     wants_repairs = True
+    guesses_buffers = True
+    """Whether one buffer makes it take the result of every factory for one, to save runs."""
 
     def __init__(self, batches: Sequence[Tensor], are_copies: bool, lessons: Lessons, draws: Draws | None):
         super().__init__()
@@ -98,12 +102,10 @@ class Attempt(TorchFunctionMode):
 
     def read(self, tensor: Tensor, is_condition: bool) -> Tensor | None:
         first, disputed = agreement.read(tensor)
-        if not disputed:
-            return first
-        if max(disputed) > self.level:
-            return None  # A `torch.vmap` inside the function, which the loop would not get past either.
-        level = min(disputed)
-        self.stop(Split(level, disputed[level]))
+        if disputed and max(disputed) <= self.level:
+            self.stop(Split(min(disputed), disputed[min(disputed)]))
+        # Otherwise it is a `torch.vmap` inside the function, which the loop would not get past either.
+        return None if disputed else first
 
     def draw(self, op: OpOverload, keys: thread_kernels.Keys, go_on: thread_kernels.GoOn, args: Args) -> Any:
         is_mine = thread_kernels.is_at_vmap(keys) and levels.innermost_level() == self.level
@@ -120,8 +122,8 @@ class Attempt(TorchFunctionMode):
 
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        kind, kwargs = kind_of(func), kwargs or {}
-        if kind is _QUESTION:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling() or (kind := kind_of(func)) is _QUESTION:
             return func(*args, **kwargs)
         try:
             if kind is _PLAIN and not (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
@@ -152,8 +154,8 @@ class Attempt(TorchFunctionMode):
             self._before_write(target)
         try:
             return _call_without_out(func, args, kwargs)
-        except RuntimeError:
-            self._learn_buffers(targets, tensors_in(args, kwargs))
+        except RuntimeError as error:
+            self._learn_buffers(error, targets, tensors_in(args, kwargs))
             raise
 
     def _is_shared(self, tensor: Tensor) -> bool:
@@ -176,7 +178,7 @@ class Attempt(TorchFunctionMode):
     def _may_be_differentiated(self) -> bool:
         return self.level > 1 or any(batch.requires_grad for batch in self._batches)
 
-    def _learn_buffers(self, targets: list[Tensor], operands: list[Tensor]) -> None:
+    def _learn_buffers(self, error: Exception, targets: list[Tensor], operands: list[Tensor]) -> None:
         """After a write has failed: run again if that may be because the target lacks a batch dim."""
         if not targets or hooks.listeners()[-1] is not self:
             return
@@ -203,26 +205,21 @@ class Attempt(TorchFunctionMode):
         if not isinstance(result, Tensor):
             return result
         buffers, is_batched = self.lessons.buffers, levels.is_batched_at(result, self.level)
-        if is_batched and not (buffers and is_factory(func)):
+        is_guessed = bool(buffers) and self.guesses_buffers and is_factory(func)
+        if is_batched and not is_guessed:
             return result
         storage = levels.storage_of(result)
         if any(levels.storage_of(each) == storage for each in tensors_in(args, kwargs)):
             return result
         frame = caller()
         site = self._made[storage] = func, frame.f_code, frame.f_lasti
-        if (
-            buffers
-            and (site in buffers or is_factory(func))
-            and not (result.is_leaf and result.requires_grad)
-        ):
+        if (is_guessed or site in buffers) and not (result.is_leaf and result.requires_grad):
             return self._for_each_sample(result)
         return result
 
     def _for_each_sample(self, tensor: Tensor) -> Tensor:
         has, lowest = levels.levels_of(tensor), 0 if self.lessons.buffers_span_outer else self.level
-        sizes = {
-            level: size for level, size in levels.live_vmaps().items() if level >= lowest or level in has
-        }
+        sizes = {level: size for level, size in batch_sizes().items() if level >= lowest or level in has}
         return (
             tensor
             if list(sizes) == has or tensor.layout != torch.strided

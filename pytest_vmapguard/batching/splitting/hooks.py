@@ -4,13 +4,14 @@ A function mode would miss the calls that torch makes itself, as for `x[:n]` or 
 """
 
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from pytest_vmapguard.batching.corrections import CORRECTIONS, is_needed
 from pytest_vmapguard.batching.kernel import kernel_for, only_where_it_loops
 from pytest_vmapguard.batching.repairs import needs_repair
 from pytest_vmapguard.batching.table import REPAIRS
@@ -80,29 +81,35 @@ def _register_all() -> None:
     with _lock:
         if _registered:
             return
-        for name in kernels.keys() | REPAIRS.keys():
-            if op := ops.find(name):
-                thread_kernels.register(op, kernels.get(name) or _repair(op))
+        for name in kernels.keys() | REPAIRS.keys() | CORRECTIONS.keys():
+            if name.startswith("aten::") and (op := ops.find(name)):
+                thread_kernels.register(op, kernels.get(name) or _mended(op))
         _registered.update(kernels)
 
 
-def _repair(op: ops.OpOverload) -> ThreadKernel:
+def _mended(op: ops.OpOverload) -> ThreadKernel:
     """What `repaired()` would register. That takes milliseconds each time, and reaches all threads."""
     name = op.name()
-    kernels: dict[bool, Callable[..., Any]] = {}
 
-    def repair(keys: Keys, go_on: GoOn, args: Args, kwargs: dict[str, Any]) -> Any:
+    @cache
+    def repair(has_rule: bool) -> Callable[..., Any]:
+        kernel = kernel_for(op, REPAIRS[name].run)
+        return only_where_it_loops(op, kernel) if has_rule else kernel
+
+    def batch(keys: Keys, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name in REPAIRS and needs_repair(name):
+            return repair(ops.has_batching_rule(name))(*args, **kwargs)
+        return thread_kernels.pass_on(op, keys, args, kwargs)
+
+    def mended(keys: Keys, go_on: GoOn, args: Args, kwargs: dict[str, Any]) -> Any:
         # Autograd's threads have no listener.
-        is_wanted = not _local.stack or _local.stack[-1].wants_repairs
-        if not (thread_kernels.is_at_rule(keys) and is_wanted and needs_repair(name)):
+        if not thread_kernels.is_at_rule(keys) or (_local.stack and not _local.stack[-1].wants_repairs):
             return go_on()
-        has_rule = ops.has_batching_rule(name)
-        if has_rule not in kernels:
-            kernel = kernel_for(op, REPAIRS[name].run)
-            kernels[has_rule] = only_where_it_loops(op, kernel) if has_rule else kernel
-        return kernels[has_rule](*args, **kwargs)
+        with thread_kernels.switched_off():
+            is_wrong = name in CORRECTIONS and is_needed(name)
+        return CORRECTIONS[name].hook(batch, keys, args, kwargs) if is_wrong else batch(keys, args, kwargs)
 
-    return repair
+    return mended
 
 
 def _number(tensor: Tensor, go_on: GoOn, is_condition: bool) -> Any:

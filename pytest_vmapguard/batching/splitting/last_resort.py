@@ -2,22 +2,19 @@
 
 import time
 from collections.abc import Callable, Sequence
-from traceback import walk_tb
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pytest_vmapguard.batching.splitting import draws, hooks, running_stats
-from pytest_vmapguard.common.ownership import users_file
 from pytest_vmapguard.dispatch import arguments, levels
 from pytest_vmapguard.monitor import callsite, scopes
-from pytest_vmapguard.records import Fallback, Location
+from pytest_vmapguard.records import Fallback
 
 OP = "vmapguard::loop"
 """What the guard calls this fallback."""
-# Modules that only pass a call on.
-_PLUMBING = ("pytest_vmapguard.", "torch._", "torch.overrides", "torch.utils.", "contextlib")
 
 
 class _Watcher(TorchFunctionMode):
@@ -33,7 +30,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in running_stats.FUNCTIONS:
+        if not torch.compiler.is_dynamo_compiling() and func in running_stats.FUNCTIONS:
             statistics = running_stats.updated_by(func, args, kwargs)
             if any(levels.storage_of(each) not in self._own for each in statistics):
                 self.has_statistics = True
@@ -46,9 +43,8 @@ class _Watcher(TorchFunctionMode):
 
     def draw(self, op: Any, keys: Any, go_on: Callable[[], Any], args: Any) -> Any:
         if self._randomness == "error":
-            raise RuntimeError(
-                f'{draws.REFUSAL}. Pass randomness="different" or "same", or draw the numbers outside of vmap.'
-            )
+            remedy = 'Pass randomness="different" or "same", or draw the numbers outside of vmap.'
+            raise RuntimeError(f"{draws.REFUSAL}. {remedy}")
         return go_on()
 
 
@@ -73,8 +69,8 @@ def report(why: BaseException, batches: Sequence[Tensor], count: int, started: f
     if not scopes.any_open():
         return
     seconds, caller = time.perf_counter() - started, callsite.CallStack().locate()
-    inside, user = library_line(why), callsite.raised_at(why)
-    file, line, function = user or caller.user or (None, None, None)
+    site = callsite.site_of(why)
+    file, line, function = site.user or caller.user or (None, None, None)
     reason = str(why).strip().partition("\n")[0]
     found = Fallback(
         OP,
@@ -85,15 +81,6 @@ def report(why: BaseException, batches: Sequence[Tensor], count: int, started: f
         batch_size=count,
         seconds=seconds,
         vmap_call=caller.user,
-        inside=inside,
+        inside=site.inside,
     )
     scopes.deliver(found, lambda: {"reason": reason})
-
-
-def library_line(error: BaseException) -> Location | None:
-    """The innermost line of a library that the error has passed through, if the user's line called that."""
-    for frame, line in reversed(list(walk_tb(error.__traceback__))):
-        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-            code = frame.f_code
-            return None if users_file(code.co_filename) else Location(code.co_filename, line, code.co_name)
-    return None

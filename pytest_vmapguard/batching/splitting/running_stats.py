@@ -17,7 +17,7 @@ class _Norm(NamedTuple):
 
 
 _STATISTICS = ("running_mean", "running_var")
-_NORMS = {
+NORMS = {
     functional.batch_norm: _Norm(("input", *_STATISTICS, "weight", "bias", "training")),
     functional.instance_norm: _Norm(("input", *_STATISTICS, "weight", "bias", "use_input_stats"), True),
     torch.batch_norm: _Norm(("input", "weight", "bias", *_STATISTICS, "training")),
@@ -25,14 +25,14 @@ _NORMS = {
 }
 # What a BatchNorm layer does with its count of batches.
 _COUNTING = (Tensor.add_, Tensor.__float__)
-FUNCTIONS = frozenset((*_NORMS, *_COUNTING))
+FUNCTIONS = frozenset((*NORMS, *_COUNTING))
 
 
 def updated_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The statistics that a call of one of `FUNCTIONS` updates."""
     if func in _COUNTING:
         return [args[0]] if args[0].dtype == torch.int64 and _is_count_of_caller(args[0]) else []
-    norm = _NORMS[func]
+    norm = NORMS[func]
     named = dict(zip(norm.names, args, strict=False), **kwargs)
     updates = named.get(norm.names[-1], norm.updates_by_default)
     return [named[name] for name in _STATISTICS if updates and named.get(name) is not None]
@@ -41,7 +41,7 @@ def updated_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
 def without_update(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in _COUNTING:
         return args[0] if func is Tensor.add_ else 1.0
-    names = _NORMS[func].names
+    names = NORMS[func].names
     kept = [None if name in _STATISTICS else value for name, value in zip(names, args, strict=False)]
     dropped = dict.fromkeys(kwargs.keys() & _STATISTICS)
     return func(*kept, *args[len(kept) :], **(kwargs | dropped))

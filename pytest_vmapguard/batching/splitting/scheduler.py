@@ -15,6 +15,7 @@ from pytest_vmapguard.batching.splitting.attempt import Attempt, Lessons
 from pytest_vmapguard.batching.splitting.draws import Draws
 from pytest_vmapguard.batching.splitting.stops import GiveUp, Rerun, Split, Stop
 from pytest_vmapguard.dispatch import batch_rules, levels
+from pytest_vmapguard.dispatch.unwrapping import batch_sizes
 
 # So many groups never count as every sample going its own way, however small the batch.
 _FEW_GROUPS = 8
@@ -198,7 +199,7 @@ class Scheduler:
 
         None if the function gets such samples in another way than through its batched arguments.
         """
-        live, outer = levels.live_vmaps(), {}
+        live, outer = batch_sizes(), {}
         while (level := levels.innermost_level() - len(outer)) in live:
             outer[level] = live[level]
         if not outer:

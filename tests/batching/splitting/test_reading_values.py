@@ -55,7 +55,7 @@ def test_many_groups_of_some_size_are_no_fallback():
 def test_a_branch_in_a_backward_pass():
     class Clipped(torch.autograd.Function):
         generate_vmap_rule = True
-        forward = staticmethod(torch.clone)
+        forward = staticmethod(lambda x: x.clone())
         setup_context = staticmethod(lambda ctx, inputs, output: None)
 
         @staticmethod

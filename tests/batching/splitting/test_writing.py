@@ -23,8 +23,8 @@ MAKERS = {
 def filled(make, x):
     matrix = make()
     row = matrix[1]
-    matrix[0, 1] = x[0].sin()
     row += x * x
+    matrix[0, 1] = x[0].sin()
     matrix.diagonal().mul_(x)
     return matrix
 
