@@ -100,11 +100,6 @@ class Scout(Attempt):
         return go_on()
 
     def _call_with_care(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if func in STAND_INS:
-            try:
-                return func(*args, **kwargs)
-            except RuntimeError as error:
-                self._note_error(error)
         batched = [each for each in tensors_in(args, kwargs) if levels.is_batched_at(each, self.level)]
         if batched and kwargs.get("out") is not None:
             self._notes.add_cause("out-argument")
@@ -116,6 +111,12 @@ class Scout(Attempt):
             statistics = running_stats.updated_by(func, args, kwargs)
             if not all(levels.is_batched_at(each, self.level) for each in statistics):
                 self._notes.add_cause("running-stats")
+        # First as it is, since `Attempt` would get round torch's refusal.
+        if func in STAND_INS or func is Tensor.__setitem__:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                self._note_error(error)
         return super()._call_with_care(func, args, kwargs)
 
     def _before_write(self, target: Tensor) -> None:

@@ -1,7 +1,8 @@
 """One run of the function under vmap, on one group of samples."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -14,12 +15,13 @@ from pytest_vmapguard.batching.splitting import agreement, hooks, padding, runni
 from pytest_vmapguard.batching.splitting.call_kinds import Kind, is_factory, kind_of, targets_of
 from pytest_vmapguard.batching.splitting.callers import caller
 from pytest_vmapguard.batching.splitting.draws import Draws
-from pytest_vmapguard.batching.splitting.stand_ins import STAND_INS
+from pytest_vmapguard.batching.splitting.stand_ins import STAND_INS, write
 from pytest_vmapguard.batching.splitting.stops import GiveUp, Rerun, Split, Stop
 from pytest_vmapguard.dispatch import batch_rules, levels, thread_kernels
 from pytest_vmapguard.dispatch.arguments import tensors_in
 from pytest_vmapguard.dispatch.ops import OpOverload
 from pytest_vmapguard.dispatch.patching import never_compiled
+from pytest_vmapguard.dispatch.pytree import tree_map
 from pytest_vmapguard.dispatch.unwrapping import batch_sizes
 
 Args = tuple[Any, ...]
@@ -135,8 +137,9 @@ class Attempt(TorchFunctionMode):
         if isinstance(result, Tensor):
             if self.lessons.buffers or not levels.is_batched_at(result, self.level):
                 return self._note(result, func, args, kwargs)
-        elif type(result) is tuple:
-            return tuple(self._note(each, func, args, kwargs) for each in result)
+        elif isinstance(result, tuple) and result and isinstance(result[0], Tensor):
+            noted = [self._note(each, func, args, kwargs) for each in result]
+            return result if all(map(operator.is_, noted, result)) else type(result)(noted)
         return result
 
     def _call_with_care(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -153,7 +156,7 @@ class Attempt(TorchFunctionMode):
         for target in targets:
             self._before_write(target)
         try:
-            return _call_without_out(func, args, kwargs)
+            return write(func, args, kwargs)
         except RuntimeError as error:
             self._learn_buffers(error, targets, tensors_in(args, kwargs))
             raise
@@ -195,6 +198,10 @@ class Attempt(TorchFunctionMode):
         """The function must not handle an error that is vmap's, or only some samples'."""
         is_batched = any(levels.is_batched_at(each, self.level) for each in tensors_in(args, kwargs))
         if is_batched and hooks.listeners()[-1] is self:
+            if "dynamic shape" in str(error):
+                with suppress(RuntimeError, IndexError):
+                    args, kwargs = tree_map(_agreed_mask, (args, kwargs))
+                    return func(*args, **kwargs)
             why = GiveUp(str(error))
             why.__cause__ = error
             self.stop(why)
@@ -227,11 +234,9 @@ class Attempt(TorchFunctionMode):
         )
 
 
-def _call_without_out(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    out = kwargs.get("out")
-    if isinstance(out, Tensor) and any(map(levels.levels_of, tensors_in(args, kwargs))):
-        result = func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
-        # Otherwise torch would resize `out`, or might compute in its dtype.
-        if (result.shape, result.dtype) == (out.shape, out.dtype):
-            return out.copy_(result)
-    return func(*args, **kwargs)
+def _agreed_mask(value: Any) -> Any:
+    """A mask that is the same in all samples gives them all one shape."""
+    if not isinstance(value, Tensor) or value.dtype != torch.bool:
+        return value
+    first, disputed = agreement.read(value)
+    return value if disputed else first

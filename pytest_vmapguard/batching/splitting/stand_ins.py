@@ -7,14 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.rules import sequences
+from pytest_vmapguard.batching.rules import recurrent, sequences
 from pytest_vmapguard.batching.splitting import hooks
 from pytest_vmapguard.batching.splitting.callers import caller
 from pytest_vmapguard.dispatch import batch_rules, levels
+from pytest_vmapguard.dispatch.arguments import tensors_in
 from pytest_vmapguard.dispatch.pytree import tree_leaves
 
 _TORCH: Any = torch
 _FLATTEN = torch.nn.RNNBase.flatten_parameters.__code__
+
+
+def write(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call that may write, in a form that vmap takes if it refuses the given one."""
+    if func is Tensor.__setitem__ and _is_fill_by_mask(*args):
+        target, mask, value = args
+        target.masked_fill_(mask[(..., *[None] * (target.dim() - mask.dim()))], value)
+        return None
+    out = kwargs.get("out")
+    if isinstance(out, Tensor) and any(map(levels.levels_of, tensors_in(args, kwargs))):
+        result = func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+        # Otherwise torch would resize `out`, or might compute in its dtype.
+        if (result.shape, result.dtype) == (out.shape, out.dtype):
+            return out.copy_(result)
+    return func(*args, **kwargs)
+
+
+def _is_fill_by_mask(target: Tensor, index: Any, value: Any) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and bool(levels.levels_of(index))
+    is_number = value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | complex)
+    return is_mask and is_number and index.shape == target.shape[: index.dim()] and index.device == target.device
 
 
 def _tolist(tensor: Tensor) -> Any:
@@ -55,6 +77,21 @@ def _recurrent(kind: str, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return sequences.packed(step, input, _tolist(args[0]), *args[1:])
 
 
+def _cell(name: str, plain: Callable[..., Any], input: Tensor, hx: Any, *weights: Tensor | None) -> Any:
+    """The repairs of the cells come too late under `grad`, which has taken them apart by then."""
+    if any(len(state) != len(input) for state in tree_leaves(hx)):
+        return getattr(torch, name)(input, hx, *weights)  # For its error, where the sums would broadcast.
+    return plain(input, hx, *(*weights, None, None)[:4])
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if tensor.dtype == torch.int64 and tensor.numel() and levels.levels_of(tensor):
+        count = int(tensor.max()) + 1 if num_classes == -1 else num_classes
+        if ((tensor >= 0) & (tensor < count)).all():
+            return (tensor[..., None] == torch.arange(count, device=tensor.device)).long()
+    return torch.nn.functional.one_hot(tensor, num_classes)
+
+
 def _pack(input: Tensor, lengths: Tensor, batch_first: bool = False) -> tuple[Tensor, Tensor]:
     by_time = input.transpose(0, 1) if batch_first else input
     listed = _tolist(lengths)
@@ -88,6 +125,11 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     Tensor.data_ptr: _data_ptr,
     torch.tensor: partial(_tensor, torch.tensor),
     torch.as_tensor: partial(_tensor, torch.as_tensor),
+    torch.nn.functional.one_hot: _one_hot,
+    torch.gru_cell: partial(_cell, "gru_cell", recurrent.gru_cell),
+    torch.lstm_cell: partial(_cell, "lstm_cell", recurrent.lstm_cell),
+    torch.rnn_relu_cell: partial(_cell, "rnn_relu_cell", recurrent.relu_cell),
+    torch.rnn_tanh_cell: partial(_cell, "rnn_tanh_cell", recurrent.tanh_cell),
     _TORCH._pack_padded_sequence: _pack,
     _TORCH._pad_packed_sequence: _unpack,
     # Only TransformerEncoder asks, and padding.py checks this for each sample.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.func import grad, hessian, jacfwd, jacrev
 
-from pytest_vmapguard import FallbackError, batching, guard
+from pytest_vmapguard import FallbackError, batching, guard, verify
 from tests.batching.splitting.like_loop import check, looped, ramp
 
 
@@ -153,6 +153,17 @@ def test_repairs_are_on_inside_it_only():
     check(function, torch.randn(8, 3), runs=1)
     with pytest.raises(FallbackError, match="histc"), guard():
         torch.vmap(function)(torch.randn(8, 3))
+
+
+def test_wrong_rules_are_corrected_inside_it():
+    check(hessian(torch.det), torch.randn(4, 3, 3), runs=1)
+    check(lambda x, index: x.index_fill(0, index, 7), torch.randn(4, 3), -torch.ones(4, 1).long(), runs=1)
+
+
+def test_under_verify_and_repaired():
+    with verify() as verified, batching.repaired():
+        check(lambda x: x.histc(3) if x[0] > 0 else x.sin(), torch.randn(16, 3), runs=3)
+    assert verified.coverage.checked["aten::sin"]
 
 
 def test_another_thread_keeps_torchs_own_vmap():

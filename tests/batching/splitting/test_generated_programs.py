@@ -22,7 +22,7 @@ class Program(random.Random):
 
     def fresh(self):
         return self.choice(
-            ["torch.zeros(3)", "torch.eye(3)[1]", "w.clone()", "w * 2", "x + 1", "x.new_ones(3)"]
+            ["torch.zeros(3)", "torch.arange(3.0)", "w.clone()", "w * 2", "x + 1", "x.new_ones(3)"]
         )
 
     def vector(self):
@@ -55,6 +55,7 @@ class Program(random.Random):
                 f"{target}[:n] = {self.vector()}[-int(n):]",
                 f"{target}[1:].mul_(0.5).clamp_(-1.1, 0.9)",
                 f"{name} = {name} * n.item()",
+                f"{target}[{self.vector()} > 0.31416] = 0.25",
             ]
             return [self.choice(forms)]
         body, other = ([f"    {line}" for line in self.block(depth - 1, 2)] for _ in range(2))

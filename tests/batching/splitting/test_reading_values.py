@@ -29,6 +29,9 @@ READS = {
     "NaN": lambda x, n: x * ((n - 1) / (n - 1)).item(),
     "inside torch's Python": lambda x, n: functional.gaussian_nll_loss(x, x.sin(), x.exp()),
     "distribution": lambda x, n: torch.distributions.Normal(x, n).log_prob(x.sin()),
+    "mask that all share": lambda x, n: x[x.isfinite() & (torch.arange(5) > 1)],
+    "number of classes": lambda x, n: functional.one_hot(n).shape[0] * x,
+    "one_hot under grad": torch.func.grad(lambda x, n: (functional.one_hot(n, 5) * x).sum()),
     "tensor of numbers": lambda x, n: torch.tensor([[x[0], 1], [-x[1], n]]),
 }
 

@@ -35,6 +35,11 @@ def test_recurrent_layers(make):
     check(gradients(model, lambda output: output[0]), torch.randn(4, 5, 3), runs=1)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_recurrent_cells_under_grad(kind):
+    check(gradients(kind(3, 4), lambda output: output[0]), torch.randn(4, 2, 3), runs=1)
+
+
 @recurrent
 def test_recurrent_ensembles(make):
     models, x = [make() for _ in range(3)], torch.randn(5, 2, 3)

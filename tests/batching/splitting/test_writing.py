@@ -16,6 +16,7 @@ MAKERS = {
     "clone": TEMPLATE.clone,
     "like": lambda: torch.ones_like(TEMPLATE),
     "computed": lambda: TEMPLATE @ TEMPLATE,
+    "one of several": lambda: TEMPLATE.sort(descending=True).values,
     "view": lambda: torch.arange(18.0).view(2, 3, 3)[1].T,
 }
 
@@ -54,6 +55,7 @@ WRITES = {
     "operator": lambda x: x.__iadd__(1),
     "element": lambda x: x.__setitem__(0, x[0] + x[1]),
     "view": lambda x: x[1:].exp_(),
+    "mask": lambda x: x.__setitem__(x > 0.5, x.mean()),
     "inplace=": lambda x: torch.nn.functional.leaky_relu(x, 0.5, inplace=True),
     "out=": lambda x: torch.mul(x, 2, out=x),
     "torch.ops": lambda x: torch.ops.aten.add_(x, 1),
