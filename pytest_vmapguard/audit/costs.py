@@ -12,10 +12,10 @@ from pytest_vmapguard.audit.diagnosis import HotSpot
 from pytest_vmapguard.audit.restoring import new_storages
 from pytest_vmapguard.dispatch.observing import KernelObserver
 from pytest_vmapguard.dispatch.ops import OpOverload
-from pytest_vmapguard.monitor.callsite import CallStack
+from pytest_vmapguard.monitor.callsite import CallSite, CallStack
 from pytest_vmapguard.records import Location
 
-_Spot = tuple[str, Location | None]
+_Spot = tuple[str, Location | None, Location | None]
 _MOST_ROUNDS, _ENOUGH_SECONDS = 5, 0.5
 _MOST_SPOTS, _LEAST_SHARE = 3, 0.05
 
@@ -33,10 +33,13 @@ class Profile(KernelObserver):
         self._seconds: dict[_Spot, float] = defaultdict(float)
 
     def observe(self, op: OpOverload, call: Callable[[], Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        started = _now()
+        # One pause of the process would outweigh many kernels. But a GPU's time is not this thread's.
+        clock = _now if torch.cuda.is_initialized() else time.thread_time
+        started = clock()
         result = call()
-        seconds = _now() - started
-        spot = (op.name(), CallStack().locate().user) if self._locates else ("", None)
+        seconds = clock() - started
+        site = CallStack().locate() if self._locates else CallSite()
+        spot = op.name(), site.user, site.inside
         self._seconds[spot] += seconds
         for tensor in new_storages(result, args, kwargs).values():
             if tensor.layout == torch.strided:
@@ -77,5 +80,5 @@ def _now() -> float:
 def _largest(amounts: Mapping[_Spot, float]) -> list[HotSpot]:
     total = sum(amounts.values()) or 1
     spots = [HotSpot(*spot, amount / total) for spot, amount in amounts.items()]
-    first, *others = sorted(spots, key=lambda spot: -spot.share)[:_MOST_SPOTS] or [None]
-    return [first, *(spot for spot in others if spot and spot.share >= _LEAST_SHARE)] if first else []
+    spots.sort(key=lambda spot: -spot.share)
+    return spots[:1] + [spot for spot in spots[1:_MOST_SPOTS] if spot.share >= _LEAST_SHARE]

@@ -160,7 +160,8 @@ class _Examination:
         name, vmap = (
             ("torch.vmap", torch.vmap) if self._torchs_vmap_runs else ("batching.vmap", batching.vmap)
         )
-        ways = {LOOP: self._ready_loop, name: partial(self._ready, vmap, None)}
+        ways: dict[str, Callable[[], Callable[[], Any]]] = {LOOP: self._ready_loop}
+        ways[name] = partial(self._ready, vmap, None)
         if self._torchs_vmap_runs and self._notes.problems():
             ways["batching.vmap"] = partial(self._ready, batching.vmap, None)
         for size in (self._size // parts for parts in _CHUNKS if self._size >= 2 * parts):

@@ -47,6 +47,7 @@ class Cost(NamedTuple):
 class HotSpot(NamedTuple):
     op: str
     location: Location | None
+    inside: Location | None
     share: float
 
 
@@ -103,5 +104,6 @@ def _cost_lines(costs: Sequence[Cost]) -> Iterator[str]:
 def _spot_lines(title: str, spots: Sequence[HotSpot]) -> Iterator[str]:
     if spots:
         yield title
-    for op, location, share in spots:
-        yield f"  {share:>4.0%}  {op}  at {text.place(*(location or (None, None))[:2])}"
+    for op, location, inside, share in spots:
+        library = f", inside {text.place(inside.file, inside.line)}" if inside else ""
+        yield f"  {share:>4.0%}  {op}  at {text.place(*(location or (None, None))[:2])}{library}"

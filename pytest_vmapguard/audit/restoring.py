@@ -51,7 +51,7 @@ def new_storages(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 @contextmanager
 def modules_kept(known: Iterable[Module]) -> Iterator[None]:
-    """Undo assignments to the attributes and gradients of these modules, and of any that this thread calls."""
+    """Undo assignments to the attributes and gradients of these modules, and any that this thread calls."""
     thread = threading.get_ident()
     known = [each for module in known for each in module.modules()]
     first = {module: _attributes(module) for module in known}

@@ -13,6 +13,7 @@ from torch._functorch import vmap as torch_vmap
 from pytest_vmapguard.dispatch import batch_rules, ops, thread_kernels
 from pytest_vmapguard.dispatch.pytree import TreeSpec, tree_flatten
 
+_TORCH: Any = torch
 _C: Any = torch._C
 _VMAP: Any = torch_vmap
 _NO_ARGUMENTS = tree_flatten(())[1]
@@ -90,7 +91,7 @@ def _batch_dims(tensor: Tensor) -> tuple[Tensor, dict[int, int]]:
         if _is_batched(tensor):
             dims[_level_of(tensor)] = _functorch.maybe_get_bdim(tensor)
         elif _functorch.is_functionaltensor(tensor):
-            torch._sync(tensor)
+            _TORCH._sync(tensor)
         tensor = _unwrapped(tensor)
     return tensor, dims
 

@@ -199,7 +199,8 @@ class Scheduler:
 
         None if the function gets such samples in another way than through its batched arguments.
         """
-        live, outer = batch_sizes(), {}
+        live = batch_sizes()
+        outer: dict[int, int] = {}
         while (level := levels.innermost_level() - len(outer)) in live:
             outer[level] = live[level]
         if not outer:

@@ -36,7 +36,9 @@ def write(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
 def _is_fill_by_mask(target: Tensor, index: Any, value: Any) -> bool:
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and bool(levels.levels_of(index))
     is_number = value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | complex)
-    return is_mask and is_number and index.shape == target.shape[: index.dim()] and index.device == target.device
+    return (
+        is_mask and is_number and index.shape == target.shape[: index.dim()] and index.device == target.device
+    )
 
 
 def _tolist(tensor: Tensor) -> Any:

@@ -413,7 +413,7 @@ def _cell(draw, name):
 
 @call("rnn_relu.input rnn_tanh.input gru.input lstm.input")
 def _sequence(draw, name):
-    count, inputs, width = draw.dims(3)
+    count, inputs, width = (min(8, size) for size in draw.dims(3, least=1))
     length, layers, directions = draw.pick(1, 2, 3), draw.pick(1, 1, 2), draw.pick(1, 2)
     has_biases, batch_first = draw.flag(), draw.flag()
     gates = width * {"aten::gru.input": 3, "aten::lstm.input": 4}.get(name, 1)

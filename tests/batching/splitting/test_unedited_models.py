@@ -9,6 +9,9 @@ from torch.func import functional_call, grad, stack_module_state
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from pytest_vmapguard import batching, guard
+from pytest_vmapguard.batching.before_grad import register_before_grad
+from pytest_vmapguard.batching.rules import sequences
+from pytest_vmapguard.dispatch import ops
 from tests.batching import real_models
 from tests.batching.splitting.like_loop import check, looped
 
@@ -33,6 +36,20 @@ def test_recurrent_layers(make):
     model = make()
     check(model, torch.randn(4, 5, 2, 3), runs=1)
     check(gradients(model, lambda output: output[0]), torch.randn(4, 5, 3), runs=1)
+
+
+@recurrent
+@pytest.mark.skipif(not ops.HAS_GET_KERNEL, reason="needs torch 2.9")
+def test_recurrent_layers_under_torchs_vmap_and_grad(make):
+    function, x = gradients(make(), lambda output: output[0]), torch.randn(4, 5, 3)
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for kind in sequences.STEPS:
+            register_before_grad(library, ops.find(f"aten::{kind}.input"))
+        with guard():
+            torch.testing.assert_close(torch.vmap(function)(x), looped(function)(x))
+    finally:
+        library._destroy()
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])

@@ -1,0 +1,205 @@
+"""`diagnose`, and the options that run it when a vmap call raises."""
+
+import copy
+import inspect
+import random
+import re
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call, grad
+
+from pytest_vmapguard import diagnose, guard
+from pytest_vmapguard.errors import InputError
+
+TOTAL = torch.zeros(3)
+NORM, GRU = nn.BatchNorm1d(1), nn.GRU(1, 2)
+
+
+def marked(function):
+    lines, start = inspect.getsourcelines(function)
+    return {(code, row) for row, line in enumerate(lines, start) for code in re.findall(r"VG\d+", line)}
+
+
+def found(function, *args, **options):
+    torch.manual_seed(0)
+    return diagnose(function, args or (torch.randn(8, 3),), measure=False, **options)
+
+
+def on_both_sides(x):
+    if x[0] > 0:  # VG101
+        return x * x.norm().item()  # VG102
+    while x[1] < 0:  # VG101
+        x = x + torch.rand(3)  # VG106
+    return x.histc(3)  # VG201
+
+
+def with_buffers(x):
+    first, second, constant = torch.zeros(3), torch.ones(3), torch.ones(3)
+    constant[0] = 2
+    first[0] = x[0]  # VG104
+    first[1] = x[1]  # VG104
+    first *= 2
+    second += x  # VG104
+    TOTAL.add_(x)  # VG104
+    torch.sin(x, out=torch.empty_like(x))  # VG105
+    return first.histc(3) + second if constant[0] else x  # VG201
+
+
+def past_what_only_a_loop_can_do(x):
+    kept = x[x > -1]  # VG103
+    scale = x.detach().numpy().sum()  # VG102
+    numbers = x.tolist()  # VG102
+    return kept.histc(3) * scale * len(numbers)  # VG201
+
+
+def with_layers(x):
+    normed = NORM(x.view(3, 1))  # VG110
+    output, _ = GRU(normed)  # VG110
+    return nn.functional.dropout(output)  # VG106
+
+
+@pytest.mark.parametrize("function", [on_both_sides, with_buffers, past_what_only_a_loop_can_do, with_layers])
+def test_every_problem_from_one_call(function):
+    with guard():
+        diagnosis = found(function)
+    assert {(problem.code, problem.line) for problem in diagnosis.problems} == marked(function)
+    assert all(problem.file == __file__ and problem.remedy for problem in diagnosis.problems)
+    assert "had to stop" not in str(diagnosis)
+
+
+def test_whether_the_samples_agreed_and_the_librarys_line():
+    def function(x):
+        assert x.isfinite().all()
+        loss = nn.functional.gaussian_nll_loss(x, x, x.exp())
+        return loss if x[0] > 0 else -loss
+
+    check, library, branch = (each for each in found(function).problems if each.code == "VG101")
+    assert (check.agreed, library.agreed, branch.agreed) == (True, True, False)
+    assert (check.inside, library.inside.function) == (None, "gaussian_nll_loss")
+    assert re.search(r"VG101: .* The samples\s+disagreed", str(found(function)), re.DOTALL)
+
+
+def test_a_loop_in_the_backward_pass_has_its_forward_line():
+    def function(x):
+        windows = x.unfold(0, 2, 1)  # VG202
+        return windows.sum()
+
+    assert {(problem.code, problem.line) for problem in found(grad(function)).problems} == marked(function)
+
+
+def test_a_wrong_rule():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda x: x * 2)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        vmap = staticmethod(lambda info, in_dims, x: (x.flip(0) * 2, 0))
+
+    def function(x):
+        x = x if x.isfinite().all() else -x  # VG101
+        return Doubled.apply(x)  # VG206
+
+    assert {(problem.code, problem.line) for problem in found(function).problems} == marked(function)
+
+
+def test_it_says_where_it_had_to_stop():
+    class Old(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+    def function(x):
+        x = Old.apply(x)  # VG205
+        return x * x.sum().item()
+
+    diagnosis = found(function)
+    ((code, line),) = marked(function)
+    assert [(problem.code, problem.line) for problem in diagnosis.problems] == [(code, line)]
+    assert f"test_diagnose.py:{line}. It had to stop there" in diagnosis.unchecked[0]
+
+
+def test_a_function_that_raises_by_itself_is_not_called_sound():
+    diagnosis = diagnose(lambda x: x @ torch.ones(5), (torch.randn(4, 3),))
+    assert not diagnosis.problems
+    assert not diagnosis.costs
+    assert "no problem, in what could be checked" in str(diagnosis)
+
+
+def test_calls_that_do_not_fit():
+    assert [problem.code for problem in found(torch.sin, in_dims=(0, 0)).problems] == ["VG108"]
+    assert [problem.code for problem in found(len).problems] == ["VG109"]
+    with pytest.raises(InputError, match=r"such as \(x,\)"):
+        diagnose(torch.sin, torch.ones(2))
+
+
+def test_it_leaves_all_as_it_was():
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.lstm = nn.BatchNorm1d(3), nn.LSTM(3, 3)
+
+        def forward(self, x):
+            self.last = x
+            total.add_(random.random())
+            return self.lstm(self.norm(x.mul_(2) + torch.rand(3)))[0]
+
+    model, total, x = Stateful(), torch.zeros(()), torch.randn(4, 2, 3)
+
+    def state():
+        return copy.deepcopy((model.state_dict(), total, x, torch.get_rng_state(), random.getstate()[1]))
+
+    before, lent = state(), {name: value * 2 for name, value in model.named_parameters()}
+    diagnosis = diagnose(lambda x: functional_call(model, lent, (x,)), (x,))
+    assert diagnosis.costs
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert not hasattr(model, "last")
+    assert all(isinstance(each, nn.Parameter) for each in model.parameters())
+
+
+def test_memory_and_the_op_that_takes_it():
+    def function(x):
+        table = x[:, None] * x
+        return table.sum()
+
+    diagnosis = diagnose(function, (torch.randn(32, 100),))
+    peaks = {cost.way: cost.peak_bytes / 40_000 for cost in diagnosis.costs}
+    wanted = {"a Python loop": 1, "torch.vmap": 32, **{f"torch.vmap, chunk_size={n}": n for n in (16, 8, 2)}}
+    assert peaks == pytest.approx(wanted, rel=0.01)
+    (op, location, _, share), *_ = diagnosis.most_memory
+    assert (op, location.line) == ("aten::mul.Tensor", function.__code__.co_firstlineno + 1)
+    assert share > 0.99
+    assert diagnosis.most_time
+    assert re.search(r"as fast as the loop|not worth it here", str(diagnosis))
+
+
+SCRIPT = """
+import torch
+
+def step(x):
+    if x.sum() > 0:
+        x = -x
+    return x * x.norm().item()
+
+def test_step():
+    torch.vmap(step)(torch.randn(8, 3))
+
+if __name__ == "__main__":
+    test_step()
+"""
+
+
+def test_the_option_of_pytest(pytester):
+    pytester.makepyfile(test_it=SCRIPT)
+    result = pytester.runpytest_inprocess("--vmapguard-diagnose")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(
+        ["*vmapguard: diagnosis*", "*2 problems*", "VG101*", "VG102*", "*test_it.py:6*"]
+    )
+    pytester.runpytest_inprocess().stdout.no_fnmatch_line("*VG102*")
+
+
+def test_the_option_of_run(pytester):
+    result = pytester.run(
+        sys.executable, "-m", "pytest_vmapguard", "run", "--diagnose", pytester.makepyfile(SCRIPT)
+    )
+    assert result.ret == 1
+    result.stderr.fnmatch_lines(["*2 problems*", "VG101*", "VG102*", "RuntimeError: vmap*"])
