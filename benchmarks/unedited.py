@@ -38,9 +38,11 @@ def seconds(other, function, batches, rounds):
     least = [float("inf")] * 2
     for _ in range(rounds):
         for index, call in enumerate(calls):
-            started = time.process_time()
-            call(*batches)
-            least[index] = min(least[index], time.process_time() - started)
+            # A short call is repeated, or it would only ever find the caches as the other has left them.
+            end = time.process_time() + 0.01
+            while (started := time.process_time()) < end:
+                call(*batches)
+                least[index] = min(least[index], time.process_time() - started)
     return least
 
 
@@ -58,7 +60,7 @@ def models():
     gains = []
     for name in real_models.FROM_TRANSFORMERS + real_models.FROM_TORCH:
         function, batches = real_models.per_sample_gradients(name, 32)
-        gains.append(row(f"{name}, per-sample gradients, 32", loop, function, *batches, rounds=5))
+        gains.append(row(f"{name}, per-sample gradients, 32", loop, function, *batches, rounds=3))
     print(f"geometric mean: {statistics.geometric_mean(gains):.1f} times as fast")
 
 
@@ -93,9 +95,9 @@ def count_down(n):
 def last_resort():
     for size in (32, 256, 4096):
         x = torch.randn(size, 8)
-        row(f"through NumPy, {size}", loop, lambda x: torch.from_numpy(x.numpy().cumsum()), x, rounds=21)
-        row(f"a float that all differ in, {size}", loop, lambda x: x / x.norm().item(), x, rounds=21)
-        row(f"a boolean mask, {size}", loop, lambda x: x[x > 0].sum(), x, rounds=21)
+        row(f"through NumPy, {size}", loop, lambda x: torch.from_numpy(x.numpy().cumsum()), x)
+        row(f"a float that all differ in, {size}", loop, lambda x: x / x.norm().item(), x)
+        row(f"a boolean mask, {size}", loop, lambda x: x[x > 0].sum(), x)
     for size in (32, 256):
         row(f"a while that all leave apart, {size}", loop, count_down, torch.randperm(size), rounds=5)
 
@@ -112,8 +114,8 @@ def no_help():
 
     for size in (32, 256):
         batches = torch.randn(size, 64), torch.randint(10, (size,))
-        row(f"MLP, per-sample gradients, {size}", torch.vmap, gradients, *batches, rounds=41)
-        row(f"MLP, forward, {size}", torch.vmap, model, batches[0], rounds=201)
+        row(f"MLP, per-sample gradients, {size}", torch.vmap, gradients, *batches, rounds=21)
+        row(f"MLP, forward, {size}", torch.vmap, model, batches[0], rounds=21)
     function, batches = real_models.per_sample_gradients("ResNet", 32)
     row("ResNet, per-sample gradients, 32", torch.vmap, function, *batches, rounds=21)
 

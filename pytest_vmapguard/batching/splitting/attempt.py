@@ -198,10 +198,9 @@ class Attempt(TorchFunctionMode):
         """The function must not handle an error that is vmap's, or only some samples'."""
         is_batched = any(levels.is_batched_at(each, self.level) for each in tensors_in(args, kwargs))
         if is_batched and hooks.listeners()[-1] is self:
-            if "dynamic shape" in str(error):
+            if "dynamic shape" in str(error) and (agreed := _with_agreed_masks(args)):
                 with suppress(RuntimeError, IndexError):
-                    args, kwargs = tree_map(_agreed_mask, (args, kwargs))
-                    return func(*args, **kwargs)
+                    return func(*agreed, **kwargs)
             why = GiveUp(str(error))
             why.__cause__ = error
             self.stop(why)
@@ -234,9 +233,10 @@ class Attempt(TorchFunctionMode):
         )
 
 
-def _agreed_mask(value: Any) -> Any:
-    """A mask that is the same in all samples gives them all one shape."""
-    if not isinstance(value, Tensor) or value.dtype != torch.bool:
-        return value
-    first, disputed = agreement.read(value)
-    return value if disputed else first
+def _with_agreed_masks(args: Args) -> Args | None:
+    """Masks that are the same in all samples give them all one shape. None if they differ."""
+    masks = [each for each in tensors_in(args, {}) if each.dtype == torch.bool]
+    readings = {id(mask): agreement.read(mask) for mask in masks}
+    if not masks or any(reading.disputed for reading in readings.values()):
+        return None
+    return tuple(tree_map(lambda each: readings[id(each)].first if id(each) in readings else each, args))

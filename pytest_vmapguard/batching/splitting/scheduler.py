@@ -62,7 +62,7 @@ class Scheduler:
         self._size = len(batches[0])
         self._waiting = [_Group(None, Draws() if job.randomness == "different" else None)]
         self._parts: list[Part] = []
-        self._groups = self._placed = 0
+        self._finished = 0
         self._writes: list[tuple[int, Tensor | None, Tensor]] = []
         self._for_loop: list[Tensor] = []
         self._why_loop: BaseException | None = None
@@ -78,7 +78,7 @@ class Scheduler:
             raise _NeedsLoop
         for index, members, copy in self._writes:
             self._batches[index][... if members is None else members] = copy
-        if self._for_loop:
+        if self._why_loop is not None:
             with levels.on_plain_tensors():
                 in_order = torch.cat(self._for_loop).sort().values
             self._parts.append(self._loop(in_order, self._why_loop))
@@ -109,7 +109,7 @@ class Scheduler:
                 return GiveUp("it writes to an argument that shares memory with another", whole_batch=True)
             self._writes.append((index, members, batches[index]))
         self._parts.append(outcome[0])
-        self._count(attempt.size)
+        self._finished += attempt.size
         return None
 
     def _after_stop(self, group: _Group, why: BaseException) -> BaseException | None:
@@ -138,24 +138,16 @@ class Scheduler:
         members, drawn = group
         size = self._size if members is None else len(members)
         # The smallest groups run first, so this soon shows if a batch is falling apart.
-        limit = max(_FEW_GROUPS, self._size // 32, self._placed / _SAMPLES_PER_GROUP)
-        if len(rows) != size or self._groups >= limit:
+        limit = max(_FEW_GROUPS, self._size // 32, self._finished / _SAMPLES_PER_GROUP)
+        if len(rows) != size or len(self._parts) >= limit:
             return False
         few = _FEW_GROUPS // 2
         groups = agreement.groups_of(rows, max(few, size // _SAMPLES_PER_GROUP))
         for positions in sorted(groups or (), key=len, reverse=True):
             with levels.on_plain_tensors():
                 chosen = positions if members is None else members.index_select(0, positions)
-            if len(chosen) == 1 and self._job.may_loop and not drawn:  # There is nothing to batch.
-                self._for_loop.append(chosen)
-                self._count(1)
-            else:
-                self._waiting.append(_Group(chosen, None if drawn is None else drawn.again(positions)))
+            self._waiting.append(_Group(chosen, None if drawn is None else drawn.again(positions)))
         return groups is not None
-
-    def _count(self, size: int) -> None:
-        self._groups += 1
-        self._placed += size
 
     def _is_aliased(self, index: int) -> bool:
         """Whether a write to a copy would hide that the argument's memory is seen elsewhere too."""
@@ -163,8 +155,7 @@ class Scheduler:
         others = [*self._batches[:index], *self._batches[index + 1 :], *self._job.shared]
         return overlap.may_overlap_itself(target) or any(overlap.may_overlap(target, each) for each in others)
 
-    def _loop(self, members: Tensor | None, why: BaseException | None) -> Part:
-        """Without a `why`, the samples are only the odd ones out of some splits, which is no fallback."""
+    def _loop(self, members: Tensor | None, why: BaseException) -> Part:
         job = self._job
         if not job.may_loop:
             raise _NeedsLoop
@@ -179,8 +170,7 @@ class Scheduler:
             samples = samples if members is None else [samples[position] for position in positions]
         results = last_resort.loop(job.on_sample, samples, job.randomness, job.lessons.has_statistics)
         part = job.assembly.of_samples(results, members)
-        if why is not None:
-            last_resort.report(why, self._batches, len(samples), started)
+        last_resort.report(why, self._batches, len(samples), started)
         return part
 
     def _with_outer_level(self, why: Split) -> Part:
