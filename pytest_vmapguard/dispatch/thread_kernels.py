@@ -60,10 +60,6 @@ def tensor_positions(op: ops.OpOverload) -> list[int]:
     return arguments.tensor_positions(op._schema)
 
 
-def switched_off() -> AbstractContextManager[None]:
-    return torch._C._ExcludeDispatchKeyGuard(KEYS)
-
-
 def switched_on() -> AbstractContextManager[None]:
     _libraries()
     return torch._C._IncludeDispatchKeyGuard(_KEY)

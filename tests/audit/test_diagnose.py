@@ -4,7 +4,6 @@ import copy
 import inspect
 import random
 import re
-import sys
 
 import pytest
 import torch
@@ -187,19 +186,15 @@ if __name__ == "__main__":
 """
 
 
-def test_the_option_of_pytest(pytester):
-    pytester.makepyfile(test_it=SCRIPT)
-    result = pytester.runpytest_inprocess("--vmapguard-diagnose")
+def test_the_option_of_pytest(suite):
+    suite.write("test_it.py", SCRIPT)
+    result = suite.run("--vmapguard-diagnose")
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(
-        ["*vmapguard: diagnosis*", "*2 problems*", "VG101*", "VG102*", "*test_it.py:6*"]
-    )
-    pytester.runpytest_inprocess().stdout.no_fnmatch_line("*VG102*")
+    result.stdout.fnmatch_lines(["*vmapguard: diagnosis*", "*2 problems*", "VG101*", "VG102*", "*it.py:7*"])
+    suite.run().stdout.no_fnmatch_line("*VG102*")
 
 
-def test_the_option_of_run(pytester):
-    result = pytester.run(
-        sys.executable, "-m", "pytest_vmapguard", "run", "--diagnose", pytester.makepyfile(SCRIPT)
-    )
+def test_the_option_of_run(suite):
+    result = suite.python("-m", "pytest_vmapguard", "run", "--diagnose", suite.write("script.py", SCRIPT))
     assert result.ret == 1
     result.stderr.fnmatch_lines(["*2 problems*", "VG101*", "VG102*", "RuntimeError: vmap*"])

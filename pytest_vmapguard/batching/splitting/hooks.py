@@ -34,6 +34,8 @@ class Listener(Protocol):
 class _Listening(threading.local):
     def __init__(self) -> None:
         self.stack: list[Listener] = []
+        self.is_trying_torch = False
+        """Whether a rule of torch's is being tried as it is, to learn if it is wrong."""
 
 
 _local = _Listening()
@@ -103,13 +105,22 @@ def _mended(op: ops.OpOverload) -> ThreadKernel:
 
     def mended(keys: Keys, go_on: GoOn, args: Args, kwargs: dict[str, Any]) -> Any:
         # Autograd's threads have no listener.
-        if not thread_kernels.is_at_rule(keys) or (_local.stack and not _local.stack[-1].wants_repairs):
+        is_wanted = not _local.is_trying_torch and (not _local.stack or _local.stack[-1].wants_repairs)
+        if not (is_wanted and thread_kernels.is_at_rule(keys)):
             return go_on()
-        with thread_kernels.switched_off():
-            is_wrong = name in CORRECTIONS and is_needed(name)
-        return CORRECTIONS[name].hook(batch, keys, args, kwargs) if is_wrong else batch(keys, args, kwargs)
+        if name in CORRECTIONS and _is_wrong(name):
+            return CORRECTIONS[name].hook(batch, keys, args, kwargs)
+        return batch(keys, args, kwargs)
 
     return mended
+
+
+def _is_wrong(name: str) -> bool:
+    _local.is_trying_torch = True
+    try:
+        return is_needed(name)
+    finally:
+        _local.is_trying_torch = False
 
 
 def _number(tensor: Tensor, go_on: GoOn, is_condition: bool) -> Any:

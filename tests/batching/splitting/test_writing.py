@@ -40,7 +40,7 @@ def test_many_buffers_cost_one_more_run_in_all():
     def many(x, index):
         counts, chosen, total = torch.zeros(3), torch.full((3,), -1.0), torch.empty(3)
         counts.index_add_(0, index[None], torch.ones(1))
-        chosen[index] = 1.0
+        chosen[index[None]] = 1.0
         torch.add(x, counts, out=total)
         return counts, chosen, total
 
