@@ -188,10 +188,10 @@ if __name__ == "__main__":
 
 def test_the_option_of_pytest(suite):
     suite.write("test_it.py", SCRIPT)
-    result = suite.run("--vmapguard-diagnose")
+    result = suite.run("--vmapguard-diagnose", keep_probes=False)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*vmapguard: diagnosis*", "*2 problems*", "VG101*", "VG102*", "*it.py:7*"])
-    suite.run().stdout.no_fnmatch_line("*VG102*")
+    suite.run(keep_probes=False).stdout.no_fnmatch_line("*VG102*")
 
 
 def test_the_option_of_run(suite):
