@@ -32,6 +32,8 @@ class Step:
 
     spot: Spot
     text: str
+    guess: str = ""
+    """The method that a call is taken to reach, if that is only a guess."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +192,15 @@ class FunctionApply(Event):
 
 
 @dataclass(frozen=True)
+class LostCall:
+    """A call into which a batched value vanished."""
+
+    spot: Spot
+    reason: str
+    """What follows the callee's name: why it was not followed, and what would help."""
+
+
+@dataclass(frozen=True)
 class Site:
     """A place where a transform is applied, and whether the function under it could be followed."""
 
@@ -197,6 +208,7 @@ class Site:
     entry: str
     analysed: bool
     reason: str
+    lost: tuple[LostCall, ...] = ()
 
 
 @dataclass(frozen=True)

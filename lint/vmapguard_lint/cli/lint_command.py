@@ -72,7 +72,7 @@ def _fix_and_report(args: argparse.Namespace, results: LintResults, registry: Re
     if args.output_format in _FOR_PEOPLE:
         terminal.show([*notes, *readable.of_findings(results)])
     else:
-        terminal.show(notes, sys.stderr)
+        terminal.show([*notes, *filter(None, [readable.unchecked(results)])], sys.stderr)
     return bool(results.findings)
 
 

@@ -1,4 +1,4 @@
-"""Outcomes of earlier runs. One holds for as long as every file that its analysis read is unchanged."""
+"""Outcomes of earlier runs. One holds for as long as all the code that its analysis read is unchanged."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ from pytest_vmapguard.errors import InputError
 from vmapguard_lint.driver.lint_findings import LintOutcome
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.project import Module, Project
+from vmapguard_lint.project.project import Reads
 
 _WHOLE_RUN = "last run"
 _DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -32,9 +33,7 @@ class Cache:
         if settings.cache_dir is not None:
             variant = _digest(settings.root, settings.torch_version, settings.coverage, sys.version_info[:2])
             self._path = settings.cache_dir / f"{variant}.json"
-            # A new file can change what an import means.
-            stamps = _code_stamps(rule_files)
-            self._key = _digest(stamps, list(self._digests), settings.wrappers, settings.src)
+            self._key = _digest(_code_stamps(rule_files), settings.wrappers, settings.src)
             with suppress(*_DAMAGE):
                 self._entries = dict(json.loads(self._path.read_bytes())[self._key])
 
@@ -51,12 +50,20 @@ class Cache:
 
     def outcome(self, name: str, start: Module, work: Callable[[], LintOutcome]) -> LintOutcome:
         with suppress(*_DAMAGE):
-            if self._holds(entry := self._entries[name]):
+            if self._holds(entry := self._entries[name], start):
                 return cast(LintOutcome, _restored(LintOutcome, entry["outcome"]))
         with self._project.reading(start) as reads:
             outcome = work()
-        files = {str(module.path): module.digest for module in reads.modules}
-        self._entries[name] = {"files": files, "words": sorted(reads.words), "outcome": astuple(outcome)}
+        if self._path is not None:
+            self._entries[name] = {
+                "path": str(start.path),
+                "name": start.name,
+                "files": {str(module.path): module.digest for module in reads.modules},
+                "parts": _parts_read(reads, start, outcome),
+                "words": sorted(reads.words),
+                "answers": list(reads.answers.items()),
+                "outcome": astuple(outcome),
+            }
         return outcome
 
     def _save(self) -> None:
@@ -65,12 +72,39 @@ class Cache:
         with suppress(InputError, OSError):
             if not self._path.parent.exists():
                 write_text(self._path.parent / ".gitignore", "*\n")
-            write_text(self._path, json.dumps({self._key: self._entries}, default=str))
+            kept = {
+                name: entry
+                for name, entry in self._entries.items()
+                if name == _WHOLE_RUN or (isinstance(entry, dict) and str(entry.get("path")) in self._digests)
+            }
+            write_text(self._path, json.dumps({self._key: kept}, default=str))
 
-    def _holds(self, entry: Any) -> bool:
-        files = entry["files"]
-        is_unchanged = all(self._digests[path] == digest for path, digest in files.items())
-        return is_unchanged and all(str(m.path) in files for m in self._project.mentioning(*entry["words"]))
+    def _holds(self, entry: Any, start: Module) -> bool:
+        project, files, parts = self._project, entry["files"], entry["parts"]
+        for path in (path for path, digest in files.items() if self._digests[path] != digest):
+            functions, digest = parts[path]
+            if project.module(Path(path)).digest_of(functions) != digest:
+                return False
+        mentioning = (str(module.path) for module in project.mentioning(*entry["words"]))
+        return (
+            entry["name"] == start.name
+            and all(project.answer(tuple(question)) == answer for question, answer in entry["answers"])
+            and all(path in files and path not in parts for path in mentioning)
+        )
+
+
+def _parts_read(reads: Reads, start: Module, outcome: LintOutcome) -> dict[str, tuple[list[str], str]]:
+    """For each file in which other functions may change, those that may not, and the digest with them."""
+    if reads.functions is None:
+        return {}
+    # A change above a place that is reported would move it.
+    shown = {span.path for span in outcome.spans()}
+    parts = {}
+    for module in reads.modules - reads.searched - {start}:
+        if module.path not in shown and not module.is_scanned:
+            functions = sorted(reads.functions.get(module, ()))
+            parts[str(module.path)] = functions, module.digest_of(functions)
+    return parts
 
 
 def _digest(*parts: object) -> str:

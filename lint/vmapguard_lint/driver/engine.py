@@ -84,7 +84,7 @@ def _analyse(
     try:
         seen = analyse(module, context)
         findings = list(findings_of(registry.rules.values(), replace(context, events=seen.events)))
-        sites = tuple(map(coverage_of, seen.sites)) if settings.coverage else ()
+        sites = tuple(coverage_of(site, in_detail=settings.coverage) for site in seen.sites)
     except Exception as error:
         reason = f"The linter failed on this file, which is its own bug: {type(error).__name__}: {error}"
         return LintOutcome((unreadable(module.path, reason),))
@@ -94,18 +94,23 @@ def _analyse(
 def _merged(outcomes: list[LintOutcome], targets: Collection[Path]) -> LintOutcome:
     findings = (finding for outcome in outcomes for finding in outcome.findings)
     concerned = (f for f in findings if any(s.path in targets for s in (f.span, *(n.span for n in f.notes))))
-    sites = (site for outcome in outcomes for site in outcome.sites if site.span.path in targets)
+    sites = (site for outcome in outcomes for site in outcome.sites if site.path in targets)
     return LintOutcome(_distinct(concerned), _best_sites(sites))
 
 
 def _distinct(findings: Iterable[LintFinding]) -> tuple[LintFinding, ...]:
     """Several starts may lead to one fault. The shortest chain stands for all."""
     first: dict[tuple[Span, str, str], LintFinding] = {}
-    for finding in in_order(findings):
-        first.setdefault((finding.span, finding.code, finding.message), finding)
+    for finding in in_order(findings):  # A guess has the longer message, and comes later.
+        first.setdefault((finding.span, finding.code, finding.message.removesuffix(finding.guess)), finding)
     return tuple(first.values())
 
 
 def _best_sites(sites: Iterable[Coverage]) -> tuple[Coverage, ...]:
-    """A site counts as analysed if it was from any start."""
-    return tuple({(site.span, site.entry): site for site in sorted(sites)}.values())
+    """A site counts as analysed if it was from any start, and as partly so if any start lost a call."""
+    best: dict[tuple[Path, str, str], Coverage] = {}
+    for site in sorted(sites, key=lambda site: (site.path, site.span or (), site.analysed, site.reason)):
+        known = best.get(key := (site.path, site.place, site.entry), site)
+        lost = {note.span: note for note in sorted({*known.lost, *site.lost})}
+        best[key] = replace(site, is_partial=site.is_partial or known.is_partial, lost=tuple(lost.values()))
+    return tuple(best.values())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from vmapguard_lint.events import Event, Site, Spot, Step
+from vmapguard_lint.events import Event, LostCall, Site, Spot, Step
 from vmapguard_lint.project.spans import Fix, Span
 from vmapguard_lint.rule import Context, Fixer, Rule
 from vmapguard_lint.rules.vg001_unreadable import UNREADABLE
@@ -31,26 +31,45 @@ class LintFinding:
     fix: Fix | None = None
     definitions: tuple[Note, ...] = ()
     """Of the op or class that is to blame, where that is what must change."""
+    guess: str = ""
+    """What the message ends in, if the way here rests on a guess."""
 
     @property
     def notes(self) -> tuple[Note, ...]:
         return (*self.chain, *([self.origin] if self.origin else []), *self.definitions)
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Coverage:
     """A call of vmap or of another transform, and whether the linter could follow it."""
 
-    span: Span
+    path: Path
+    place: str
+    """Tells it from the file's other sites, whichever lines move."""
     entry: str
     analysed: bool
     reason: str
+    is_partial: bool
+    """Whether batched values vanished into calls."""
+    span: Span | None = None
+    """This and `lost` take time to work out, so they are there only if they will be shown."""
+    lost: tuple[Note, ...] = ()
+
+    @property
+    def state(self) -> str:
+        return "not analysed" if not self.analysed else "partly analysed" if self.is_partial else "analysed"
 
 
 @dataclass(frozen=True)
 class LintOutcome:
     findings: tuple[LintFinding, ...] = ()
     sites: tuple[Coverage, ...] = ()
+
+    def spans(self) -> Iterator[Span]:
+        for finding in self.findings:
+            yield from (finding.span, *(note.span for note in finding.notes))
+        for site in self.sites:
+            yield from filter(None, (site.span, *(note.span for note in site.lost)))
 
 
 def unreadable(path: Path, reason: str, row: int = 1, column: int = 1) -> LintFinding:
@@ -65,21 +84,32 @@ def in_order(findings: Iterable[LintFinding]) -> list[LintFinding]:
 def findings_of(rules: Iterable[Rule], context: Context) -> Iterator[LintFinding]:
     for event, rule in product(context.events, rules):
         for report in rule.check(event, context) if isinstance(event, rule.on) else ():
+            guessed = next((step.guess for step in event.chain if step.guess), None)
+            guess = f" (a guess: only if the call goes to `{guessed}`)" if guessed else ""
             yield LintFinding(
                 span=_span(event.spot),
                 code=rule.code,
-                message=report.message,
+                message=report.message + guess,
                 help=report.help,
                 function=event.spot.module.positions.function(event.spot.node),
                 chain=tuple(map(_note, event.chain)),
                 origin=_note(event.origin) if event.origin else None,
-                fix=_fix(rule.fixer, event, context) if rule.fixer else None,
+                fix=_fix(rule.fixer, event, context) if rule.fixer and not guess else None,
                 definitions=tuple(map(_note, event.definitions)),
+                guess=guess,
             )
 
 
-def coverage_of(site: Site) -> Coverage:
-    return Coverage(_span(site.spot), site.entry, site.analysed, site.reason)
+def coverage_of(site: Site, in_detail: bool) -> Coverage:
+    module = site.spot.module
+    place = module.place_of(site.spot.node)
+    brief = Coverage(module.path, place, site.entry, site.analysed, site.reason, bool(site.lost))
+    return replace(brief, span=_span(site.spot), lost=tuple(map(_lost, site.lost))) if in_detail else brief
+
+
+def _lost(call: LostCall) -> Note:
+    callee = getattr(call.spot.node, "func", call.spot.node)
+    return Note(_span(call.spot), f"`{call.spot.module.code(callee)}` {call.reason}")
 
 
 def _fix(fixer: Fixer, event: Event, context: Context) -> Fix | None:

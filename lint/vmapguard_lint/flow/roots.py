@@ -6,16 +6,17 @@ Library code has no `main`. So whatever nothing in view calls is called with arg
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 
 import libcst as cst
 
 from vmapguard_lint.events import Analysis, Spot
+from vmapguard_lint.flow import pytest_cases
 from vmapguard_lint.flow.core.callables import Function, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import OUTSIDE
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
-from vmapguard_lint.flow.core.interpreter import Budget, Frame, Interpreter, OutOfBudget
+from vmapguard_lint.flow.core.interpreter import Budget, Frame, Interpreter, OutOfBudget, Variables
 from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import NUMBER, UNKNOWN, Unknown, Value
 from vmapguard_lint.flow.models import layers, mapping, unresolved
@@ -38,6 +39,8 @@ class _Item:
     classes: tuple[str, ...]
     """The names of the classes around it."""
     words: frozenset[str]
+    decorators: tuple[cst.Decorator, ...] = ()
+    """Of a function, and of the classes around it."""
 
 
 def analyse(
@@ -54,16 +57,22 @@ def analyse(
     known = leading_to(module.outline, given)
     if items := _callers_first([item for item in everything if not known.isdisjoint(item.words)]):
         _explore(interp, module, items, direct, known)
-    return Analysis(tuple(interp.events.values()), tuple(interp.sites.values()))
+    context.project.note_functions(interp.consulted)
+    sites = (
+        replace(site, lost=tuple(interp.lost.get(node, {}).values())) for node, site in interp.sites.items()
+    )
+    return Analysis(tuple(interp.events.values()), tuple(sites))
 
 
-def _items(owner: cst.CSTNode, classes: tuple[str, ...]) -> Iterator[_Item]:
+def _items(
+    owner: cst.CSTNode, classes: tuple[str, ...], around: tuple[cst.Decorator, ...] = ()
+) -> Iterator[_Item]:
     for node in reversed(list(walk(owner, skip=(cst.FunctionDef, cst.ClassDef, cst.BaseSmallStatement)))[1:]):
         if isinstance(node, cst.ClassDef):
             yield _Item(node, classes, frozenset().union(*map(words_in, node.bases)))
-            yield from _items(node, (*classes, node.name.value))
+            yield from _items(node, (*classes, node.name.value), (*around, *node.decorators))
         elif isinstance(node, (cst.FunctionDef, cst.BaseSmallStatement)):
-            yield _Item(node, classes, words_in(node))
+            yield _Item(node, classes, words_in(node), (*getattr(node, "decorators", ()), *around))
 
 
 def _callers_first(items: list[_Item]) -> list[_Item]:
@@ -95,7 +104,16 @@ def _explore(
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
             setup_calls = limits.FEW_SETUP_CALLS if direct.isdisjoint(item.words) else limits.SETUP_CALLS
-            run(_call_definition, item.node, item.classes, known, setup_calls=setup_calls)
+            cases: list[Variables | None] = []
+            if pytest_cases.is_test(item.node):
+                run(_find_cases, item, cases)
+            fruitless = 0
+            for case in cases or [None]:
+                reached = len(interp.transformed)
+                run(_call_definition, item, known, case, setup_calls=setup_calls)
+                fruitless = 0 if len(interp.transformed) > reached else fruitless + interp.budget.steps
+                if fruitless > limits.MAX_FRUITLESS_STEPS:
+                    break
         elif item.classes:
             run(_find_class, item.classes)
     for callee in islice(_uncalled_closures(interp, module, known), limits.MAX_UNCALLED_CLOSURES):
@@ -111,13 +129,22 @@ def _find_class(interp: Interpreter, path: tuple[str, ...]) -> Value:
     return found
 
 
-def _call_definition(
-    interp: Interpreter, node: cst.FunctionDef, classes: tuple[str, ...], known: set[str]
-) -> None:
+def _find_cases(interp: Interpreter, test: _Item, cases: list[Variables | None]) -> None:
+    cls = _find_class(interp, test.classes) if test.classes else None
+    with interp.running(Frame(cls.body if isinstance(cls, Class) else interp.frame.scope), OUTSIDE):
+        cases += pytest_cases.cases(interp, test.decorators, interp.spot(test.node))
+
+
+def _call_definition(interp: Interpreter, item: _Item, known: set[str], case: Variables | None) -> None:
+    """`case` holds the arguments of a parametrized test."""
+    node, classes = item.node, item.classes
+    assert isinstance(node, cst.FunctionDef)
     cls = _find_class(interp, classes) if classes else None
     scope = cls.body if isinstance(cls, Class) else interp.frame.scope
     decorated = variables.load(interp, node.name.value, scope)
-    if node in interp.entered or (node.decorators and known.isdisjoint(words_in(node.body))):
+    if (node in interp.entered and not case) or (
+        node.decorators and not case and known.isdisjoint(words_in(node.body))
+    ):
         return
     with interp.running(Frame(scope), OUTSIDE):
         function = functions.make_function(interp, node)
@@ -125,9 +152,9 @@ def _call_definition(
     receiver: list[Value] = []
     if isinstance(cls, Class) and "staticmethod" not in decorators:
         receiver = [cls if "classmethod" in decorators else _some_instance(interp, cls, interp.spot(node))]
-    if node not in interp.entered:
+    if case or node not in interp.entered:
         callee = Wrapped(function, decorated.changes) if isinstance(decorated, Wrapped) else function
-        interp.use(interp.call(callee, _some_arguments(interp, function, receiver, interp.spot(node))))
+        interp.use(interp.call(callee, _some_arguments(interp, function, receiver, interp.spot(node), case)))
 
 
 def _uncalled_closures(
@@ -161,13 +188,24 @@ def _some_instance(interp: Interpreter, cls: Class, spot: Spot) -> Value:
     """An instance at any time of its life: built as `__init__` builds it, but with no flag or mode known."""
     instance = interp.call(cls, Invocation(spot, rest=UNKNOWN, more_keywords=True))
     unresolved.forget_state(instance)
+    if isinstance(instance, Instance):
+        instance.may_be_subclass = True
     return instance
 
 
-def _some_arguments(interp: Interpreter, function: Function, receiver: list[Value], spot: Spot) -> Invocation:
+def _some_arguments(
+    interp: Interpreter, function: Function, receiver: list[Value], spot: Spot, case: Variables | None = None
+) -> Invocation:
+    def some_value(param: cst.Param) -> Value:
+        is_asked_for = case is not None and param.default is None
+        given = (
+            pytest_cases.argument(interp, param.name.value, known, receiver, spot) if is_asked_for else None
+        )
+        return given or _some_value(interp, function, param, spot)
+
+    known = dict(case or {})
     params = function.node.params
     positional = positional_parameters(function.node)[len(receiver) :]
-    some_value = partial(_some_value, interp, function, spot=spot)
     keywords = {param.name.value: some_value(param) for param in params.kwonly_params}
     rest = Unknown() if isinstance(params.star_arg, cst.Param) else None
     return Invocation(

@@ -1,6 +1,7 @@
 """The output for people: findings in full or on one line, the diff, and the totals that follow them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pytest_vmapguard.common import terminal
@@ -81,11 +82,22 @@ def _lines(source: Source) -> list[bytes]:
 
 def coverage(results: LintResults) -> Iterator[str]:
     for site in results.sites:
-        state = "analysed" if site.analysed else "not analysed"
+        assert site.span is not None
         reason = f": {site.reason}" if site.reason else ""
-        yield f"{results.place(site.span)}: {site.entry} {state}{reason}"
-    analysed, total = sum(site.analysed for site in results.sites), len(results.sites)
+        yield f"{results.place(site.span)}: {site.entry} {site.state}{reason}"
+        yield from (f"  {results.place(call.span)}: {call.text}" for call in site.lost)
+    analysed, total = sum(site.state == "analysed" for site in results.sites), len(results.sites)
     yield f"Analysed {analysed} of {count(total, 'site')}" + (f" ({analysed / total:.0%})." if total else ".")
+
+
+def unchecked(results: LintResults) -> str:
+    """A sentence on the sites that were not analysed in full, or nothing."""
+    states = Counter(site.state for site in results.sites)
+    gaps = [f"{states[state]} {state}" for state in ("partly analysed", "not analysed") if states[state]]
+    if not gaps:
+        return ""
+    hint = "" if results.sites[0].span else " (--show-coverage says why)"
+    return f"Of {count(len(results.sites), 'site')}: {', '.join(gaps)}{hint}."
 
 
 def of_baseline(results: LintResults) -> Iterator[str]:
@@ -102,8 +114,11 @@ def of_findings(results: LintResults) -> Iterator[str]:
     if fixed:
         yield f"Fixed {count(fixed, 'problem')}."
     known = f" ({results.known} more in the baseline)" if results.known else ""
+    gaps = unchecked(results)
     if results.findings:
-        yield f"Found {count(len(results.findings), 'problem')}{known}."
+        yield f"Found {count(len(results.findings), 'problem')}{known}. {gaps}".rstrip()
+    elif gaps:
+        yield f"Found no problem{known.replace(' more', '')}. {gaps}"
     else:
         yield f"All checks passed{known.replace(' more', '')}."
     if results.fixable and not fixed:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vmapguard_lint.project import lexing, parsing
+from vmapguard_lint.project import bodies, lexing, parsing
+from vmapguard_lint.project.classes import ClassOutline, classes_in
 from vmapguard_lint.project.notebook import decode_notebook
 from vmapguard_lint.project.outline import Definition, definitions_in
 from vmapguard_lint.project.source import Source, Unreadable, decode, read_bytes
@@ -66,12 +68,30 @@ class Module:
         return self.problem is None
 
     @cached_property
+    def code_only(self) -> str:
+        return lexing.code_only(self.source.text)
+
+    @cached_property
     def code_words(self) -> set[bytes]:
-        return lexing.words(lexing.code_only(self.source.text))
+        return lexing.words(self.code_only)
+
+    @cached_property
+    def classes(self) -> list[ClassOutline]:
+        return classes_in(self.code_only)
+
+    def digest_of(self, functions: Iterable[str]) -> str:
+        """Of the file less the bodies of all other functions."""
+        names = (bodies.OUTSIDE_FUNCTIONS, *functions)
+        return _digest(" ".join(self._part_digests.get(name, "") for name in names).encode())
+
+    @cached_property
+    def _part_digests(self) -> dict[str, str]:
+        parts = bodies.split(self.source.text, self.code_only)
+        return {name: _digest(part.encode("utf-8", "replace")) for name, part in parts.items()}
 
     @cached_property
     def outline(self) -> list[Definition]:
-        return definitions_in(self.source.text)
+        return definitions_in(self.code_only)
 
     def mentions(self, *words: str) -> bool:
         """Whether the code has one of these whole words. Comments and prose do not count."""
@@ -92,6 +112,11 @@ class Module:
         return Positions(self.path, self.source, self.tree)
 
     @property
+    def is_scanned(self) -> bool:
+        """Whether something has been through all its functions, as the search for what a name means does."""
+        return "scope" in self.from_tree
+
+    @property
     def is_parsed(self) -> bool:
         return "tree" in vars(self)
 
@@ -99,6 +124,12 @@ class Module:
         self.from_tree.clear()
         for name in ("tree", "positions"):
             vars(self).pop(name, None)
+
+    def place_of(self, node: cst.CSTNode) -> str:
+        """A name for a node that costs less than its position, and holds while other functions change."""
+        from vmapguard_lint.project.syntax import place_of
+
+        return place_of(node, self.tree, self.from_tree.setdefault("places", {}))
 
     def code(self, node: cst.CSTNode, limit: int = 60) -> str:
         """The node's source on one line, shortened for a message."""

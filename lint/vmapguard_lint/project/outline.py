@@ -63,10 +63,10 @@ class Definition:
         return bool(names and re.search(uses, self.code))
 
 
-def definitions_in(text: str) -> list[Definition]:
-    """It errs towards too many names and words."""
+def definitions_in(code: str) -> list[Definition]:
+    """`code` has neither comments nor strings. It errs towards too many names and words."""
     found: list[Definition] = []
-    for statement in _statements(lexing.code_only(text), ""):
+    for statement in _statements(code, ""):
         is_definition = statement.startswith(("def ", "class ", "async ", "@"))
         head = _DEFINITION.search(statement) if is_definition else None
         if head and head[0].startswith("class"):

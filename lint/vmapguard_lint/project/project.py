@@ -14,6 +14,9 @@ from vmapguard_lint.project.discovery import Discovery
 from vmapguard_lint.project.module import Module
 from vmapguard_lint.tables import limits
 
+Question = tuple[str, str, str, int]
+"""A kind, a folder, a name and a level of import."""
+
 
 @dataclass
 class Reads:
@@ -21,6 +24,12 @@ class Reads:
 
     modules: set[Module] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
+    answers: dict[Question, str] = field(default_factory=dict)
+    """To the questions that another file, by being there, can give another answer."""
+    functions: dict[Module, set[str]] | None = None
+    """Those whose bodies it looked into, if it has kept count."""
+    searched: set[Module] = field(default_factory=set)
+    """The modules that it found by a word, and may have read anywhere."""
 
 
 class Project:
@@ -40,7 +49,7 @@ class Project:
         self._folders = {folder for parent in parents for folder in (parent, *parent.parents)}
         self._packages = {path.parent for path in self._files if path.name == "__init__.py"}
         self._modules: dict[Path, Module] = {}
-        self._resolved: dict[tuple[Path, str, int], Module | None] = {}
+        self._found: dict[Question, list[tuple[Module, str]]] = {}
         self._reads = Reads()
         self._recently_parsed: dict[Module, int] = {}
 
@@ -58,22 +67,49 @@ class Project:
 
     def load(self, name: str, importer: Module, level: int = 0) -> Module | None:
         """The project's module that `importer` means by `level` dots and then `name`, which may be empty."""
-        key = (importer.path.parent, name, level)
-        if key not in self._resolved:
-            self._resolved[key] = self._resolve(*key)
-        return self._read(self._resolved[key])
+        return self._first(("import", str(importer.path.parent), name, level))
 
     def submodule(self, package: Module, name: str) -> Module | None:
         """The module `package.name`, if there is such a file or folder."""
         if not package.is_package:
             return None
-        return self._read(self._find([package.path if package.is_namespace else package.path.parent], name))
+        return self._first(
+            ("file", str(package.path if package.is_namespace else package.path.parent), name, 0)
+        )
+
+    def conftests(self, module: Module) -> list[Module]:
+        """Those that pytest loads for the module, nearest first."""
+        folders = (folder for folder in module.path.parents if folder.is_relative_to(self.root))
+        return list(filter(None, (self._first(("file", str(folder), "conftest", 0)) for folder in folders)))
+
+    def classes_with(self, method: str) -> list[tuple[Module, str]]:
+        """The top-level classes that define this method, each by its module and its name."""
+        return self._ask(("method", "", method, 0))
+
+    def classes_from(self, base: str) -> list[tuple[Module, str]]:
+        """The same, for those that have this name among their bases."""
+        return self._ask(("base", "", base, 0))
+
+    def answer(self, question: Question) -> str:
+        """As text, by which the cache tells whether it is still the same."""
+        return " ".join(f"{module.path}:{module.name}:{name}" for module, name in self._look_up(question))
+
+    def note_read(self, module: Module) -> None:
+        if not module.is_namespace:
+            self._reads.modules.add(module)
+
+    def note_functions(self, functions: Iterable[tuple[Module, str]]) -> None:
+        """Declare that of the modules that were imported, no other function's body has been looked into."""
+        self._reads.functions = {}
+        for module, name in functions:
+            self._reads.functions.setdefault(module, set()).add(name)
 
     def mentioning(self, *words: str) -> list[Module]:
         """The modules whose code has one of these whole words. Comments and prose do not count."""
         self._reads.words.update(words)
         found = {module for word in words for module in self.holding(word) if module.mentions(word)}
         self._reads.modules.update(found)
+        self._reads.searched.update(found)
         return sorted(found, key=lambda module: module.path)
 
     def holding(self, word: str) -> list[Module]:
@@ -98,10 +134,34 @@ class Project:
                 index[word].append(module)
         return index
 
-    def _read(self, module: Module | None) -> Module | None:
-        if module is not None and not module.is_namespace:
-            self._reads.modules.add(module)
-        return module
+    def _first(self, question: Question) -> Module | None:
+        for module, _ in self._ask(question):
+            self.note_read(module)
+            return module
+        return None
+
+    def _ask(self, question: Question) -> list[tuple[Module, str]]:
+        if question not in self._reads.answers:
+            self._reads.answers[question] = self.answer(question)
+        return self._look_up(question)
+
+    def _look_up(self, question: Question) -> list[tuple[Module, str]]:
+        if question not in self._found:
+            kind, folder, name, level = question
+            if kind in ("method", "base"):
+                classes = ((module, cls) for module in self.holding(name) for cls in module.classes)
+                found = [
+                    (m, c.name) for m, c in classes if name in (c.methods if kind == "method" else c.bases)
+                ]
+            else:
+                module = (
+                    self._find([Path(folder)], name)
+                    if kind == "file"
+                    else self._resolve(Path(folder), name, level)
+                )
+                found = [(module, "")] if module else []
+            self._found[question] = found
+        return self._found[question]
 
     def _resolve(self, folder: Path, name: str, level: int) -> Module | None:
         above = [folder, *folder.parents]

@@ -7,6 +7,7 @@ from functools import cache
 
 import libcst as cst
 
+_SITES = (cst.Call, cst.Name, cst.Attribute, cst.FunctionDef, cst.Lambda)
 _LAYOUT = re.compile("whitespace|lpar|rpar|bracket|brace|comma|semicolon|lines|header|footer")
 
 
@@ -23,6 +24,19 @@ def walk(root: cst.CSTNode, skip: tuple[type, ...] = ()) -> Iterator[cst.CSTNode
                     pending += child
                 elif isinstance(child, cst.CSTNode):
                     pending.append(child)
+
+
+def place_of(node: cst.CSTNode, tree: cst.Module, known: dict[cst.CSTNode, str]) -> str:
+    """The number of the outermost function around the node, and its number in that. `known` is a memo."""
+    if not known:
+        outside = walk(tree, skip=(cst.FunctionDef,))
+        for number, root in enumerate(outside):
+            known[root] = str(number)
+            if isinstance(root, cst.FunctionDef):
+                known.update(
+                    (inner, f"{number}.{n}") for n, inner in enumerate(walk(root)) if type(inner) in _SITES
+                )
+    return known.get(node, "")
 
 
 def parents(root: cst.CSTNode) -> dict[cst.CSTNode, cst.CSTNode]:

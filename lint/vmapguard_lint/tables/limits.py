@@ -27,6 +27,15 @@ MAX_CALLS = 150  # Of one function.
 MAX_LIKE_CALLS = 12  # Further calls of a function with like arguments reuse the last result.
 MAX_UNCALLED_CLOSURES = 400  # That become roots in one module.
 
+# The runs of one parametrized test.
+MAX_COMBINATIONS = 8  # Past this, each row of each mark runs once.
+MAX_FRUITLESS_STEPS = 2_000  # Since a run last brought new code under a transform.
+
+# A call on an object that is not known.
+MAX_NAMESAKES = 3  # Classes with a method of that name.
+MAX_OVERRIDES = 8  # Of an abstract method.
+MAX_SUBCLASSES = 24  # That are searched for them.
+
 # Setup calls: those outside any transform that do not lead to one, and matter only for what they build.
 SETUP_CALLS = 200
 FEW_SETUP_CALLS = 24  # For a function that only mentions what may lead to a transform in another file.

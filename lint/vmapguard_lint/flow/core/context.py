@@ -1,13 +1,13 @@
 """The setting in which code runs: the transforms around it, and how sure it is to run at all."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
-from functools import cached_property
+from enum import IntEnum, auto
+from functools import lru_cache
 
 from vmapguard_lint.events import Step
 
 
-class Mode(Enum):
+class Mode(IntEnum):
     """What a transform does to the function under it."""
 
     VMAP = auto()
@@ -60,10 +60,10 @@ class RunContext:
     seeded: bool = False
     """Whether the mapped function has seeded Python's or numpy's generator, as each pass of a loop would."""
 
-    @cached_property
+    @property
     def mapping(self) -> Levels:
         """The levels at which a value can be batched."""
-        return frozenset(level for level in self.levels if level.mode in MAPPING)
+        return _mapping(self.levels) if self.levels else NO_LEVELS
 
     def has(self, modes: frozenset[Mode], inside: Level | None = None) -> bool:
         """Whether such a transform is running, or was entered after `inside`."""
@@ -73,6 +73,11 @@ class RunContext:
     def surely_follows(self, earlier: "RunContext") -> bool:
         """Whether this code runs whenever the earlier code did, so that it may overwrite what that made."""
         return not self.open_branches or self.open_branches[-1] in earlier.open_branches
+
+
+@lru_cache(maxsize=64)
+def _mapping(levels: tuple[Level, ...]) -> Levels:
+    return frozenset(level for level in levels if level.mode in MAPPING)
 
 
 OUTSIDE = RunContext()

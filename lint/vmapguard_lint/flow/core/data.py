@@ -6,11 +6,12 @@ Containers are mutable and have identity, as those that they stand for do.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from vmapguard_lint.events import Spot, Step
 from vmapguard_lint.flow.core.context import NO_LEVELS, OUTSIDE, Levels, RunContext
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.objects import Class, Instance, Invocation
 from vmapguard_lint.flow.core.values import Data, Value
 
@@ -32,11 +33,12 @@ class Tensor(Data):
     tape: tuple[Record, ...] = ()
     wrapped: bool = False
     """Whether grad or jvp has wrapped it, which hides from torch's Python layer that it is batched."""
-    role: Literal["parameter", "buffer", "selection"] | None = None
+    role: Literal["parameter", "buffer", "both", "selection"] | None = None
     """A selection stands for those of a module's parameters or buffers that have passed a filter."""
     module: Instance | None = None
     """The one for whose parameters or buffers it stands."""
     factory: Factory | None = None
+    subclass: Subclass | None = None
 
     @property
     def rank(self) -> int | None:
@@ -44,6 +46,19 @@ class Tensor(Data):
 
     def detached(self) -> Tensor:
         return replace(self, sources=frozenset(), tape=())
+
+
+@dataclass(frozen=True, eq=False)
+class Subclass:
+    """The project's class of a tensor, and the attributes that were set on the tensor."""
+
+    cls: Class
+    attributes: dict[str, Value]
+    is_sure: bool
+    """If not, it may be a plain tensor by now, and the class only tells what else than torch it could do."""
+
+    def unsure(self) -> Subclass:
+        return Subclass(self.cls, self.attributes, is_sure=False) if self.is_sure else self
 
 
 @dataclass(frozen=True, eq=False)

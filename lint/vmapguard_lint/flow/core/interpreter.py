@@ -5,21 +5,32 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import libcst as cst
 
 from pytest_vmapguard.catalog import Catalog
-from vmapguard_lint.events import CustomOpCall, Escape, Event, OpProblem, SilentDifference, Site, Spot
+from vmapguard_lint.events import (
+    CustomOpCall,
+    Escape,
+    Event,
+    LostCall,
+    OpProblem,
+    SilentDifference,
+    Site,
+    Spot,
+    Step,
+)
 from vmapguard_lint.flow.core.callables import Function, Transformed
 from vmapguard_lint.flow.core.context import MAPPING, OUTSIDE, Level, RunContext
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Seq, Tensor
-from vmapguard_lint.flow.core.lattice import join, leaves, map_leaves, sure_levels, tensors
+from vmapguard_lint.flow.core.lattice import data_in, join, map_leaves, sure_levels, tensors
 from vmapguard_lint.flow.core.objects import Environment, Instance, Invocation
-from vmapguard_lint.flow.core.values import Data, Unknown, Value
+from vmapguard_lint.flow.core.values import Unknown, Value
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.syntax import words_in
 
@@ -83,6 +94,13 @@ class Interpreter(ABC):
         self.sites: dict[cst.CSTNode, Site] = {}
         self.entered: set[cst.CSTNode] = set()
         """The functions whose bodies have run."""
+        self.transformed: set[cst.CSTNode] = set()
+        """Those that have run under a transform."""
+        self.consulted: set[tuple[Module, str]] = set()
+        """The functions, by name, on whose bodies the outcome depends."""
+        self.site_of: dict[Level, cst.CSTNode] = {}
+        self.lost: dict[cst.CSTNode, dict[cst.CSTNode, LostCall]] = {}
+        """For each site, the calls into which its batched values vanished."""
         self.words_in = cache(words_in)
         self.created: list[Function | Transformed] = []
         """Closures and transformed functions, which become roots if nothing calls them."""
@@ -92,6 +110,7 @@ class Interpreter(ABC):
         """The call through which the innermost transform was entered."""
         self.validates_distributions = True
         self.has_frozen_parameters = False
+        self.has_escapes = False
         self.exempt_ops: list[str] = []
         """As `RunContext.exempt_ops`, for settings that stay."""
 
@@ -132,7 +151,8 @@ class Interpreter(ABC):
             return
         origin = event.origin or next((t.origin for t in tensors(*culprits) if t.levels and t.origin), None)
         key = (event.spot.node, type(event), event.problem if isinstance(event, OpProblem) else None)
-        if key not in self.events:
+        known = self.events.get(key)
+        if known is None or (_is_guess(known.chain) and not _is_guess(event.chain or self.context.chain)):
             self.events[key] = replace(event, chain=event.chain or self.context.chain, origin=origin)
 
     def note_site(self, spot: Spot, entry: str, analysed: bool, reason: str) -> None:
@@ -140,25 +160,20 @@ class Interpreter(ABC):
         if known is None or not known.analysed:
             self.sites[spot.node] = Site(spot, entry, analysed, reason)
 
-    @contextmanager
-    def within(self, **changes: Any) -> Iterator[None]:
-        """Change some fields of the context for a while."""
-        before = self.context
-        self.context = inner = replace(before, **changes)
-        try:
-            yield
-        finally:
-            old = {name: getattr(before, name) for name in changes}
-            self.context = before if self.context is inner else replace(self.context, **old)
+    def note_lost(self, call: Invocation, why: str, remedy: str) -> None:
+        """Tell the sites whose values go into this call that it is not followed."""
+        given = tensors(*call.values) if self.context.levels else ()
+        for level in self.context.levels if given else ():
+            if level in self.site_of and any(level in t.levels or level in t.sources for t in given):
+                lost = self.lost.setdefault(self.site_of[level], {})
+                lost.setdefault(call.spot.node, LostCall(call.spot, f"{why}; {remedy}"))
 
-    @contextmanager
-    def running(self, frame: Frame, context: RunContext) -> Iterator[None]:
-        before = getattr(self, "frame", frame), self.context
-        self.frame, self.context = frame, context
-        try:
-            yield
-        finally:
-            self.frame, self.context = before
+    def within(self, **changes: Any) -> AbstractContextManager[None]:
+        """Change some fields of the context for a while."""
+        return _Within(self, changes)
+
+    def running(self, frame: Frame, context: RunContext) -> AbstractContextManager[None]:
+        return _Running(self, frame, context)
 
     def on_branch(self, **changes: Any) -> AbstractContextManager[None]:
         """For code that may or may not run."""
@@ -195,6 +210,7 @@ class Interpreter(ABC):
             is_marked = isinstance(leaf, Tensor) and leaf.escape and leaf.escape[0] > depth
             if not isinstance(leaf, Tensor) or level not in leaf.levels or is_marked:
                 return leaf
+            self.has_escapes = True
             event = replace(escape, chain=self.context.chain, origin=leaf.origin)
             return replace(leaf, escape=(depth, event))
 
@@ -203,10 +219,48 @@ class Interpreter(ABC):
 
     def use(self, *values: Value) -> None:
         """Note that these values are computed with, which fails for one that has escaped its vmap."""
-        for value in values:
-            for leaf in leaves(value):
-                if isinstance(leaf, Data) and leaf.escape and leaf.escape[0] > len(self.context.levels):
-                    self.emit(leaf.escape[1])
+        for leaf in data_in(*values) if self.has_escapes else ():
+            if leaf.escape and leaf.escape[0] > len(self.context.levels):
+                self.emit(leaf.escape[1])
+
+
+# These two are classes, since `contextmanager` would take a tenth of the interpreter's time.
+@dataclass(slots=True)
+class _Within:
+    interp: Interpreter
+    changes: dict[str, Any]
+    before: RunContext = OUTSIDE
+    inner: RunContext = OUTSIDE
+
+    def __enter__(self) -> None:
+        self.before = self.interp.context
+        self.interp.context = self.inner = replace(self.before, **self.changes)
+
+    def __exit__(self, *_: object) -> None:
+        now, before = self.interp.context, self.before
+        is_untouched = now is self.inner
+        self.interp.context = (
+            before if is_untouched else replace(now, **{n: getattr(before, n) for n in self.changes})
+        )
+
+
+@dataclass(slots=True)
+class _Running:
+    interp: Interpreter
+    frame: Frame
+    context: RunContext
+
+    def __enter__(self) -> None:
+        interp, frame, context = self.interp, self.frame, self.context
+        self.frame, self.context = getattr(interp, "frame", frame), interp.context
+        interp.frame, interp.context = frame, context
+
+    def __exit__(self, *_: object) -> None:
+        self.interp.frame, self.interp.context = self.frame, self.context
+
+
+def _is_guess(chain: Sequence[Step]) -> bool:
+    return any(step.guess for step in chain)
 
 
 def _raises(event: Event) -> bool:

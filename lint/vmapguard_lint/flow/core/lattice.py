@@ -1,11 +1,11 @@
 """Merging what is known of a value on different paths."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import reduce
 
 from vmapguard_lint.flow.core.context import NO_LEVELS, Levels
-from vmapguard_lint.flow.core.data import Dict, Seq, Shape, Tensor
+from vmapguard_lint.flow.core.copying import replace
+from vmapguard_lint.flow.core.data import Dict, Seq, Shape, Subclass, Tensor
 from vmapguard_lint.flow.core.objects import Either, Lazy, force
 from vmapguard_lint.flow.core.values import (
     NONE,
@@ -21,6 +21,7 @@ from vmapguard_lint.flow.core.values import (
 )
 from vmapguard_lint.tables import limits
 
+_STATE = {"parameter", "buffer", "both"}
 _DATA = (Data, Const, NonTensor, Seq, Dict)
 
 
@@ -37,16 +38,25 @@ def leaves(value: Value) -> Iterator[Value]:
 
 
 def tensors(*values: Value) -> list[Tensor]:
-    return [leaf for value in values for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in data_in(*values) if isinstance(leaf, Tensor)]
 
 
 def sure_levels(*values: Value) -> Levels:
-    return NO_LEVELS.union(*(tensor.levels for tensor in tensors(*values)))
+    return NO_LEVELS.union(*[leaf.levels for leaf in data_in(*values) if isinstance(leaf, Tensor)])
 
 
 def possible_levels(*values: Value) -> Levels:
-    found = (leaf for value in values for leaf in leaves(value))
-    return NO_LEVELS.union(*(leaf.maybe for leaf in found if isinstance(leaf, Data)))
+    return NO_LEVELS.union(*[leaf.maybe for leaf in data_in(*values)])
+
+
+def data_in(*values: Value) -> list[Data]:
+    found = []
+    for value in values:
+        if isinstance(value, Data):
+            found.append(value)
+        elif isinstance(value, (Seq, Dict)):
+            found += [leaf for leaf in leaves(value) if isinstance(leaf, Data)]
+    return found
 
 
 def map_leaves(change: Callable[[Value], Value], value: Value) -> Value:
@@ -86,7 +96,7 @@ def join_all(values: Iterable[Value]) -> Value:
 
 def join(a: Value, b: Value, depth: int = 0) -> Value:
     """What holds of a value that is either `a` or `b`."""
-    if a == b:
+    if a is b or a == b:
         return a
     if isinstance(a, Lazy) or isinstance(b, Lazy):
         return Lazy(lambda: join(force(a), force(b)))
@@ -133,10 +143,18 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         sources=a.sources | b.sources,
         tape=tuple(dict.fromkeys(a.tape + b.tape)),
         wrapped=a.wrapped and b.wrapped,
-        role=a.role if a.role == b.role else None,
+        role=a.role if a.role == b.role else "both" if {a.role, b.role} <= _STATE else None,
         module=a.module if a.module is b.module else None,
         factory=a.factory if a.factory is b.factory else None,
+        subclass=_join_subclasses(a.subclass, b.subclass),
     )
+
+
+def _join_subclasses(a: Subclass | None, b: Subclass | None) -> Subclass | None:
+    if a is b or a is None or b is None:
+        return a if a is b else (known := a or b) and known.unsure()
+    shared = {name: held for name, held in a.attributes.items() if b.attributes.get(name) is held}
+    return Subclass(a.cls, shared, a.is_sure and b.is_sure) if a.cls is b.cls else None
 
 
 def _join_rest(values: list[Value | None], depth: int) -> Value | None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+import libcst as cst
+
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.context import OUTSIDE, RunContext
 from vmapguard_lint.flow.core.values import UNKNOWN, Unknown, Value
@@ -56,6 +58,7 @@ class Class(Value):
     keyword_fields: set[str] = field(default_factory=set)
     """Those that take no position in a call of the class."""
     init_variables: set[str] = field(default_factory=set)
+    annotations: dict[str, cst.BaseExpression] = field(default_factory=dict)
     lineage: list[Value] = field(default_factory=list)
     is_dataclass: bool = False
     is_altered: bool = False
@@ -69,6 +72,38 @@ class Instance(Value):
     attributes: dict[str, Value] = field(default_factory=dict)
     constructor: Invocation | None = None
     """The arguments that its external class, or base class, was initialised with."""
+    may_be_subclass: bool = False
+    """Whether it was made up from a class, for want of a caller."""
+
+
+@dataclass(frozen=True, eq=False)
+class Annotated:
+    """A hint: the value was bound under this annotation."""
+
+    node: cst.BaseExpression
+    scope: Environment
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A hint: the value is this attribute."""
+
+    owner: Value
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    """A hint: the value was taken from this container."""
+
+    container: Value
+
+
+@dataclass(frozen=True, eq=False)
+class OfClass:
+    """A hint: the value is `self` in a method of this class."""
+
+    cls: Class
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +174,12 @@ class Invocation:
         """The same, less the first `count` arguments and these keywords."""
         keywords = {name: value for name, value in self.keywords.items() if name not in names}
         return Invocation(self.spot, self.positional[count:], keywords, self.rest, self.more_keywords)
+
+
+def element_of(container: Unknown) -> Unknown:
+    if container.hint is None:
+        return container
+    return Unknown(maybe=container.maybe, escape=container.escape, hint=Element(container))
 
 
 def force(value: Value) -> Value:

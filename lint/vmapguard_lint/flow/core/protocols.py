@@ -1,18 +1,18 @@
 """What Python asks of any value: whether it is true, and what iterating over it gives."""
 
-from dataclasses import replace
 from functools import partial
 
 import libcst as cst
 
 from vmapguard_lint.events import HostRead, ReadKind, Spot, TruthTest
 from vmapguard_lint.flow.core.callables import Function, Partial, Transformed
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base, find_member
 from vmapguard_lint.flow.core.identity import from_key
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all
-from vmapguard_lint.flow.core.objects import Class, Instance, Invocation
+from vmapguard_lint.flow.core.objects import Class, Instance, Invocation, element_of
 from vmapguard_lint.flow.core.values import OTHER, TEXT, Const, NonTensor, Unknown, Value
 from vmapguard_lint.tables import limits
 
@@ -49,7 +49,10 @@ def truth(
 
 def special_method(interp: Interpreter, value: Value, name: str, spot: Spot, *args: Value) -> Value | None:
     """The result of a method such as `__len__`, if the value's class in the project has it."""
-    has_it = isinstance(value, Instance) and find_member(value.cls, name)
+    if isinstance(value, Tensor):
+        has_it = value.subclass and value.subclass.is_sure and find_member(value.subclass.cls, name)
+    else:
+        has_it = find_member(value.cls, name) if isinstance(value, Instance) else None
     return interp.call_method(value, name, Invocation(spot, args)) if has_it else None
 
 
@@ -91,7 +94,7 @@ def _iterate(interp: Interpreter, value: Value, spot: Spot) -> tuple[list[Value]
         case NonTensor():
             return [], OTHER
         case Unknown():
-            return [], value
+            return [], element_of(value)
         case Instance() if find_member(value.cls, "__iter__") or external_base(value).startswith("torch.nn."):
             iterator = interp.call_method(value, "__iter__", Invocation(spot))
             if isinstance(iterator, Seq):

@@ -55,6 +55,9 @@ class Data(Value):
 class Unknown(Data):
     """Anything at all."""
 
+    hint: object = None
+    """Where it came from, which may tell its class: one of the hints in `objects`."""
+
 
 UNKNOWN = Unknown()  # Not batched: see Interpreter.unknown for a value that may be.
 NONE, TRUE, FALSE = Const(None), Const(True), Const(False)

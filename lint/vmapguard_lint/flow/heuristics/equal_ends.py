@@ -1,7 +1,8 @@
 """`linspace(0, rate, depth)` gives layers their rates of dropout, and with a rate of 0 none draws numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Tensor
 from vmapguard_lint.flow.core.values import Const, Value
 

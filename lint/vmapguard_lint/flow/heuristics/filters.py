@@ -1,9 +1,8 @@
 """Code that picks some of a module's parameters, after which they no longer stand for all of them."""
 
-from dataclasses import replace
-
 import libcst as cst
 
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.lattice import map_tensors, tensors
 from vmapguard_lint.flow.core.values import Value
 

@@ -1,11 +1,11 @@
 """`torch.autograd`: what the transforms forbid of it, and its own batched backward passes."""
 
-from dataclasses import replace
 from typing import Literal
 
 from vmapguard_lint.events import AutogradCall
 from vmapguard_lint.flow.core.callables import Transformed
 from vmapguard_lint.flow.core.context import DIFFERENTIATING, FUNCTORCH_BATCHING, REVERSE, Level, Mode
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Backward, Seq, Tensor, spread
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import sure_levels, tensors

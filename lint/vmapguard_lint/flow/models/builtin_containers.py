@@ -1,11 +1,11 @@
 """Lists, tuples, sets, dicts and strings: their constructors and methods."""
 
-from dataclasses import replace
 from functools import partial
 
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.callables import Native, bound_to
 from vmapguard_lint.flow.core.containers import extend, forget_order, set_item
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq
 from vmapguard_lint.flow.core.hierarchy import all_fields
 from vmapguard_lint.flow.core.identity import as_key, from_key

@@ -1,9 +1,9 @@
 """Python's built-in functions."""
 
 import itertools
-from dataclasses import replace
 
 from vmapguard_lint.flow.core.callables import Descriptor
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, arguments_of, some
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, widen

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
 
 from vmapguard_lint.events import Spot, Step, UnbatchedWrite
 from vmapguard_lint.flow.core.context import DIFFERENTIATING, Mode
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Backward, Record, Shape, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import possible_levels, sure_levels, tensors

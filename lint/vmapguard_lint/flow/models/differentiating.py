@@ -1,9 +1,8 @@
 """Running a function under grad, vjp, jvp, jacrev and jacfwd."""
 
-from dataclasses import replace
-
 from vmapguard_lint.flow.core.callables import Native, Transformed
 from vmapguard_lint.flow.core.context import Level, Mode
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Backward, Seq, Tensor, arguments_of, spread
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import leaves, map_leaves, map_tensors, sure_levels, tensors
@@ -96,7 +95,9 @@ def track(interp: Interpreter, value: Value, level: Level, is_differentiated: bo
         if not isinstance(leaf, Tensor):
             return leaf
         sources = leaf.sources | {level} if is_differentiated else leaf.sources
-        return replace(leaf, sources=sources, wrapped=leaf.wrapped or level.mode is not Mode.AUTOGRAD)
+        if level.mode is Mode.AUTOGRAD:
+            return replace(leaf, sources=sources)
+        return replace(leaf, sources=sources, wrapped=True, subclass=leaf.subclass and leaf.subclass.unsure())
 
     interp.use(value)
     return map_leaves(change, value) if is_differentiated or tensors(value) else value

@@ -1,9 +1,9 @@
 """`torch.distributions`."""
 
-from dataclasses import replace
 from functools import partial
 
 from vmapguard_lint.flow.core.callables import Native
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base
 from vmapguard_lint.flow.core.interpreter import Interpreter

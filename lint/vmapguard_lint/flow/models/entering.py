@@ -1,10 +1,9 @@
 """Entering a transform, and keeping count of the sites that could be followed."""
 
-from dataclasses import replace
-
 from vmapguard_lint.events import Step
 from vmapguard_lint.flow.core.callables import Function, Native, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import MAPPING, REVERSE, Level, Mode
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.hierarchy import find_member
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation
@@ -23,6 +22,7 @@ def run_under(
     if transformed.entry not in NO_SITES:
         reason = doubt if name else "the function that it is given cannot be resolved"
         interp.note_site(spot, transformed.entry, reason is None, reason or f"followed into `{name}`")
+        interp.site_of[level] = spot.node
     verb = "maps" if level.mode in MAPPING else "differentiates"
     chain = (*interp.context.chain, Step(spot, f"{level.name} {verb} `{name or 'a function'}`"))
     no_grad = interp.context.no_grad and level.mode not in REVERSE | {Mode.AUTOGRAD}

@@ -1,10 +1,9 @@
 """Flex attention, which runs `mask_mod` and `score_mod` under vmap, on scalar indices."""
 
-from dataclasses import replace
-
 from vmapguard_lint.events import Step
 from vmapguard_lint.flow.core.callables import Function, Native, Transformed
 from vmapguard_lint.flow.core.context import Level, Mode
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.objects import Invocation

@@ -1,9 +1,8 @@
 """Libraries that compute on the host, and the random numbers that torch does not see."""
 
-from dataclasses import replace
-
 from vmapguard_lint.events import AutogradCall, ReadKind, SilentDifference, Spot
 from vmapguard_lint.flow.core.context import DIFFERENTIATING, FUNCTORCH_BATCHING, Mode
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Seq, Tensor
 from vmapguard_lint.flow.core.hierarchy import external_base
 from vmapguard_lint.flow.core.interpreter import Interpreter

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vmapguard_lint.flow.core.callables import Function, Partial, Transformed
-from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
+from vmapguard_lint.flow.core.data import Dict, Seq, Subclass, Tensor
 from vmapguard_lint.flow.core.hierarchy import (
     external_bases,
     find_member,
@@ -14,7 +14,7 @@ from vmapguard_lint.flow.core.hierarchy import (
 from vmapguard_lint.flow.core.identity import SENTINEL
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import leaves
-from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
+from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation, Namespace
 from vmapguard_lint.flow.core.values import (
     FALSE,
     NONE,
@@ -27,7 +27,7 @@ from vmapguard_lint.flow.core.values import (
     flag,
     text,
 )
-from vmapguard_lint.flow.models import layers, tensor_members
+from vmapguard_lint.flow.models import importing, layers, subclasses, tensor_members
 from vmapguard_lint.flow.models.declaring import MODELS, model
 
 _TENSOR = External("torch.Tensor")
@@ -41,6 +41,8 @@ _ABSTRACT_CONTAINERS = {
 @model("builtins", "type")
 def _type(_: Interpreter, call: Invocation) -> Value:
     value = call.get(0)
+    if isinstance(value, Tensor) and value.subclass:
+        return subclasses.sure_class(value) or Unknown()
     if isinstance(value, Tensor) and value.levels and not value.maybe_tree:  # Any other may be a Parameter.
         return _TENSOR
     return value.cls if isinstance(value, Instance) else Unknown()
@@ -49,9 +51,15 @@ def _type(_: Interpreter, call: Invocation) -> Value:
 @model("builtins", "vars")
 def _variables(interp: Interpreter, call: Invocation) -> Value:
     owner = call.get(0)
-    if not isinstance(owner, Instance) or layers.is_module(owner):
+    if isinstance(owner, Class):
+        return importing.as_dict(interp, owner.body)
+    if isinstance(owner, Namespace):
+        return interp.attribute(owner, "__dict__", call.spot)
+    if not isinstance(owner, (Instance, Function)):
         return interp.unknown()
     shared: dict[Any, Value] = owner.attributes
+    if isinstance(owner, Function):
+        return Dict(shared, interp.unknown(), owner.scope.created_in)
     return Dict(shared, interp.unknown(), owner.created_in)
 
 
@@ -81,6 +89,10 @@ def _hasattr(interp: Interpreter, call: Invocation) -> Value:
         return NUMBER
     match owner:
         case Instance() if name in owner.attributes or find_member(owner.cls, name):
+            return flag(True)
+        case Class() if find_member(owner, name):
+            return flag(True)
+        case Tensor(subclass=Subclass(is_sure=True) as own) if name in own.attributes:
             return flag(True)
         case Tensor() if tensor_members.has(interp, name):
             return flag(True)
@@ -125,6 +137,8 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
             return not isinstance(value, (Const, Tensor))
         case Tensor() if kind == _TENSOR:
             return True  # Of a possible pytree, only the path for a tensor is followed.
+        case Tensor(subclass=Subclass(is_sure=True) as own) if kind in lineage(own.cls):
+            return True
         case Tensor() if is_container or (is_own and _is_nominal(kind)):
             return None if value.maybe_tree else False
         case Tensor() if is_builtin or name.startswith("numbers."):

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.callables import Native, bound_to
 from vmapguard_lint.flow.core.containers import extend
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Shape, Tensor, arguments_of
 from vmapguard_lint.flow.core.hierarchy import external_base
 from vmapguard_lint.flow.core.interpreter import Interpreter
@@ -181,6 +181,7 @@ def _forward(interp: Interpreter, module: Instance, given: Invocation) -> Value:
     if base == "torch.nn.Identity":
         return given.get(0, "input")
     if base == MODULE and isinstance(module.cls, External):  # Known only from an annotation.
+        interp.note_lost(given, *unresolved.UNKNOWN_CALLEE)
         return replace(derive(interp, given.values), maybe=interp.context.mapping, maybe_tree=True)
     spelling = interp.catalog.spelling(base)
     if spelling is None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from vmapguard_lint.events import DimsMismatch, NonTensorResult, Spot, Step
 from vmapguard_lint.flow.core.callables import Function, Transformed
 from vmapguard_lint.flow.core.context import Level
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, arguments_of
 from vmapguard_lint.flow.core.hierarchy import external_bases, is_fully_known, own_classes
 from vmapguard_lint.flow.core.interpreter import Interpreter
@@ -172,7 +173,10 @@ class Batching:
             self.problems.append(f"maps dimension {at} of a tensor that has {len(shape)}")
             shape = None
         tensor = replace(tensor, levels=tensor.levels | {self.level}, maybe=tensor.maybe | {self.level})
-        return replace(tensor, shape=shape, origin=self.origin, wrapped=False, factory=None)
+        subclass = tensor.subclass and tensor.subclass.unsure()  # vmap drops it, unless the project steps in.
+        return replace(
+            tensor, shape=shape, origin=self.origin, wrapped=False, factory=None, subclass=subclass
+        )
 
 
 def is_known(dims: Value) -> bool:

@@ -1,10 +1,9 @@
 """The methods that every `torch.nn.Module` has, and calling one with other tensors in place of its state."""
 
-from dataclasses import replace
-
 from vmapguard_lint.events import AutogradCall
 from vmapguard_lint.flow.core.callables import Native
 from vmapguard_lint.flow.core.containers import extend
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched, some
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, leaves, map_leaves, tensors
@@ -222,7 +221,7 @@ def _swap_by_role(module: Instance, new: Value) -> None:
     def swap(old: Value) -> Value:
         if not isinstance(old, Tensor) or not old.role or not isinstance(new, Data):
             return old
-        if old.role == (role or "parameter"):
+        if old.role == (role or "parameter") or role == "both":
             return _in_place_of(old, new)
         return replace(old, maybe=old.maybe | new.maybe) if role in (None, "selection") else old
 

@@ -1,7 +1,6 @@
 """The pytree functions of torch and optree."""
 
-from dataclasses import replace
-
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, leaves, map_leaves

@@ -1,10 +1,10 @@
 """The parts of the standard library, and of torch's utilities, that pass functions and values on."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import partial
 
 from vmapguard_lint.flow.core.callables import Function, Manager, Native, Partial, Wrapped
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, some, spread
 from vmapguard_lint.flow.core.hierarchy import all_fields, find_member, own_classes
 from vmapguard_lint.flow.core.interpreter import Interpreter
@@ -70,6 +70,11 @@ def _partial_method(interp: Interpreter, given: Invocation) -> Value:
         return interp.call(Partial(given.get(0), given.without(1).after(then.get(0))), then.without(1))
 
     return Wrapped(Native(run), {})
+
+
+@model("types", "MethodType")
+def _method(_: Interpreter, given: Invocation) -> Value:
+    return Partial(given.get(0), given.given(given.get(1)))
 
 
 @model("unittest.mock.patch", "object")

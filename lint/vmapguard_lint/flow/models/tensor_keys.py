@@ -1,12 +1,12 @@
 """Indexing tensors, where each part of the key decides which ops run."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from pytest_vmapguard.catalog import Outcome
 from vmapguard_lint.events import DynamicShape, HostRead, OpProblem, Spot
 from vmapguard_lint.flow.core.context import DIFFERENTIATING
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Backward, Seq, Shape, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import tensors, widen

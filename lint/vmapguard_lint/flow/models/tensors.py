@@ -1,10 +1,10 @@
 """Calls of torch's functions and of tensors' methods. What vmap does with each comes from the catalog."""
 
-from dataclasses import replace
 from functools import partial
 
 from pytest_vmapguard.catalog import Result, Spelling
 from vmapguard_lint.events import OutArgument
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Seq, Shape, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import sure_levels, widen
@@ -12,7 +12,7 @@ from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import NONE, NUMBER, OTHER, TEXT, Const, Value
 from vmapguard_lint.flow.heuristics import equal_ends
-from vmapguard_lint.flow.models import effects, shapes, unresolved
+from vmapguard_lint.flow.models import effects, shapes, subclasses, unresolved
 from vmapguard_lint.flow.models.derived import check_write, derive, drawn, rebind
 from vmapguard_lint.flow.models.effects import TorchCall
 from vmapguard_lint.tables import op_groups
@@ -24,6 +24,12 @@ _DISCRETE = frozenset(
 
 
 def call(interp: Interpreter, name: str, given: Invocation) -> Value:
+    return subclasses.intercept(interp, name, given) or subclasses.passed_on(
+        _call(interp, name, given), given
+    )
+
+
+def _call(interp: Interpreter, name: str, given: Invocation) -> Value:
     spelling, last = interp.catalog.spelling(name), name.rpartition(".")[2]
     first = given.get(0, "input", "self", "tensor")
     if isinstance(first, Tensor) and first.maybe_tree and widen(given.get(1, default=NONE)) == TEXT:

@@ -1,10 +1,10 @@
 """The entries: functions that take a function and give it back mapped or differentiated."""
 
-from dataclasses import replace
 from functools import partial
 
 from vmapguard_lint.flow.core.callables import Native, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import Level, Mode
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.values import NONE, Const, Value, text

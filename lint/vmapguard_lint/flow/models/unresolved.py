@@ -7,9 +7,21 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.objects import Class, Either, Instance, Invocation
 from vmapguard_lint.flow.core.values import UNKNOWN, Const, Value
 
+DECLARE = "mark the function that it calls as `vmappable`, or record a run"
+UNKNOWN_CALLEE = ("is not known", f"annotate what it is called on, {DECLARE}")
+NO_MODEL = ("is outside the project", "check it with a test under the guard")
+TOO_MUCH_WORK = ("takes more work than the analysis allows", DECLARE)
 
-def call(interp: Interpreter, given: Invocation, *, may_change_arguments: bool = False) -> Value:
+
+def call(
+    interp: Interpreter,
+    given: Invocation,
+    why: tuple[str, str] = NO_MODEL,
+    *,
+    may_change_arguments: bool = False,
+) -> Value:
     interp.use(*given.values)
+    interp.note_lost(given, *why)
     for value in given.values:
         if isinstance(value, Class):
             value.is_altered = True

@@ -10,7 +10,7 @@ from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.protocols import items_of, special_method
 from vmapguard_lint.flow.core.values import Value
 from vmapguard_lint.flow.models import tensors
-from vmapguard_lint.flow.python import attributes, operators, subscripts, variables
+from vmapguard_lint.flow.python import annotations, attributes, operators, subscripts, variables
 
 
 def assign(interp: Interpreter, target: cst.BaseExpression, value: Value) -> None:
@@ -34,7 +34,8 @@ def run_assign(interp: Interpreter, node: cst.Assign) -> None:
 
 def run_annotated(interp: Interpreter, node: cst.AnnAssign) -> None:
     if node.value is not None:
-        assign(interp, node.target, interp.evaluate(node.value))
+        value = annotations.annotated(interp.evaluate(node.value), node.annotation, interp.frame.scope)
+        assign(interp, node.target, value)
 
 
 def run_augmented(interp: Interpreter, node: cst.AugAssign) -> None:

@@ -1,28 +1,71 @@
 """Reading and writing `owner.name`."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.callables import Descriptor, Function, Native, Partial, Transformed, Wrapped
-from vmapguard_lint.flow.core.data import Seq, Tensor
-from vmapguard_lint.flow.core.hierarchy import all_fields, find_member
+from vmapguard_lint.flow.core.copying import replace
+from vmapguard_lint.flow.core.data import Seq, Subclass, Tensor, arguments_of, some
+from vmapguard_lint.flow.core.hierarchy import all_fields, external_bases, find_member
 from vmapguard_lint.flow.core.interpreter import Interpreter
-from vmapguard_lint.flow.core.lattice import join_all, widen
-from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation, Namespace, Super
-from vmapguard_lint.flow.core.values import NONE, TEXT, Value
-from vmapguard_lint.flow.models import externals, layers, tensor_members
+from vmapguard_lint.flow.core.lattice import join, join_all, widen
+from vmapguard_lint.flow.core.objects import (
+    Annotated,
+    Class,
+    Either,
+    External,
+    Instance,
+    Invocation,
+    Member,
+    Namespace,
+    OfClass,
+    Super,
+    element_of,
+)
+from vmapguard_lint.flow.core.values import NONE, TEXT, Data, Unknown, Value
+from vmapguard_lint.flow.models import externals, layers, subclasses, tensor_members
 from vmapguard_lint.flow.python import variables
+
+# Of a bound method, and of a `functools.partial`.
+_PARTS: dict[str, Callable[[Partial], Value]] = {
+    "__self__": lambda partial: partial.bound.get(0),
+    "__func__": lambda partial: partial.function,
+    "func": lambda partial: partial.function,
+    "args": lambda partial: arguments_of(partial.bound),
+}
 
 
 def read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
+    found = _read(interp, owner, name, spot)
+    if type(found) is Unknown and found.hint is None and isinstance(owner, (Data, Instance)):
+        return replace(found, hint=Member(owner, name))
+    return found
+
+
+def _read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
     match owner:
+        case Tensor(subclass=Subclass() as own) if own.is_sure or not tensor_members.has(interp, name):
+            if name in own.attributes:
+                return own.attributes[name]
+            if (found := find_member(own.cls, name)) is not None:
+                return bind(interp, found, owner, spot)
+        case Tensor():
+            pass
+        case Unknown(hint=Annotated() | Member()) if name == "values":
+            return Native(lambda _: some(element_of(owner)))
+        case Unknown(hint=Annotated() | Member()) if name == "items":
+            return Native(lambda _: some(Seq("tuple", [interp.unknown(), element_of(owner)])))
+        case Partial() if name in _PARTS:
+            return _PARTS[name](owner)
+        case Function() if name == "__get__":
+            return Native(lambda call: Partial(owner, call.given(call.get(0))))
         case Namespace() | External():
             return variables.member(interp, owner, name)
         case Instance() | Function() if name in owner.attributes:
             return owner.attributes[name]
         case Instance() if name == "__class__":
             return owner.cls
-        case Instance() if name == "__dict__":
+        case Instance() | Class() | Function() if name == "__dict__":
             return interp.call(External("builtins.vars"), Invocation(spot, (owner,)))
         case Descriptor(kind="property") if name == "setter":
             return Native(lambda call: replace(owner, setter=call.get(0)))
@@ -30,19 +73,23 @@ def read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
             if isinstance(owner, Seq) and name in (fields := all_fields(owner.cls)[: len(owner.items)]):
                 return owner.items[fields.index(name)]
             if (found := find_member(owner.cls, name)) is not None:
-                value = _bind(interp, found, owner, spot)
+                value = bind(interp, found, owner, spot)
                 is_cached = isinstance(found, Descriptor) and found.kind == "cached_property"
                 if is_cached and isinstance(owner, Instance):
                     interp.assign(owner, name, value, spot, "attribute")
                 return value
         case Class() if (found := find_member(owner, name)) is not None:
-            return _bind(interp, found, owner, spot)
+            return bind(interp, found, owner, spot)
         case Class() | Function() if name == "__name__":
             return TEXT
+        case Class() if name == "__new__" and subclasses.is_tensor_class(owner):
+            return _of_tensor_base(owner, name)
         case Super(receiver=receiver):
-            cls = receiver.cls if isinstance(receiver, Instance) else receiver
+            cls = _class_of(receiver)
             if found := find_member(cls, name, after=owner.after):
-                return _bind(interp, found, receiver, spot)
+                return bind(interp, found, receiver, spot)
+            if isinstance(receiver, Class) and subclasses.is_tensor_class(cls):
+                return _of_tensor_base(cls, name)
             return externals.member(interp, receiver, name, spot)
         case Either():
             return join_all(read(interp, option, name, spot) for option in owner.options if option != NONE)
@@ -61,6 +108,8 @@ def write(interp: Interpreter, owner: Value, name: str, value: Value, spot: Spot
         case Function():
             place = f"the attribute `{name}`"
             owner.attributes[name] = interp.stored(widen(value), owner.scope.created_in, spot, place)
+        case Tensor(subclass=Subclass() as own) if name != "data" and not tensor_members.has(interp, name):
+            own.attributes[name] = join(own.attributes.get(name, value), value)
         case Tensor():
             tensor_members.write(interp, owner, name, value, spot)
         case Class() | Namespace():
@@ -72,20 +121,31 @@ def write(interp: Interpreter, owner: Value, name: str, value: Value, spot: Spot
                     write(interp, option, name, value, spot)
 
 
+def _class_of(receiver: Value) -> Value:
+    match receiver:
+        case Instance(cls=cls) | Tensor(subclass=Subclass(cls=cls)) | Unknown(hint=OfClass(cls=cls)):
+            return cls
+    return receiver
+
+
+def _of_tensor_base(cls: Value, name: str) -> Value:
+    is_parameter = name == "__new__" and "torch.nn.Parameter" in external_bases(cls)
+    return External(f"torch.nn.Parameter.{name}" if is_parameter else f"torch.Tensor.{name}")
+
+
 def _setter(owner: Instance, name: str) -> Value | None:
     found = find_member(owner.cls, name)
     return found.setter if isinstance(found, Descriptor) else None
 
 
-def _bind(interp: Interpreter, found: Value, receiver: Value, spot: Spot) -> Value:
+def bind(interp: Interpreter, found: Value, receiver: Value, spot: Spot) -> Value:
     """What a member of a class becomes when it is read from the class or from an instance."""
     on_class = isinstance(receiver, Class)
     match found:
         case Descriptor(kind="staticmethod"):
             return found.function
         case Descriptor(kind="classmethod"):
-            cls = receiver.cls if isinstance(receiver, Instance) else receiver
-            return Partial(found.function, Invocation(spot, (cls,)))
+            return Partial(found.function, Invocation(spot, (_class_of(receiver),)))
         case Descriptor() if not on_class:
             return interp.call(found.function, Invocation(spot, (receiver,)))
         case Function() | Transformed() | Wrapped() if not on_class:

@@ -17,11 +17,12 @@ from vmapguard_lint.flow.core.data import Dict, Seq, arguments_of
 from vmapguard_lint.flow.core.hierarchy import find_member
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all
-from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation
+from vmapguard_lint.flow.core.objects import Class, Either, External, Instance, Invocation, Lazy
 from vmapguard_lint.flow.core.protocols import items_of
-from vmapguard_lint.flow.core.values import Value
+from vmapguard_lint.flow.core.values import Unknown, Value
 from vmapguard_lint.flow.models import externals, layers, transforms, unresolved
-from vmapguard_lint.flow.python import classes, functions, with_blocks
+from vmapguard_lint.flow.python import classes, functions, receivers, with_blocks
+from vmapguard_lint.tables import limits
 
 
 def evaluate_call(interp: Interpreter, node: cst.Call) -> Value:
@@ -37,6 +38,8 @@ def evaluate_call(interp: Interpreter, node: cst.Call) -> Value:
             more_keywords |= not isinstance(value, Dict) or value.rest is not None
         elif arg.star:
             concatenate(positional, items_of(interp, value, interp.spot(arg)))
+        elif positional.rest is None and len(positional.items) < limits.MAX_ITEMS:
+            positional.items.append(value)
         else:
             concatenate(positional, Seq("tuple", [value]))
     spot = interp.spot(_place(node, callee))
@@ -55,7 +58,8 @@ def call(interp: Interpreter, callee: Value, given: Invocation) -> Value:
         case GeneratorManager():
             return with_blocks.decorate(interp, callee, given.get(0))
         case Function():
-            return functions.call(interp, callee, given)
+            overridden = receivers.call_abstract(interp, callee, given) if interp.context.levels else None
+            return overridden or functions.call(interp, callee, given)
         case Partial():
             return call(interp, callee.function, _combined(callee.bound, given))
         case Transformed():
@@ -78,7 +82,11 @@ def call(interp: Interpreter, callee: Value, given: Invocation) -> Value:
         case Either():
             with interp.on_branch(callee_is_unsure=True):
                 return join_all(call(interp, option, given) for option in externals.likely(callee))
-    return unresolved.call(interp, given)
+        case Unknown() if callee.hint and (result := receivers.call_unknown(interp, callee, given)):
+            return result
+        case Lazy():  # From the dict of a module or a class.
+            return call(interp, callee.force(), given)
+    return unresolved.call(interp, given, unresolved.UNKNOWN_CALLEE)
 
 
 def _place(node: cst.Call, callee: Value) -> cst.CSTNode:

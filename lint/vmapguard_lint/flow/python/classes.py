@@ -6,11 +6,17 @@ import libcst as cst
 
 from vmapguard_lint.events import Spot
 from vmapguard_lint.flow.core.data import Seq
-from vmapguard_lint.flow.core.hierarchy import all_fields, external_bases, find_member, is_fully_known
+from vmapguard_lint.flow.core.hierarchy import (
+    all_fields,
+    external_bases,
+    find_member,
+    is_fully_known,
+    lineage,
+)
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
 from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import Const, Value
-from vmapguard_lint.flow.models import externals, stdlib
+from vmapguard_lint.flow.models import externals, stdlib, subclasses
 from vmapguard_lint.flow.python.functions import bind_definition, decorate
 from vmapguard_lint.project.syntax import dotted_name, statements_of
 
@@ -27,6 +33,8 @@ def instantiate(interp: Interpreter, cls: Class, call: Invocation) -> Value:
         return interp.call(External("builtins.dict"), call)
     if _is_enum(cls):
         return _member_with(interp, cls, call.get(0))
+    if subclasses.is_tensor_class(cls):
+        return _make_tensor(interp, cls, call)
     if find_member(cls, "__new__") and not find_member(cls, "__init__"):
         return interp.unknown()
     instance = Instance(cls, interp.context)
@@ -40,6 +48,13 @@ def instantiate(interp: Interpreter, cls: Class, call: Invocation) -> Value:
     if is_fully_known(cls):
         interp.call(externals.member(interp, instance, "__init__", call.spot), call)
     return instance
+
+
+def _make_tensor(interp: Interpreter, cls: Class, call: Invocation) -> Value:
+    made = interp.call_method(cls, "__new__", call.after(cls))
+    if (own := subclasses.sure_class(made)) and cls in lineage(own) and find_member(own, "__init__"):
+        interp.call_method(made, "__init__", call)
+    return made
 
 
 def _is_enum(cls: Class) -> bool:
@@ -82,6 +97,7 @@ def _read_fields(cls: Class, node: cst.ClassDef) -> None:
     for statement in statements_of(node.body.body):
         if isinstance(statement, cst.AnnAssign) and isinstance(statement.target, cst.Name):
             name, annotation = statement.target.value, statement.annotation.annotation
+            cls.annotations[name] = annotation
             head = annotation.value if isinstance(annotation, cst.Subscript) else annotation
             kind = dotted_name(head).rpartition(".")[2]
             is_past_marker |= kind == "KW_ONLY"

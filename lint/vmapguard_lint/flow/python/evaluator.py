@@ -12,6 +12,7 @@ from vmapguard_lint.flow.core.interpreter import Interpreter, OutOfBudget
 from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.protocols import items_of
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Const, Value
+from vmapguard_lint.flow.models import fixtures
 from vmapguard_lint.flow.python import (
     assignments,
     attributes,
@@ -89,6 +90,10 @@ def _return(interp: Interpreter, node: cst.Return) -> bool:
     return False
 
 
+def _expression(interp: Interpreter, node: cst.Expr) -> bool:
+    return isinstance(node.value, cst.SimpleString) or interp.evaluate(node.value) is not fixtures.TEST_ENDS
+
+
 def _assert(interp: Interpreter, node: cst.Assert) -> bool:
     return operators.condition(interp, node.test, "assert") is not False
 
@@ -125,7 +130,7 @@ _EXPRESSIONS: dict[type, Callable[[Interpreter, Any], Value]] = {
 # Each gives False if the next statement cannot be reached.
 _STATEMENTS: dict[type, Callable[[Interpreter, Any], object]] = {
     cst.SimpleStatementLine: lambda interp, node: interp.execute(node.body),
-    cst.Expr: lambda interp, node: interp.evaluate(node.value),
+    cst.Expr: _expression,
     cst.Assign: assignments.run_assign,
     cst.AnnAssign: assignments.run_annotated,
     cst.AugAssign: assignments.run_augmented,

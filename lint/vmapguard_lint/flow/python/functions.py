@@ -1,21 +1,21 @@
 """Defining and running the project's functions."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import libcst as cst
 
 from vmapguard_lint.events import Spot, Step
-from vmapguard_lint.flow.core.callables import Function, Partial, Transformed, Wrapped
+from vmapguard_lint.flow.core.callables import Descriptor, Function, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import RunContext
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, map_leaves, possible_levels, sure_levels, widen
 from vmapguard_lint.flow.core.objects import Environment, Invocation
 from vmapguard_lint.flow.core.values import NONE, Const, Data, NonTensor, Value
 from vmapguard_lint.flow.models import torch_ops, unresolved
-from vmapguard_lint.flow.python import variables
+from vmapguard_lint.flow.python import annotations, variables
 from vmapguard_lint.project.outline import TRIGGER_WORDS
 from vmapguard_lint.project.syntax import dotted_name, named_parameters, positional_parameters, statements_of
 from vmapguard_lint.tables import limits
@@ -59,6 +59,7 @@ def decorate(interp: Interpreter, decorators: Sequence[cst.Decorator], value: Va
 def call(
     interp: Interpreter, function: Function, call: Invocation, at_yield: Callable[[Value], None] | None = None
 ) -> Value:
+    interp.consulted.add((function.scope.module, function.name))
     stack = [frame.function.node for frame in interp.frame.stack() if frame.function is not None]
     likeness = (function, *map(_likeness, call.values))
     used = interp.budget.calls
@@ -73,7 +74,7 @@ def call(
         or used[function.node] > limits.MAX_CALLS
     )
     if is_spent or not _is_worth_following(interp, function, call, stack):
-        return unresolved.call(interp, call, may_change_arguments=True)
+        return unresolved.call(interp, call, unresolved.TOO_MUCH_WORK, may_change_arguments=True)
     is_remembered = function.is_cached and function.was_called and not possible_levels(*call.values)
     context = replace(interp.context, levels=()) if is_remembered else interp.context
     result = _run(interp, function, call, context, at_yield)
@@ -124,6 +125,8 @@ def _run(
     receiver = next(iter(call.positional), None)
     frame = Frame(scope, function, receiver, interp.frame, call.spot, at_yield=at_yield)
     interp.entered.add(node)
+    if context.levels:
+        interp.transformed.add(node)
     function.was_called = True
     with interp.running(frame, context):
         scope.names = _bind(interp, function, call)
@@ -137,18 +140,31 @@ def _run(
         interp.last_returns = []
         return frame.yields or interp.unknown()
     results = [value for value, _ in frame.returns] + [NONE] * (falls_off and not _is_placeholder(function))
-    return join_all(results) if results else interp.unknown()
+    result = join_all(results) if results else interp.unknown()
+    return annotations.annotated(result, getattr(node, "returns", None), function.scope)
+
+
+def is_abstract(interp: Interpreter, method: Value) -> bool:
+    """Whether the method does nothing, or only raises."""
+    function = method.function if isinstance(method, Descriptor) else method
+    if not isinstance(function, Function) or function.owner is None or isinstance(function.node, cst.Lambda):
+        return False
+    interp.consulted.add((function.scope.module, function.name))
+    return all(_is_filler(s) or isinstance(s, cst.Raise) for s in statements_of(function.node.body.body))
 
 
 def _is_placeholder(function: Function) -> bool:
     """A method that does nothing, as an abstract one or a protocol's, stands for those that override it."""
     if function.owner is None or isinstance(function.node, cst.Lambda):
         return False
-    return all(
-        isinstance(part, cst.Pass)
-        or (isinstance(part, cst.Expr) and isinstance(part.value, (cst.Ellipsis, cst.SimpleString)))
-        for part in statements_of(function.node.body.body)
+    return all(map(_is_filler, statements_of(function.node.body.body)))
+
+
+def _is_filler(statement: cst.CSTNode) -> bool:
+    is_text = isinstance(statement, cst.Expr) and isinstance(
+        statement.value, (cst.Ellipsis, cst.SimpleString)
     )
+    return is_text or isinstance(statement, cst.Pass)
 
 
 def _bind(interp: Interpreter, function: Function, call: Invocation) -> dict[str, Value]:
@@ -161,7 +177,9 @@ def _bind(interp: Interpreter, function: Function, call: Invocation) -> dict[str
         if not is_passed and not call.is_complete:
             takes_rest = position is not None and not param.default
             value = call.rest if call.rest and takes_rest else interp.unknown()
-        bound[name] = _named(value, param, call, interp.spot(param.name))
+        if isinstance(value, Tensor):
+            value = _named(value, param, call, interp.spot(param.name))
+        bound[name] = annotations.annotated(value, param.annotation, function.scope)
     if isinstance(params.star_arg, cst.Param):
         extra = list(call.positional[len(positional) :])
         bound[params.star_arg.name.value] = Seq("tuple", extra, call.rest, interp.context)
@@ -172,10 +190,8 @@ def _bind(interp: Interpreter, function: Function, call: Invocation) -> dict[str
     return bound
 
 
-def _named(value: Value, param: cst.Param, call: Invocation, spot: Spot) -> Value:
+def _named(value: Tensor, param: cst.Param, call: Invocation, spot: Spot) -> Value:
     """A tensor that this very call maps takes its origin, and perhaps its type, from the parameter."""
-    if not isinstance(value, Tensor):
-        return value
     if value.origin is not None and value.origin.spot is call.spot:
         value = replace(value, origin=Step(spot, f"`{param.name.value}` is batched"))
     if value.maybe_tree and param.annotation and dotted_name(param.annotation.annotation).endswith("Tensor"):

@@ -42,6 +42,7 @@ COMPARISONS = {
     cst.Equal: "eq", cst.NotEqual: "ne", cst.Is: "is", cst.IsNot: "is not", cst.In: "in", cst.NotIn: "not in",
 }  # fmt: skip
 _UNARY = {cst.Minus: "neg", cst.Plus: "pos", cst.BitInvert: "invert"}
+_MAIN = Const("__main__")
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -135,6 +136,8 @@ def comparison(interp: Interpreter, node: cst.Comparison) -> Value:
 
 
 def compare(interp: Interpreter, name: str, left: Value, right: Value, spot: Spot) -> Value:
+    if _MAIN in (left, right):  # Any module may be run as a script.
+        return NUMBER
     if name not in _MIRRORED:
         answer = is_same(left, right) if name.startswith("is") else _contains(interp, right, left, spot)
         return flag(None if answer is None else answer != ("not" in name))
@@ -163,6 +166,8 @@ def _tensor_operation(
 ) -> Value:
     if TEXT in (widen(left), widen(right)):
         return TEXT
+    if overridden := special_method(interp, left, method, spot, right):
+        return overridden
     if isinstance(left, Tensor):
         return tensors.call(interp, f"torch.Tensor.{method}", Invocation(spot, (left, right)))
     return tensors.call(interp, f"torch.Tensor.{mirrored}", Invocation(spot, (right, left)))

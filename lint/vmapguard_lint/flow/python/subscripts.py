@@ -8,11 +8,21 @@ from vmapguard_lint.flow.core.data import Dict, Seq, Tensor, is_batched
 from vmapguard_lint.flow.core.identity import as_key
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, possible_levels, widen
-from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
+from vmapguard_lint.flow.core.objects import Class, Element, External, Instance, Invocation, force
 from vmapguard_lint.flow.core.protocols import any_item, read_on_host
-from vmapguard_lint.flow.core.values import ARRAY, OTHER, Const, NonTensor, Slice, Unknown, Value, integer
+from vmapguard_lint.flow.core.values import (
+    ARRAY,
+    OTHER,
+    Const,
+    NonTensor,
+    Slice,
+    Unknown,
+    Value,
+    integer,
+    text,
+)
 from vmapguard_lint.flow.heuristics.filters import selected
-from vmapguard_lint.flow.models import tensor_keys, unresolved
+from vmapguard_lint.flow.models import importing, tensor_keys, unresolved
 
 
 def read(interp: Interpreter, node: cst.Subscript) -> Value:
@@ -56,11 +66,13 @@ def get_item(interp: Interpreter, owner: Value, key: Value, spot: Spot) -> Value
             read_on_host(interp, key, spot, f"indexing a {kind}", "table")
             return _from_sequence(interp, owner, key)
         case Dict() if isinstance(constant := as_key(key), Const):
-            return owner.entries.get(constant.value) or owner.rest or interp.unknown()
+            return force(owner.entries.get(constant.value) or owner.rest or interp.unknown())
         case Dict():
             return join_all(owner.members)
         case Instance():
             return interp.call_method(owner, "__getitem__", Invocation(spot, (key,)))
+        case External() if owner == importing.LOADED:
+            return importing.named(interp, text(key))
         case Class() | External() if not is_batched(key):  # A generic type.
             return owner if isinstance(owner, Class) or owner.name.startswith("typing.") else Unknown()
         case NonTensor(kind="array"):
@@ -73,7 +85,10 @@ def get_item(interp: Interpreter, owner: Value, key: Value, spot: Spot) -> Value
             return widen(owner)
         case Unknown() if isinstance(key, Tensor) and key.levels and key.boolean:
             return tensor_keys.read(interp, Tensor(maybe=owner.maybe), key, spot)
-    return Unknown(maybe=possible_levels(owner, key)) if isinstance(owner, Unknown) else interp.unknown()
+        case Unknown():
+            hint = owner.hint if isinstance(key, Slice) else owner.hint and Element(owner)
+            return Unknown(maybe=possible_levels(owner, key), hint=hint)
+    return interp.unknown()
 
 
 def _key(interp: Interpreter, node: cst.Subscript) -> Value:

@@ -9,8 +9,8 @@ from vmapguard_lint.flow.core.callables import Native
 from vmapguard_lint.flow.core.context import OUTSIDE
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
 from vmapguard_lint.flow.core.objects import Environment, External, Lazy, Namespace, force
-from vmapguard_lint.flow.core.values import TEXT, UNKNOWN, Unknown, Value
-from vmapguard_lint.flow.models import externals, transforms
+from vmapguard_lint.flow.core.values import UNKNOWN, Const, Unknown, Value
+from vmapguard_lint.flow.models import externals, importing, transforms
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.imports import Imported, names_in, starred, stars_in
 
@@ -55,10 +55,15 @@ def later(interp: Interpreter, compute: Callable[[], Value]) -> Lazy:
 def module_scope(interp: Interpreter, module: Module) -> Environment:
     """The module's variables. Its top level runs on first use; in an import cycle it is seen half done."""
     if module not in interp.scopes:
-        scope = interp.scopes[module] = Environment(module, "module", names={"__name__": TEXT})
+        scope = interp.scopes[module] = Environment(module, "module", names=_own_names(module))
         with interp.running(Frame(scope), OUTSIDE):
             interp.execute(module.tree.body)
     return interp.scopes[module]
+
+
+def _own_names(module: Module) -> dict[str, Value]:
+    package = module.name if module.is_package else module.name.rpartition(".")[0]
+    return {"__name__": Const(module.name), "__package__": Const(package)}
 
 
 def member(interp: Interpreter, owner: Value, name: str) -> Value:
@@ -68,6 +73,8 @@ def member(interp: Interpreter, owner: Value, name: str) -> Value:
     if not isinstance(owner, Namespace):
         return UNKNOWN
     scope = module_scope(interp, owner.module)
+    if name == "__dict__":
+        return importing.as_dict(interp, scope)
     found = force(scope.names[name]) if name in scope.names else _from_stars(interp, owner.module, name)
     submodule = interp.project.submodule(owner.module, name)
     # In `from . import name`, the package's own variable is the one being resolved.

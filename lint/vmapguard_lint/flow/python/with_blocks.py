@@ -1,12 +1,12 @@
 """`with`, and context managers as decorators."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 import libcst as cst
 
 from vmapguard_lint.flow.core.callables import GeneratorManager, Manager, Native, Wrapped
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.protocols import special_method
 from vmapguard_lint.flow.core.values import NONE, Value
