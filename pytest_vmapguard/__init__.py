@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pytest_vmapguard.decorators import allow_fallback, no_fallback
     from pytest_vmapguard.guarding import FallbackError, Guard, guard
     from pytest_vmapguard.records import Fallback
+    from pytest_vmapguard.vmappable_marker import vmappable
 
 __all__ = [
     "Fallback",
@@ -23,6 +24,7 @@ __all__ = [
     "check_vmap",
     "guard",
     "no_fallback",
+    "vmappable",
 ]
 
 # Loaded on first use: pytest imports this package in every run, and the linter must not load torch.
@@ -36,6 +38,7 @@ _HOMES = {
     "check_vmap": "audit",
     "guard": "guarding",
     "no_fallback": "decorators",
+    "vmappable": "vmappable_marker",
 }
 
 

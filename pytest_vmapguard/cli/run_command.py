@@ -56,6 +56,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--trace", action="store_true", help="find the forward lines of backward fallbacks (slower)"
     )
+    parser.add_argument(
+        "--record", action="store_true", help="note which functions run under vmap, for the linter"
+    )
     parser.add_argument("--repair", action="store_true", help="run with all repairs on")
     parser.add_argument(
         "--measure", action="store_true", help="measure what each fallback's repair would gain"
@@ -138,6 +141,10 @@ class _Observer:
             from pytest_vmapguard.monitor.trace import forward_stacks
 
             self._undo.enter_context(forward_stacks())
+        if self._options.record:
+            from pytest_vmapguard.monitor.entered_functions import recording_to_file
+
+            self._undo.enter_context(recording_to_file(self._root))
         if self._options.repair:
             from pytest_vmapguard.batching import repaired
 

@@ -58,6 +58,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_vmapguard.plugin.suite_audit import AuditPlugin
 
         parts.append(AuditPlugin(config))
+    if settings.record:
+        from pytest_vmapguard.plugin.record_option import RecordPlugin
+
+        parts.append(RecordPlugin(config))
     for part in parts:
         config.pluginmanager.register(part, f"vmapguard-{type(part).__name__.lower()}")
 

@@ -19,6 +19,7 @@ _FLAGS = {
     "strict": "fail the run if an allowance is unused",
     "update-baseline": "record this run's fallbacks in the baseline, and do not fail on them",
     "trace": "show the kernels under vmap in failures, and find the forward lines of backward fallbacks",
+    "record": "note which of the project's functions run under vmap, for the linter to start from",
     "repair": "run with batching rules for the built-in ops that vmapguard can repair",
     "measure": "replay each fallback, and print the speed-up of its repair",
     "audit": "run check_op on each custom op that the tests call",
@@ -44,6 +45,7 @@ class PluginSettings:
     strict: bool
     update_baseline: bool
     trace: bool
+    record: bool
     repair: bool
     measure: bool
     audit: bool
@@ -102,6 +104,7 @@ def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSe
         strict=bool(table.flag("strict") or given.vmapguard_strict),
         update_baseline=given.vmapguard_update_baseline,
         trace=given.vmapguard_trace or given.vmapguard_trace_dir is not None,
+        record=given.vmapguard_record,
         repair=given.vmapguard_repair,
         measure=given.vmapguard_measure,
         audit=given.vmapguard_audit,
