@@ -17,6 +17,7 @@ from typing import Any
 
 from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.common import config, ownership
+from pytest_vmapguard.common.record_file import RecordTarget
 from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.monitor import allowances, install, scopes
@@ -28,6 +29,8 @@ from pytest_vmapguard.report.json_report import RunReport
 def main(argv: Sequence[str]) -> int:
     options = _parse(argv)
     settings = config.load(Path.cwd())
+    if options.record:
+        RecordTarget.of_project(settings.root)  # Refuses a damaged record before the program runs.
     observer = _Observer(options, scopes.Recorder(allowances.from_config(settings)), settings.root)
     target, *arguments = options.program
     _enter_like_python(target, arguments, as_module=options.module)

@@ -1,5 +1,6 @@
 """`[tool.vmapguard]` in pyproject.toml, for the plugin and the linter alike."""
 
+import os
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,18 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-KEYS = ("mode", "legacy-mode", "strict", "allow", "devices", "baseline", "torch-version", "lint", "audit")
+KEYS = (
+    "mode",
+    "legacy-mode",
+    "strict",
+    "allow",
+    "devices",
+    "baseline",
+    "record",
+    "torch-version",
+    "lint",
+    "audit",
+)
 
 
 class UnreadableError(InputError):
@@ -110,3 +122,8 @@ def load(start: Path) -> Table:
         if (folder / ".git").exists():
             break
     return Table(nearest or start / "pyproject.toml", "tool.vmapguard", {})
+
+
+def repository_root(folder: Path) -> Path | None:
+    # `Path.exists` raises where a folder cannot be entered.
+    return next((base for base in (folder, *folder.parents) if os.path.exists(base / ".git")), None)  # noqa: PTH110

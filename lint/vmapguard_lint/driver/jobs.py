@@ -11,7 +11,7 @@ from pytest_vmapguard.common import config
 from pytest_vmapguard.errors import InputError
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.project import Project
-from vmapguard_lint.project.discovery import Discovery, has, repository_root
+from vmapguard_lint.project.discovery import Discovery, has
 from vmapguard_lint.tables.lint_options import BASELINE
 
 
@@ -71,7 +71,7 @@ def _root(table: config.Table, path: Path) -> Path:
     here = Path.cwd().resolve()
     # All of the home folder, or of the disk, is no project.
     is_in_here = folder.is_relative_to(here) and here not in (Path(os.path.expanduser("~")), here.parent)  # noqa: PTH111
-    if root := repository_root(folder) or (here if is_in_here else None):
+    if root := config.repository_root(folder) or (here if is_in_here else None):
         return root
     while has(folder, "__init__.py") and has(folder.parent, "__init__.py") and folder != folder.parent:
         folder = folder.parent

@@ -8,11 +8,12 @@ from typing import Any
 
 from pytest_vmapguard import catalog
 from pytest_vmapguard.common.config import Table
+from pytest_vmapguard.common.record_file import load_record, record_path
 from pytest_vmapguard.errors import InputError, did_you_mean
 from vmapguard_lint.project.discovery import Patterns, is_pattern
 from vmapguard_lint.rules.vg001_unreadable import UNREADABLE
 from vmapguard_lint.rules.vg002_unused_suppression import UNUSED_SUPPRESSION
-from vmapguard_lint.tables.lint_options import OPTIONS
+from vmapguard_lint.tables.lint_options import DEVICES, OPTIONS
 
 
 class LintSettings:
@@ -33,6 +34,9 @@ class LintSettings:
         self.unsafe_fixes = _switch(table, args, "unsafe-fixes")
         self.src = tuple(_source_folders(table))
         self.wrappers = _wrappers(table)
+        self.vmappable = _vmappable(table)
+        self.recorded = frozenset() if args.no_record else load_record(record_path(config, root))
+        self.devices = _devices(table, args)
         baseline, cache_dir = (_path(table, args, key, root) for key in ("baseline", "cache-dir"))
         self.baseline = None if args.no_baseline else baseline
         self.cache_dir = None if args.no_cache else cache_dir
@@ -154,3 +158,19 @@ def _wrappers(table: Table) -> tuple[str, ...]:
         if "." not in name or not all(part.isidentifier() for part in name.split(".")):
             raise table.error("wrappers", f'{name!r} is not a dotted name such as "mylib.batching.batched"')
     return names
+
+
+def _vmappable(table: Table) -> tuple[str, ...]:
+    patterns = table.texts("vmappable") or ()
+    for pattern in patterns:
+        if not re.fullmatch(r"[\w*?]+(\.[\w*?]+)+", pattern):
+            raise table.error("vmappable", f'{pattern!r} is not a dotted pattern such as "mylib.ops.*"')
+    return patterns
+
+
+def _devices(table: Table, args: Namespace) -> tuple[str, ...]:
+    choices = (*DEVICES, "both")
+    if args.device not in (None, *choices):
+        raise InputError(f"--device must be one of {', '.join(choices)}, not {args.device!r}")
+    configured = table.text("device", choices)
+    return tuple(device for device in DEVICES if (args.device or configured) in (device, "both", None))

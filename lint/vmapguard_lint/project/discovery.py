@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_vmapguard.common.config import repository_root
+
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
@@ -114,10 +116,6 @@ def is_pattern(line: str) -> bool:
     except (ValueError, re.error):
         return False
     return True
-
-
-def repository_root(folder: Path) -> Path | None:
-    return next((base for base in (folder, *folder.parents) if has(base, ".git")), None)
 
 
 def has(folder: Path, name: str) -> bool:

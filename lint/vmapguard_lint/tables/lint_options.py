@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 BASELINE = "vmapguard-lint-baseline.json"
+DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,10 @@ OPTION_GROUPS = {
         LintOption("ignore", "list", "rules to turn off; of two prefixes, the longer wins", "CODE"),
         LintOption("per-file-ignores", "list", "rules to turn off in some files", "PATTERN:CODE"),
         LintOption("torch-version", "text", "the torch that the code runs on", "VERSION", where="command"),
+        LintOption("device", "text", "`cpu`, `cuda` or `both`: whose kernels count", "DEVICE", "both"),
         LintOption("wrappers", "list", "dotted names of functions to take for vmap", where="config"),
+        LintOption("vmappable", "list", "dotted patterns of code to check as if under vmap", where="config"),
+        _flag("no-record", "do not start from the functions that a run has recorded"),
     ),
     "files": (
         LintOption("exclude", "list", "files not to read, in place of the usual tool folders", "PATTERN"),

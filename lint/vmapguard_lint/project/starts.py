@@ -1,0 +1,228 @@
+"""The functions to analyse as if under vmap, although no call of vmap need lead to them. No libcst is loaded.
+
+    starts = Starts(project, settings.vmappable, settings.recorded)
+    starts.key             # for a whole run's cache key; it reads and parses nothing
+    starts.modules         # the modules that have starts, whatever the prefilter says
+    starts.of(module)      # its `Start`s; their `repr` belongs in the key of that module's analysis
+    starts.stale           # how many recorded entries were passed over
+    starts.remarks()       # sentences for the end of a run: stale entries, and unusable declarations
+
+A function has one start for each way in which it was entered. All that is not in `batched` is unknown: other
+parameters, `self`, and the variables of enclosing functions.
+"""
+
+import ast
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Literal
+
+from pytest_vmapguard.common.function_names import NamedFunction, functions_in, syntax_tree
+from pytest_vmapguard.common.record_file import EnteredFunction, PathStep, split_place
+from pytest_vmapguard.common.wording import count
+from vmapguard_lint.project.declared import MARKER, BadDeclaration, Declarable, Declarations, Promise
+from vmapguard_lint.project.discovery import relative
+from vmapguard_lint.project.module import Module
+from vmapguard_lint.project.project import Project
+
+
+@dataclass(frozen=True)
+class RunningTransform:
+    name: str
+    """vmap, legacy_vmap, grad, jvp or functionalize. `jacrev` shows as the vmap and the grad that it is."""
+    randomness: str | None = None
+    """Of a recorded vmap. A declaration leaves it to the caller."""
+
+
+@dataclass(frozen=True)
+class BatchedArgument:
+    parameter: str
+    """Without stars. With no `path`, all of it is batched: a tensor, a pytree, or each item of `*args`."""
+    path: tuple[PathStep, ...]
+    """From the parameter to the tensor: an int is an index, a str a key, and an `Attribute` has a `name`."""
+    levels: tuple[int, ...]
+    """The positions in `Start.transforms` of the vmaps that batch it."""
+
+
+@dataclass(frozen=True)
+class Start:
+    qualname: str
+    """Such as `f`, `Net.forward`, `f.<locals>.g` or `f.<locals>.<lambda>`. Namesakes differ by position."""
+    row: int
+    """Of the `def` or `lambda`, not of a decorator."""
+    column: int
+    """From 1."""
+    source: Literal["decorator", "comment", "setting", "record"]
+    transforms: tuple[RunningTransform, ...]
+    """Outermost first."""
+    batched: tuple[BatchedArgument, ...]
+
+
+class Starts:
+    def __init__(
+        self, project: Project, patterns: Sequence[str] = (), recorded: Collection[EnteredFunction] = ()
+    ) -> None:
+        self._project = project
+        self._patterns = patterns
+        self._recorded = sorted(recorded)
+        self._parsed: dict[Module, Declarations | None] = {}
+        self._problems: list[str] = []
+        self._stale = 0
+
+    @property
+    def key(self) -> str:
+        """What the starts depend on besides the project's files."""
+        return hashlib.sha256(ascii((self._patterns, self._recorded)).encode()).hexdigest()[:32]
+
+    @property
+    def modules(self) -> Collection[Module]:
+        return self._found.keys()
+
+    def of(self, module: Module) -> tuple[Start, ...]:
+        return self._found.get(module, ())
+
+    @property
+    def stale(self) -> int:
+        _ = self._found
+        return self._stale
+
+    def remarks(self) -> list[str]:
+        if not self.stale:
+            return list(self._problems)
+        stale = (
+            f"Passed over {count(self.stale, 'stale line')} of the record: a function or parameter is gone."
+        )
+        return [*self._problems, f"{stale} Record again with pytest --vmapguard-record."]
+
+    @cached_property
+    def _found(self) -> Mapping[Module, tuple[Start, ...]]:
+        found: dict[Module, dict[Start, None]] = defaultdict(dict)
+        for module, start in (*self._declared(), *self._seen()):
+            found[module][start] = None
+        self._parsed.clear()
+        return {
+            module: tuple(sorted(starts, key=lambda start: start.row)) for module, starts in found.items()
+        }
+
+    def _parse(self, module: Module) -> Declarations | None:
+        if module not in self._parsed:
+            tree = syntax_tree(module.source.text)
+            self._parsed[module] = Declarations(module, tree) if tree else None
+            if tree is None:
+                self._problems.append(
+                    f"{relative(module.path)}: declared and recorded functions were not checked: "
+                    "the Python that runs the linter cannot parse the file."
+                )
+        return self._parsed[module]
+
+    def _seen(self) -> Iterator[tuple[Module, Start]]:
+        by_file = defaultdict(list)
+        for entry in self._recorded:
+            by_file[self._project.root / entry.file].append(entry)
+        modules = {module.path: module for module in self._project.modules} if by_file else {}
+        for path, entries in by_file.items():
+            if path not in modules:
+                self._stale += 0 if path.is_file() else len(entries)  # An excluded file is not stale.
+            elif parsed := self._parse(modules[path]):
+                functions = functions_in(parsed.tree)
+                for entry in entries:
+                    if function := entry.found_in(functions):
+                        yield modules[path], _recorded_start(modules[path], function, entry)
+                    else:
+                        self._stale += 1
+
+    def _declared(self) -> Iterator[tuple[Module, Start]]:
+        marked = (module for module in self._project.modules if MARKER in module.source.text)
+        promises = [(m, each) for m in marked if (parsed := self._parse(m)) for each in parsed.promises()]
+        promises.sort(key=lambda pair: (pair[0].path, pair[1].row))
+        for pattern in self._patterns:
+            matches = list(self._matching(pattern.split(".")))
+            promises += ((module, Promise(node.lineno, "setting", node)) for module, node in matches)
+            if not matches:
+                self._problems.append(f"The setting vmappable: {pattern!r} matches no function or class.")
+        done: set[ast.AST] = set()
+        for module, promise in promises:
+            parsed = self._parse(module)
+            assert parsed
+            try:
+                function = parsed.entry_point(promise.target)
+                places = parsed.batched(function, promise)
+            except BadDeclaration as error:
+                if promise.source != "setting":
+                    where = f"{relative(module.path)}:{promise.row}"
+                    self._problems.append(f"{where}: this {MARKER} was not checked: {error}.")
+                continue
+            # The in_dims in the code are more exact than a pattern.
+            if promise.source != "setting" or function.node not in done:
+                done.add(function.node)
+                batched = tuple(BatchedArgument(*place, (0,)) for place in places)
+                yield module, _start(module, function, promise.source, (RunningTransform("vmap"),), batched)
+
+    def _matching(self, pattern: list[str]) -> Iterator[tuple[Module, Declarable]]:
+        """By the names under which modules define or export them."""
+        for module in self._project.modules:
+            if rests := _after(pattern, module.name.split(".")):
+                for name, home, node in self._members(module, module.is_package, frozenset()):
+                    if any([] in _after(rest, name.split(".")) for rest in rests):
+                        yield home, node
+
+    def _members(
+        self, module: Module, with_imports: bool, seen: frozenset[Module]
+    ) -> Iterator[tuple[str, Module, Declarable]]:
+        parsed = None if module in seen else self._parse(module)
+        if parsed is None:
+            return
+        for node, name in parsed.qualnames.items():
+            if "<locals>" not in name and _can_be_entered(parsed, node):
+                yield name, module, node
+        for statement in parsed.tree.body if with_imports else ():
+            if isinstance(statement, ast.ImportFrom) and (
+                source := self._project.load(statement.module or "", module, statement.level)
+            ):
+                renamed = {alias.name: alias.asname or alias.name for alias in statement.names}
+                for name, home, node in self._members(source, True, seen | {module}):
+                    first, dot, rest = name.partition(".")
+                    if first in renamed or "*" in renamed:
+                        yield renamed.get(first, first) + dot + rest, home, node
+
+
+def _can_be_entered(parsed: Declarations, node: Declarable) -> bool:
+    try:
+        parsed.entry_point(node)
+    except BadDeclaration:
+        return False
+    return True
+
+
+def _after(pattern: list[str], names: list[str]) -> list[list[str]]:
+    """What may be left of the pattern after these parts of a dotted name. No wildcard takes a leading `_`."""
+    if not names or not pattern:
+        return [] if names else [pattern, *([[]] if pattern == ["**"] else [])]
+    is_hidden = names[0].startswith("_") and not pattern[0].startswith("_")
+    if pattern[0] == "**":
+        return _after(pattern[1:], names) + ([] if is_hidden else _after(pattern, names[1:]))
+    return _after(pattern[1:], names[1:]) if fnmatchcase(names[0], pattern[0]) and not is_hidden else []
+
+
+def _recorded_start(module: Module, function: NamedFunction, entry: EnteredFunction) -> Start:
+    parts = (name.partition(":") for name in entry.transforms)
+    transforms = (
+        RunningTransform(name, (how or "error") if name == "vmap" else None) for name, _, how in parts
+    )
+    batched = (BatchedArgument(*split_place(place), levels) for place, levels in entry.batched)
+    return _start(module, function, "record", tuple(transforms), tuple(batched))
+
+
+def _start(
+    module: Module,
+    function: NamedFunction,
+    source: Literal["decorator", "comment", "setting", "record"],
+    transforms: tuple[RunningTransform, ...],
+    batched: tuple[BatchedArgument, ...],
+) -> Start:
+    row = function.node.lineno
+    before = module.source.lines[row - 1].encode()[: function.node.col_offset].decode()  # ast counts bytes.
+    return Start(function.qualname, row, len(before) + 1, source, transforms, batched)

@@ -1,0 +1,191 @@
+"""Noting which of the user's functions are entered under vmap, with which arguments batched."""
+
+import inspect
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from pytest_vmapguard.common.function_names import functions_in, syntax_tree
+from pytest_vmapguard.common.ownership import users_file
+from pytest_vmapguard.common.record_file import EnteredFunction, RecordTarget
+from pytest_vmapguard.dispatch.patching import around_each_vmap, hidden_from_compile, never_compiled
+from pytest_vmapguard.dispatch.transforms import LEGACY_LEVEL, batching_levels, running_transforms
+from pytest_vmapguard.errors import InputError
+
+_LOOKS = 3
+"""How often one call in the source is looked at in one call of vmap. A loop repeats itself."""
+_WIDTH = 32
+_DEPTH = 3
+_RESUMED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_PLAIN = {type(None), bool, int, float, str, type, type(lambda: 0), torch.dtype, torch.device, torch.Size}
+
+Places = list[tuple[str, tuple[int, ...]]]
+
+
+class EntryRecorder:
+    """Python's trace hook is set only while a vmap runs, and asks for no events but calls."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = Path(os.path.realpath(root))
+        self._files: dict[str, Path | None] = {}
+        self._parameters: dict[int, tuple[CodeType, tuple[str, ...]]] = {}
+        self._seen: set[tuple[int, tuple[tuple[int, str], ...], tuple[tuple[str, tuple[int, ...]], ...]]] = (
+            set()
+        )
+        self.missed = 0
+        """The calls of vmap during which other tools held both of Python's hooks."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for legacy in (False, True):
+                around_each_vmap(undo, self._hook, legacy=legacy)
+            yield
+
+    def entries(self) -> set[EnteredFunction]:
+        by_file = defaultdict(list)
+        for key, running, places in list(self._seen):
+            code, parameters = self._parameters[key]
+            by_file[self._files[code.co_filename]].append((code, set(parameters), dict(running), places))
+        found = set()
+        for path, calls in by_file.items():
+            assert path
+            names = _names_by_row(path)
+            for code, wanted, transforms, places in calls:
+                if any(LEGACY_LEVEL in levels for _, levels in places):
+                    transforms = {LEGACY_LEVEL: "legacy_vmap", **transforms}
+                # A tensor that has escaped from an earlier vmap has a level that is not running.
+                vmaps = {level: n for n, (level, name) in enumerate(transforms.items()) if "vmap" in name}
+                batched = [(place, tuple(vmaps[n] for n in levels if n in vmaps)) for place, levels in places]
+                matching = [
+                    name for name, given in names[code.co_firstlineno, code.co_name] if given == wanted
+                ]
+                if len(matching) == 1 and (kept := tuple(sorted(each for each in batched if each[1]))):
+                    file = path.relative_to(self._root).as_posix()
+                    found.add(EnteredFunction(file, matching[0], tuple(transforms.values()), kept))
+        return found
+
+    def _hook(self, undo: ExitStack) -> None:
+        # A debugger or coverage may hold the trace hook. The profile hook is slower, but leaves theirs alone.
+        for current, install in ((sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)):
+            if getattr(current(), "recorder", None) is self:
+                return
+            if current() is None:
+                hook = self._new_hook()
+                undo.callback(lambda: current() is hook and install(None))  # noqa: B023 (the loop ends here)
+                install(hook)
+                return
+        self.missed += 1
+
+    def _new_hook(self) -> Any:
+        files, look = self._files, self._look
+        looks: dict[tuple[int, int, int], int] = {}
+
+        def hook(frame: FrameType, event: str, _: object) -> None:
+            if event == "call" and files.get((code := frame.f_code).co_filename, True):
+                caller = frame.f_back or frame
+                call = (id(code), id(caller.f_code), caller.f_lasti)
+                if (so_far := looks.get(call, 0)) < _LOOKS:
+                    # Only the looks that show nothing new count.
+                    looks[call] = 0 if look(frame) else so_far + 1
+
+        vars(hook)["recorder"] = self
+        return never_compiled(hook)
+
+    @hidden_from_compile
+    def _look(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        _, parameters = self._parameters.get(id(code)) or self._meet(code)
+        if not parameters or (code.co_flags & _RESUMED and frame.f_lineno != code.co_firstlineno):
+            return False
+        values = frame.f_locals
+        places: Places = []
+        for name in parameters:
+            _find_batched(values.get(name), name, _DEPTH, places)
+        if not places:
+            return False
+        before = len(self._seen)
+        self._seen.add((id(code), tuple(running_transforms().items()), tuple(places)))
+        return len(self._seen) > before
+
+    def _meet(self, code: CodeType) -> tuple[CodeType, tuple[str, ...]]:
+        if code.co_filename not in self._files:
+            file = users_file(code.co_filename)
+            path = Path(os.path.realpath(file)) if file and not file.startswith("<") else None
+            self._files[code.co_filename] = path if path and path.is_relative_to(self._root) else None
+        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        number = code.co_argcount + code.co_kwonlyargcount + starred if self._files[code.co_filename] else 0
+        # Holding the code keeps its id from being used again.
+        known = self._parameters[id(code)] = code, code.co_varnames[:number]
+        return known
+
+
+def _find_batched(value: Any, place: str, depth: int, found: Places) -> None:
+    """It goes through the built-in types' own methods, so that none of the user's code runs."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return
+    if issubclass(kind, torch.Tensor):
+        if levels := batching_levels(value):
+            found.append((place, levels))
+    elif not depth:
+        return
+    elif issubclass(kind, (tuple, list)):
+        items = tuple.__iter__(value) if issubclass(kind, tuple) else list.__iter__(value)
+        fields = vars(kind).get("_fields", ())
+        for index, item in enumerate(islice(items, _WIDTH)):
+            _find_batched(
+                item, f"{place}.{fields[index]}" if fields else f"{place}[{index}]", depth - 1, found
+            )
+    elif issubclass(kind, dict):
+        for key, item in list(islice(dict.items(value), _WIDTH)):
+            if type(key) is str and "'" not in key:
+                _find_batched(item, f"{place}['{key}']", depth - 1, found)
+    else:
+        for name, item in _attributes(value):
+            if issubclass(type(item), torch.Tensor) and type(name) is str and name.isidentifier():
+                _find_batched(item, f"{place}.{name}", 0, found)
+
+
+def _attributes(value: object) -> list[tuple[object, object]]:
+    try:
+        own = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return []
+    if issubclass(type(value), torch.nn.Module):
+        return [*own.get("_parameters", {}).items(), *own.get("_buffers", {}).items()]
+    return list(islice(own.items(), _WIDTH))
+
+
+def _names_by_row(path: Path) -> dict[tuple[int, str], list[tuple[str, set[str]]]]:
+    names = defaultdict(list)
+    with suppress(OSError):
+        if tree := syntax_tree(path.read_bytes()):
+            for name, function in functions_in(tree).items():
+                own_name = function.qualname.rpartition(".")[2]
+                names[function.first_row, own_name].append((name, set(function.parameters)))
+    return names
+
+
+@contextmanager
+def recording_to_file(root: Path) -> Iterator[None]:
+    """Merge what the block runs under vmap into the record of the project at `root`, and say so on stderr."""
+    target = RecordTarget.of_project(root)
+    recorder = EntryRecorder(target.root)
+    try:
+        with recorder.watching():
+            yield
+    finally:
+        try:
+            outcome = target.add(recorder.entries(), recorder.missed)
+        except InputError as error:
+            outcome = str(error)
+        print(f"vmapguard: {outcome}", file=sys.__stderr__)
