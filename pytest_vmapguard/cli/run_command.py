@@ -17,6 +17,7 @@ from typing import Any
 
 from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.common import config, ownership
+from pytest_vmapguard.common.record_file import RecordTarget
 from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.monitor import allowances, install, scopes
@@ -28,6 +29,8 @@ from pytest_vmapguard.report.json_report import RunReport
 def main(argv: Sequence[str]) -> int:
     options = _parse(argv)
     settings = config.load(Path.cwd())
+    if options.record:
+        RecordTarget.of_project(settings.root)  # Refuses a damaged record before the program runs.
     observer = _Observer(options, scopes.Recorder(allowances.from_config(settings)), settings.root)
     target, *arguments = options.program
     _enter_like_python(target, arguments, as_module=options.module)
@@ -55,6 +58,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument(
         "--trace", action="store_true", help="find the forward lines of backward fallbacks (slower)"
+    )
+    parser.add_argument(
+        "--record", action="store_true", help="note which functions run under vmap, for the linter"
     )
     parser.add_argument("--repair", action="store_true", help="run with all repairs on")
     parser.add_argument(
@@ -138,6 +144,10 @@ class _Observer:
             from pytest_vmapguard.monitor.trace import forward_stacks
 
             self._undo.enter_context(forward_stacks())
+        if self._options.record:
+            from pytest_vmapguard.monitor.entered_functions import recording_to_file
+
+            self._undo.enter_context(recording_to_file(self._root))
         if self._options.repair:
             from pytest_vmapguard.batching import repaired
 
