@@ -68,7 +68,11 @@ def _fix_and_report(args: argparse.Namespace, results: LintResults, registry: Re
     if refusals:
         raise InputError("\n".join(refusals))
     _show_findings(args, results, registry)
-    notes = [*(readable.coverage(results) if args.show_coverage else ()), *readable.of_baseline(results)]
+    notes = [
+        *(readable.coverage(results) if args.show_coverage else ()),
+        *readable.of_baseline(results),
+        *results.remarks,
+    ]
     if args.output_format in _FOR_PEOPLE:
         terminal.show([*notes, *readable.of_findings(results)])
     else:

@@ -3,12 +3,13 @@
 They are imported when they run, since a run that the cache answers must not load libcst.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from vmapguard_lint.custom_ops import words
 from vmapguard_lint.events import Analysis
 from vmapguard_lint.project import Module, Project, prefilter
 from vmapguard_lint.project.outline import TRIGGER_WORDS
+from vmapguard_lint.project.starts import Start
 from vmapguard_lint.rule import Context
 
 Analyse = Callable[[Module, Context], Analysis]
@@ -24,13 +25,21 @@ def follow_batched_values(
     return analyse(module, context, wrappers, trigger_names)
 
 
-def reaching_a_transform(
-    project: Project, targets: Collection[Module], wrappers: Collection[str]
-) -> Mapping[Module, TriggerNames]:
-    starts = prefilter.reaching(project, [*TRIGGER_WORDS, *(name.rpartition(".")[2] for name in wrappers)])
+def follow_given_starts(
+    module: Module, context: Context, wrappers: Collection[str], starts: Sequence[Start]
+) -> Analysis:
+    from vmapguard_lint.flow.roots import analyse_starts
+
+    return analyse_starts(module, context, wrappers, starts)
+
+
+def reaching_a_transform(project: Project, wrappers: Collection[str]) -> Mapping[Module, TriggerNames]:
+    return prefilter.reaching(project, [*TRIGGER_WORDS, *(name.rpartition(".")[2] for name in wrappers)])
+
+
+def leading_into(project: Project, targets: Collection[Module]) -> set[Module]:
     callers = words.calling_by_name(project, targets) if len(targets) < len(project.modules) else []
-    relevant = prefilter.depending_on(project, [*targets, *callers])
-    return {module: names for module, names in starts.items() if module in relevant}
+    return prefilter.depending_on(project, [*targets, *callers])
 
 
 def _tags(module: Module, context: Context) -> Analysis:

@@ -31,15 +31,15 @@ class Cache:
         self._entries: dict[str, Any] = {}
         self._path = None
         if settings.cache_dir is not None:
-            variant = _digest(settings.root, settings.torch_version, settings.coverage, sys.version_info[:2])
+            variant = digest(settings.root, settings.torch_version, settings.coverage, sys.version_info[:2])
             self._path = settings.cache_dir / f"{variant}.json"
-            self._key = _digest(_code_stamps(rule_files), settings.wrappers, settings.src)
+            self._key = digest(_code_stamps(rule_files), settings.wrappers, settings.src)
             with suppress(*_DAMAGE):
                 self._entries = dict(json.loads(self._path.read_bytes())[self._key])
 
     def whole_run(self, question: object, work: Callable[[], LintOutcome]) -> LintOutcome:
         """If no file at all has changed since the same question, even the search for starts is spared."""
-        state = _digest(question, self._digests)
+        state = digest(question, self._digests)
         with suppress(*_DAMAGE):
             if self._entries[_WHOLE_RUN]["state"] == state:
                 return cast(LintOutcome, _restored(LintOutcome, self._entries[_WHOLE_RUN]["outcome"]))
@@ -72,18 +72,20 @@ class Cache:
         with suppress(InputError, OSError):
             if not self._path.parent.exists():
                 write_text(self._path.parent / ".gitignore", "*\n")
-            kept = {
-                name: entry
-                for name, entry in self._entries.items()
-                if name == _WHOLE_RUN or (isinstance(entry, dict) and str(entry.get("path")) in self._digests)
-            }
+            kept = {name: e for name, e in self._entries.items() if name == _WHOLE_RUN or self._is_current(e)}
             write_text(self._path, json.dumps({self._key: kept}, default=str))
+
+    def _is_current(self, entry: Any) -> bool:
+        """Whether the file that it started from is as it was. Other entries would only pile up."""
+        with suppress(*_DAMAGE):
+            return bool(entry["files"][entry["path"]] == self._digests[entry["path"]])
+        return False
 
     def _holds(self, entry: Any, start: Module) -> bool:
         project, files, parts = self._project, entry["files"], entry["parts"]
-        for path in (path for path, digest in files.items() if self._digests[path] != digest):
-            functions, digest = parts[path]
-            if project.module(Path(path)).digest_of(functions) != digest:
+        for path in (path for path, whole in files.items() if self._digests[path] != whole):
+            functions, expected = parts[path]
+            if project.module(Path(path)).digest_of(functions) != expected:
                 return False
         mentioning = (str(module.path) for module in project.mentioning(*entry["words"]))
         return (
@@ -107,7 +109,7 @@ def _parts_read(reads: Reads, start: Module, outcome: LintOutcome) -> dict[str, 
     return parts
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 

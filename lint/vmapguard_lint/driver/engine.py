@@ -12,9 +12,11 @@ from vmapguard_lint.driver.analyses import (
     Analyse,
     TriggerNames,
     follow_batched_values,
+    follow_given_starts,
+    leading_into,
     reaching_a_transform,
 )
-from vmapguard_lint.driver.cache import Cache
+from vmapguard_lint.driver.cache import Cache, digest
 from vmapguard_lint.driver.jobs import Job
 from vmapguard_lint.driver.lint_findings import (
     Coverage,
@@ -30,6 +32,7 @@ from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.driver.suppressions import unsuppressed
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.spans import Span
+from vmapguard_lint.project.starts import Starts
 from vmapguard_lint.rule import Context
 
 
@@ -37,33 +40,41 @@ def lint(project: Project, job: Job, registry: Registry) -> LintOutcome:
     """What lies in a target, or is reached through one. Call it through `with_room_for_trees`."""
     targets, cache = job.targets, Cache(project, job.settings, registry.files)
 
-    def analyse() -> LintOutcome:
-        tasks = terminal.progress(list(_tasks(project, job, registry)), "Linting")
-        return _merged([cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks], targets)
+    given = Starts(project, job.settings.vmappable, job.settings.recorded)
 
-    outcome = cache.whole_run((sorted(map(str, targets)), job.settings.prefilter), analyse)
+    def analyse() -> LintOutcome:
+        tasks = terminal.progress(list(_tasks(project, job, registry, given)), "Linting")
+        outcomes = [cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks]
+        return replace(_merged(outcomes, targets), remarks=tuple(given.remarks()))
+
+    outcome = cache.whole_run((sorted(map(str, targets)), job.settings.prefilter, given.key), analyse)
     shown = unsuppressed(outcome.findings, project, job, registry.rules)
-    return LintOutcome(tuple(in_order(shown)), outcome.sites)
+    return replace(outcome, findings=tuple(in_order(shown)))
 
 
 def _tasks(
-    project: Project, job: Job, registry: Registry
+    project: Project, job: Job, registry: Registry, given: Starts
 ) -> Iterator[tuple[str, Module, Callable[[], LintOutcome]]]:
     """Module by module, so that a tree serves all its analyses before it may be dropped."""
     settings, targets = job.settings, job.targets
     starts: Mapping[Module, TriggerNames] = dict.fromkeys(project.modules)
     checked = {check: set(project.modules) for check in CHECKS}
+    relevant = set(project.modules)
     if settings.prefilter:
-        starts = reaching_a_transform(project, [project.module(path) for path in targets], settings.wrappers)
+        starts = reaching_a_transform(project, settings.wrappers)
+        relevant = leading_into(project, [project.module(path) for path in targets])
         checked = {check: set(worth_it(project)) for check, worth_it in CHECKS.items()}
     for module in project.modules:
         run = partial(_analyse, module, project, settings, registry)
         if module.path in targets:
             yield "syntax", module, partial(_check_syntax, module)
-        if module in starts:
+        if module in starts and module in relevant:
             names = starts[module]
             flow = partial(follow_batched_values, wrappers=settings.wrappers, trigger_names=names)
             yield f"flow {None if names is None else sorted(names)}", module, partial(run, flow)
+        if given.of(module) and module in relevant:
+            flow = partial(follow_given_starts, wrappers=settings.wrappers, starts=given.of(module))
+            yield f"starts {digest(given.of(module))}", module, partial(run, flow)
         yield from ((c.__name__, module, partial(run, c)) for c in CHECKS if module in checked[c])
 
 

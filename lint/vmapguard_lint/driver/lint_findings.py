@@ -64,6 +64,8 @@ class Coverage:
 class LintOutcome:
     findings: tuple[LintFinding, ...] = ()
     sites: tuple[Coverage, ...] = ()
+    remarks: tuple[str, ...] = ()
+    """On the declared and recorded functions that were not checked."""
 
     def spans(self) -> Iterator[Span]:
         for finding in self.findings:

@@ -22,6 +22,7 @@ class LintResults:
 
     findings: list[LintFinding] = field(default_factory=list)
     sites: list[Coverage] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
     sources: dict[Path, Source] = field(default_factory=dict)
     rewrites: list[Rewrite] = field(default_factory=list)
     file_count: int = 0
@@ -60,6 +61,7 @@ def run_job(job: Job, registry: Registry, results: LintResults, *, fix: bool, up
     results.known += len(found) - len(new)
     results.findings = in_order([*results.findings, *new])
     results.sites += outcome.sites
+    results.remarks += outcome.remarks
     results.sources.update((module.path, module.source) for module in project.modules)
     results.rewrites += rewrites.files.values()
     results.file_count += len(job.targets)

@@ -24,7 +24,8 @@ _Rows = list[Variables]
 
 
 def is_test(node: cst.FunctionDef) -> bool:
-    return node.name.value.startswith("test")
+    """One that has arguments to be given."""
+    return node.name.value.startswith("test") and any(p.name.value != "self" for p in named_parameters(node))
 
 
 def cases(interp: Interpreter, decorators: Sequence[cst.Decorator], spot: Spot) -> list[Variables]:

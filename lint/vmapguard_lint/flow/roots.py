@@ -4,26 +4,29 @@ Library code has no `main`. So whatever nothing in view calls is called with arg
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import libcst as cst
 
 from vmapguard_lint.events import Analysis, Spot
-from vmapguard_lint.flow import pytest_cases
+from vmapguard_lint.flow import given_starts, pytest_cases
 from vmapguard_lint.flow.core.callables import Function, Partial, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import OUTSIDE
 from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Budget, Frame, Interpreter, OutOfBudget, Variables
 from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
-from vmapguard_lint.flow.core.values import NUMBER, UNKNOWN, Unknown, Value
-from vmapguard_lint.flow.models import layers, mapping, unresolved
+from vmapguard_lint.flow.core.values import NUMBER, Unknown, Value
+from vmapguard_lint.flow.models import layers, mapping
 from vmapguard_lint.flow.python import functions, variables
+from vmapguard_lint.flow.python.classes import some_instance
 from vmapguard_lint.flow.python.evaluator import Evaluator
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.outline import TRIGGER_WORDS, leading_to
+from vmapguard_lint.project.starts import Start
 from vmapguard_lint.project.syntax import dotted_name, positional_parameters, walk, words_in
 from vmapguard_lint.rule import Context
 from vmapguard_lint.tables import limits
@@ -57,7 +60,40 @@ def analyse(
     known = leading_to(module.outline, given)
     if items := _callers_first([item for item in everything if not known.isdisjoint(item.words)]):
         _explore(interp, module, items, direct, known)
-    context.project.note_functions(interp.consulted)
+    return _analysis(interp)
+
+
+def analyse_starts(
+    module: Module, context: Context, wrappers: Collection[str], starts: Sequence[Start]
+) -> Analysis:
+    """Interpret the module's declared and recorded functions, each as if under its transforms."""
+    interp = Evaluator(context.project, context.catalog, wrappers)
+    _run_root(interp, module, variables.module_scope, module)
+    for start, nesting in given_starts.locate(module, starts):
+        _run_root(interp, module, given_starts.run, start, nesting)
+    return _analysis(interp)
+
+
+def _run_root(
+    interp: Interpreter,
+    module: Module,
+    work: Callable[..., object],
+    *args: object,
+    setup_calls: int = limits.SETUP_CALLS,
+) -> None:
+    scope = interp.scopes.get(module) or Environment(module, "module")
+    interp.budget, noted = Budget(setup_calls), len(interp.sites)
+    try:
+        with interp.running(Frame(scope), OUTSIDE):
+            work(interp, *args)
+    except (OutOfBudget, RecursionError):
+        for site in list(interp.sites.values())[noted:][-1:]:
+            del interp.sites[site.spot.node]
+            interp.note_site(site.spot, site.entry, False, "it takes more work than the analysis allows")
+
+
+def _analysis(interp: Interpreter) -> Analysis:
+    interp.project.note_functions(interp.consulted)
     sites = (
         replace(site, lost=tuple(interp.lost.get(node, {}).values())) for node, site in interp.sites.items()
     )
@@ -89,17 +125,7 @@ def _callers_first(items: list[_Item]) -> list[_Item]:
 def _explore(
     interp: Interpreter, module: Module, items: list[_Item], direct: set[str], known: set[str]
 ) -> None:
-    def run(work: Callable[..., object], *args: object, setup_calls: int = limits.SETUP_CALLS) -> None:
-        scope = interp.scopes.get(module) or Environment(module, "module")
-        interp.budget, noted = Budget(setup_calls), set(interp.sites)
-        try:
-            with interp.running(Frame(scope), OUTSIDE):
-                work(interp, *args)
-        except (OutOfBudget, RecursionError):
-            for site in [site for node, site in interp.sites.items() if node not in noted][-1:]:
-                del interp.sites[site.spot.node]
-                interp.note_site(site.spot, site.entry, False, "it takes more work than the analysis allows")
-
+    run = partial(_run_root, interp, module)
     run(variables.module_scope, module)
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
@@ -142,7 +168,7 @@ def _call_definition(interp: Interpreter, item: _Item, known: set[str], case: Va
     cls = _find_class(interp, classes) if classes else None
     scope = cls.body if isinstance(cls, Class) else interp.frame.scope
     decorated = variables.load(interp, node.name.value, scope)
-    if (node in interp.entered and not case) or (
+    if (node in interp.entered and case is None) or (
         node.decorators and not case and known.isdisjoint(words_in(node.body))
     ):
         return
@@ -151,8 +177,8 @@ def _call_definition(interp: Interpreter, item: _Item, known: set[str], case: Va
     decorators = {dotted_name(decorator.decorator) for decorator in node.decorators}
     receiver: list[Value] = []
     if isinstance(cls, Class) and "staticmethod" not in decorators:
-        receiver = [cls if "classmethod" in decorators else _some_instance(interp, cls, interp.spot(node))]
-    if case or node not in interp.entered:
+        receiver = [cls if "classmethod" in decorators else some_instance(interp, cls, interp.spot(node))]
+    if case is not None or node not in interp.entered:
         callee = Wrapped(function, decorated.changes) if isinstance(decorated, Wrapped) else function
         interp.use(interp.call(callee, _some_arguments(interp, function, receiver, interp.spot(node), case)))
 
@@ -184,15 +210,6 @@ def _call_closure(interp: Interpreter, callee: Function | Transformed) -> None:
         interp.call(callee, _some_inputs(callee, *_innermost(callee)))
 
 
-def _some_instance(interp: Interpreter, cls: Class, spot: Spot) -> Value:
-    """An instance at any time of its life: built as `__init__` builds it, but with no flag or mode known."""
-    instance = interp.call(cls, Invocation(spot, rest=UNKNOWN, more_keywords=True))
-    unresolved.forget_state(instance)
-    if isinstance(instance, Instance):
-        instance.may_be_subclass = True
-    return instance
-
-
 def _some_arguments(
     interp: Interpreter, function: Function, receiver: list[Value], spot: Spot, case: Variables | None = None
 ) -> Invocation:
@@ -222,7 +239,7 @@ def _some_value(interp: Interpreter, function: Function, param: cst.Param, spot:
     with interp.running(Frame(function.scope), OUTSIDE):
         kind = interp.evaluate(param.annotation.annotation)
     if isinstance(kind, Class):
-        return _some_instance(interp, kind, spot)
+        return some_instance(interp, kind, spot)
     if kind == External(layers.MODULE):
         return Instance(External(layers.MODULE))
     if kind in (External("builtins.int"), External("builtins.float")):

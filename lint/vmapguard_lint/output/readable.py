@@ -117,8 +117,8 @@ def of_findings(results: LintResults) -> Iterator[str]:
     gaps = unchecked(results)
     if results.findings:
         yield f"Found {count(len(results.findings), 'problem')}{known}. {gaps}".rstrip()
-    elif gaps:
-        yield f"Found no problem{known.replace(' more', '')}. {gaps}"
+    elif gaps or results.remarks:
+        yield f"Found no problem{known.replace(' more', '')}. {gaps or 'Not all was checked: see above.'}"
     else:
         yield f"All checks passed{known.replace(' more', '')}."
     if results.fixable and not fixed:

@@ -57,6 +57,8 @@ class Unknown(Data):
 
     hint: object = None
     """Where it came from, which may tell its class: one of the hints in `objects`."""
+    attributes: dict[str, Value] | None = None
+    """Those that a recorded run has shown."""
 
 
 UNKNOWN = Unknown()  # Not batched: see Interpreter.unknown for a value that may be.

@@ -22,7 +22,8 @@ def run_under(
     if transformed.entry not in NO_SITES:
         reason = doubt if name else "the function that it is given cannot be resolved"
         interp.note_site(spot, transformed.entry, reason is None, reason or f"followed into `{name}`")
-        interp.site_of[level] = spot.node
+        if reason is None:
+            interp.site_of[level] = spot.node
     verb = "maps" if level.mode in MAPPING else "differentiates"
     chain = (*interp.context.chain, Step(spot, f"{level.name} {verb} `{name or 'a function'}`"))
     no_grad = interp.context.no_grad and level.mode not in REVERSE | {Mode.AUTOGRAD}

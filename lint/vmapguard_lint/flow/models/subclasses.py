@@ -62,7 +62,9 @@ def intercept(interp: Interpreter, name: str, call: Invocation) -> Value | None:
         return None
     if any(frame.function and frame.function.name == HOOK for frame in interp.frame.stack()):
         return None
-    keywords = Dict(dict(call.keywords.items()), interp.unknown() if call.more_keywords else None, interp.context)
+    keywords = Dict(
+        dict(call.keywords.items()), interp.unknown() if call.more_keywords else None, interp.context
+    )
     return interp.call_method(
         cls, HOOK, call.given(External(name), Seq("tuple", [cls]), arguments_of(call), keywords)
     )

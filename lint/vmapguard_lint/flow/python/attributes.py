@@ -51,6 +51,8 @@ def _read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
                 return bind(interp, found, owner, spot)
         case Tensor():
             pass
+        case Unknown() if owner.attributes and name in owner.attributes:
+            return owner.attributes[name]
         case Unknown(hint=Annotated() | Member()) if name == "values":
             return Native(lambda _: some(element_of(owner)))
         case Unknown(hint=Annotated() | Member()) if name == "items":

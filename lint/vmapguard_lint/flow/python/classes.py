@@ -15,8 +15,8 @@ from vmapguard_lint.flow.core.hierarchy import (
 )
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
 from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
-from vmapguard_lint.flow.core.values import Const, Value
-from vmapguard_lint.flow.models import externals, stdlib, subclasses
+from vmapguard_lint.flow.core.values import UNKNOWN, Const, Value
+from vmapguard_lint.flow.models import externals, stdlib, subclasses, unresolved
 from vmapguard_lint.flow.python.functions import bind_definition, decorate
 from vmapguard_lint.project.syntax import dotted_name, statements_of
 
@@ -47,6 +47,15 @@ def instantiate(interp: Interpreter, cls: Class, call: Invocation) -> Value:
             instance.attributes[name] = call.keywords.get(name) or interp.unknown()
     if is_fully_known(cls):
         interp.call(externals.member(interp, instance, "__init__", call.spot), call)
+    return instance
+
+
+def some_instance(interp: Interpreter, cls: Class, spot: Spot) -> Value:
+    """An instance at any time of its life: built as `__init__` builds it, but with no flag or mode known."""
+    instance = interp.call(cls, Invocation(spot, rest=UNKNOWN, more_keywords=True))
+    unresolved.forget_state(instance)
+    if isinstance(instance, Instance):
+        instance.may_be_subclass = True
     return instance
 
 
