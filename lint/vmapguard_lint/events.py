@@ -18,7 +18,7 @@ ReadKind = Literal[
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # One is made for most expressions, and a frozen one costs more.
 class Spot:
     """A node in a file."""
 

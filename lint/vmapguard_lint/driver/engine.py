@@ -66,8 +66,6 @@ def _tasks(
         checked = {check: set(worth_it(project)) for check, worth_it in CHECKS.items()}
     for module in project.modules:
         run = partial(_analyse, module, project, settings, registry)
-        if module.path in targets:
-            yield "syntax", module, partial(_check_syntax, module)
         if module in starts and module in relevant:
             names = starts[module]
             flow = partial(follow_batched_values, wrappers=settings.wrappers, trigger_names=names)
@@ -76,6 +74,8 @@ def _tasks(
             flow = partial(follow_given_starts, wrappers=settings.wrappers, starts=given.of(module))
             yield f"starts {digest(given.of(module))}", module, partial(run, flow)
         yield from ((c.__name__, module, partial(run, c)) for c in CHECKS if module in checked[c])
+    # Last, since a file that has been parsed needs no check.
+    yield from (("syntax", m, partial(_check_syntax, m)) for m in project.modules if m.path in targets)
 
 
 def _check_syntax(module: Module) -> LintOutcome:

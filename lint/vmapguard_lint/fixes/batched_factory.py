@@ -27,7 +27,7 @@ def use_batched_factory(event: UnbatchedWrite, context: Context) -> Fix | None:
     is_plain = keywords <= _KEYWORDS and all(arg.star != "**" for arg in node.args)
     if kind not in op_groups.HAVE_NEW_FORM or not is_plain or torch is None:
         return None
-    evidence = Evidence(call.scope, context.catalog)
+    evidence = Evidence.of(call.scope, context.catalog)
     # Under nested vmaps, another write may need a batch dimension that this one does not.
     writes = [e for e in context.events if isinstance(e, UnbatchedWrite) and e.factory == event.factory]
     fitting = (each for each in event.candidates if all(each[0] in dict(w.candidates) for w in writes))

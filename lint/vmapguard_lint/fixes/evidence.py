@@ -5,6 +5,7 @@ code, and does not rely on the values that the interpreter saw.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from vmapguard_lint.flow.python.operators import BINARY
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.code_scopes import Application, CodeScope, passed, top_scope
 from vmapguard_lint.project.names import Names, Resolved
-from vmapguard_lint.project.syntax import parents, walk
+from vmapguard_lint.project.syntax import parents, statements_of, walk
 from vmapguard_lint.tables import limits, op_groups
 from vmapguard_lint.tables.op_groups import is_in_place, listed
 
@@ -51,9 +52,34 @@ class Evidence:
     def __init__(self, scope: CodeScope, catalog: Catalog) -> None:
         self.scope, self.catalog = scope, catalog
         self.module: Module = scope.module
+        self._blocks: dict[cst.BaseSuite, tuple[list[cst.CSTNode], dict[cst.CSTNode, int]]] = {}
+
+    @classmethod
+    def of(cls, scope: CodeScope, catalog: Catalog) -> "Evidence":
+        """One for all the findings in a scope, which would otherwise each go through its code."""
+        known: dict[CodeScope, Evidence] = scope.module.from_tree.setdefault("evidence", {})
+        if scope not in known or known[scope].catalog is not catalog:
+            known[scope] = cls(scope, catalog)
+        return known[scope]
 
     def about(self, scope: CodeScope) -> "Evidence":
-        return self if scope is self.scope else Evidence(scope, self.catalog)
+        return Evidence.of(scope, self.catalog)
+
+    @cached_property
+    def own_nodes(self) -> set[cst.CSTNode]:
+        """With the parameters' names, and without what lies in inner functions."""
+        return {*self.scope.nodes, *(parameter.name for parameter in self.scope.parameters)}
+
+    @cached_property
+    def called_names(self) -> set[str]:
+        return set(map(called_name, self.scope.nodes))
+
+    def statements(self, block: cst.BaseSuite) -> tuple[list[cst.CSTNode], dict[cst.CSTNode, int]]:
+        """Those of a block, and the position of each."""
+        if block not in self._blocks:
+            statements = statements_of(block.body)
+            self._blocks[block] = statements, {statement: n for n, statement in enumerate(statements)}
+        return self._blocks[block]
 
     @cached_property
     def parents(self) -> dict[cst.CSTNode, cst.CSTNode]:
@@ -67,9 +93,21 @@ class Evidence:
 
     def mentions(self, name: str) -> list[cst.Name]:
         """Of a variable, in inner functions too."""
-        found = (node for node in self.parents if isinstance(node, cst.Name) and node.value == name)
-        labels = ("attr", "keyword")
-        return [n for n in found if not any(getattr(self.parents[n], label, None) is n for label in labels)]
+        return self._mentions.get(name, [])
+
+    @cached_property
+    def _mentions(self) -> dict[str, list[cst.Name]]:
+        found = defaultdict(list)
+        for node, parent in self.parents.items():
+            if isinstance(node, cst.Name) and node not in (
+                getattr(parent, n, None) for n in ("attr", "keyword")
+            ):
+                found[node.value].append(node)
+        return found
+
+    @cached_property
+    def _loops(self) -> list[cst.For | cst.CompFor]:
+        return [node for node in self.scope.nodes if isinstance(node, cst.For | cst.CompFor)]
 
     @cached_property
     def callers(self) -> list[Application]:
@@ -214,8 +252,8 @@ class Evidence:
     def _holds_tensors(self, name: str, seen: set[object]) -> bool:
         bindings = self.scope.bindings[name]
         sources = [(self, value) for value in bindings if isinstance(value, cst.CSTNode)]
-        for loop in self.scope.nodes:
-            if isinstance(loop, cst.For | cst.CompFor) and loop.target.deep_equals(cst.Name(name)):
+        for loop in self._loops:
+            if loop.target.deep_equals(cst.Name(name)):
                 sources.append((self, loop.iter))
         parameter = next((each for each in self.scope.parameters if each.name.value == name), None)
         if len(sources) + (parameter is not None) != len(bindings) or self._is_declared(name):
@@ -280,7 +318,11 @@ class Evidence:
 
     def _is_declared(self, name: str) -> bool:
         """Whether `global` or `nonlocal` lets another function rebind a variable of this name."""
-        return any(isinstance(node, cst.NameItem) and node.name.value == name for node in self._everything)
+        return name in self._declared
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        return {node.name.value for node in self._everything if isinstance(node, cst.NameItem)}
 
     def _is_redefined(self, name: str) -> bool:
         return name in self._members

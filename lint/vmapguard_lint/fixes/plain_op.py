@@ -26,7 +26,7 @@ def use_plain_op(event: OpProblem, context: Context) -> Fix | None:
     if event.legacy:
         return None
     node, module = event.spot.node, event.spot.module
-    evidence = Evidence(scope_at(module, node), context.catalog)
+    evidence = Evidence.of(scope_at(module, node), context.catalog)
     owner, _, name = event.spelling.rpartition(".")
     op = _OPERATORS.get(name, name.removesuffix("_"))
     if op == name or op not in op_groups.HAVE_PLAIN_FORM:
@@ -64,8 +64,8 @@ def _is_batched(plain: Spelling | None, evidence: Evidence, others: list[cst.Arg
 
 def _may_notice_strides(op: str, evidence: Evidence) -> bool:
     """Only a pointwise op lays out its result as its input is."""
-    plain, called = evidence.catalog.spelling(f"torch.Tensor.{op}"), map(called_name, evidence.scope.nodes)
-    return not (plain and plain.pointwise) and not SEE_STRIDES.isdisjoint(called)
+    plain = evidence.catalog.spelling(f"torch.Tensor.{op}")
+    return not (plain and plain.pointwise) and not SEE_STRIDES.isdisjoint(evidence.called_names)
 
 
 def _for_operator(node: cst.AugAssign, evidence: Evidence) -> tuple[Edit, ...]:

@@ -3,7 +3,7 @@
 import libcst as cst
 
 from vmapguard_lint.fixes.evidence import Evidence, called_name
-from vmapguard_lint.project.syntax import dotted_name, statements_of, walk
+from vmapguard_lint.project.syntax import dotted_name, walk
 
 
 def may_rebind(evidence: Evidence, variable: cst.BaseExpression, write: cst.CSTNode) -> bool:
@@ -14,11 +14,10 @@ def may_rebind(evidence: Evidence, variable: cst.BaseExpression, write: cst.CSTN
     since = _since_made(evidence, variable.value, write)
     if since is None or not all(_is_understood(evidence, node) for node in since):
         return False
-    own = {*scope.nodes, *(parameter.name for parameter in scope.parameters)}
     return all(
         mention is variable
         or (
-            mention in own
+            mention in evidence.own_nodes
             and not isinstance(evidence.parents[mention], cst.NameItem)
             and not any(isinstance(outer, cst.GeneratorExp) for outer in evidence.around(mention))
             and (mention not in since or _is_let_go(evidence, mention, variable.value))
@@ -42,10 +41,10 @@ def _since_made(evidence: Evidence, name: str, write: cst.CSTNode) -> set[cst.CS
     for outer in path:
         if not isinstance(outer, cst.IndentedBlock | cst.SimpleStatementSuite):
             continue
-        statements = statements_of(outer.body)
-        last = next(index for index, statement in enumerate(statements) if statement in path)
+        statements, positions = evidence.statements(outer)
+        last = next(positions[node] for node in path if node in positions)
         # A compound statement counts whole, since a loop or a handler runs its parts in any order.
-        for statement in reversed(statements[: last + 1]):
+        for statement in (statements[index] for index in range(last, -1, -1)):
             if statement not in path and _makes(evidence, statement, name):
                 return since
             since.update(walk(statement))

@@ -36,7 +36,7 @@ def use_where(event: Event, context: Context) -> Fix | None:
         return None
     batched = set(map(_branch_of, context.events))
     results = [*(result for _, result in chain.branches), chain.last.value]
-    conditions = _conditions(chain, results, Evidence(scope, context.catalog))
+    conditions = _conditions(chain, results, Evidence.of(scope, context.catalog))
     if conditions is None or not all(branch in batched for branch, _ in chain.branches):
         return None
     texts = [module.positions.text(result) for result in results]

@@ -54,7 +54,10 @@ def analyse(
     `wrappers` are the dotted names of functions to be taken for vmap. `trigger_names` are those through which
     the module can reach a transform; without them, any name may.
     """
-    interp, everything = Evaluator(context.project, context.catalog, wrappers), list(_items(module.tree, ()))
+    interp, everything = (
+        Evaluator(context.project, context.catalog, wrappers),
+        list(_items(module, module.tree, ())),
+    )
     direct = leading_to(module.outline, TRIGGER_WORDS)
     given = words_in(module.tree) if trigger_names is None else {*TRIGGER_WORDS, *trigger_names}
     known = leading_to(module.outline, given)
@@ -101,14 +104,14 @@ def _analysis(interp: Interpreter) -> Analysis:
 
 
 def _items(
-    owner: cst.CSTNode, classes: tuple[str, ...], around: tuple[cst.Decorator, ...] = ()
+    module: Module, owner: cst.CSTNode, classes: tuple[str, ...], around: tuple[cst.Decorator, ...] = ()
 ) -> Iterator[_Item]:
     for node in reversed(list(walk(owner, skip=(cst.FunctionDef, cst.ClassDef, cst.BaseSmallStatement)))[1:]):
         if isinstance(node, cst.ClassDef):
             yield _Item(node, classes, frozenset().union(*map(words_in, node.bases)))
-            yield from _items(node, (*classes, node.name.value), (*around, *node.decorators))
+            yield from _items(module, node, (*classes, node.name.value), (*around, *node.decorators))
         elif isinstance(node, (cst.FunctionDef, cst.BaseSmallStatement)):
-            yield _Item(node, classes, words_in(node), (*getattr(node, "decorators", ()), *around))
+            yield _Item(node, classes, module.words_in(node), (*getattr(node, "decorators", ()), *around))
 
 
 def _callers_first(items: list[_Item]) -> list[_Item]:
@@ -145,7 +148,8 @@ def _explore(
     for callee in islice(_uncalled_closures(interp, module, known), limits.MAX_UNCALLED_CLOSURES):
         run(_call_closure, callee)
     for item in items:
-        run(_note_unreached, item.node)
+        if not item.words.isdisjoint(_ENTRIES.values()):
+            run(_note_unreached, item.node)
 
 
 def _find_class(interp: Interpreter, path: tuple[str, ...]) -> Value:

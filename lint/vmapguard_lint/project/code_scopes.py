@@ -162,4 +162,8 @@ def top_scope(module: Module) -> CodeScope:
 def scope_at(module: Module, node: cst.CSTNode) -> CodeScope:
     """The scope in which the node stands."""
     top = top_scope(module)
-    return next((scope for scope in top.with_inner() if node in scope.nodes), top)
+    if "scopes" not in module.from_tree:
+        inner_first = reversed(list(top.with_inner()))
+        module.from_tree["scopes"] = {each: scope for scope in inner_first for each in scope.nodes}
+    scope: CodeScope = module.from_tree["scopes"].get(node, top)
+    return scope

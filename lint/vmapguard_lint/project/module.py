@@ -62,7 +62,8 @@ class Module:
     def check_syntax(self) -> bool:
         """Whether the file can be used, at much less than the cost of `tree`. If not, `problem` is set."""
         try:
-            parsing.check_syntax(self.source.text)
+            if not self.is_parsed:
+                parsing.check_syntax(self.source.text, self.code_only)
         except Unreadable as problem:
             self.problem = problem
         return self.problem is None
@@ -100,7 +101,7 @@ class Module:
     @cached_property
     def tree(self) -> cst.Module:
         try:
-            return parsing.parse(self.source.text)
+            return parsing.parse(self.source.text, self.code_only)
         except Unreadable as problem:
             self.problem = problem
             return parsing.parse("")
@@ -124,6 +125,14 @@ class Module:
         self.from_tree.clear()
         for name in ("tree", "positions"):
             vars(self).pop(name, None)
+
+    def words_in(self, node: cst.CSTNode) -> frozenset[str]:
+        from vmapguard_lint.project.syntax import words_in
+
+        known: dict[cst.CSTNode, frozenset[str]] = self.from_tree.setdefault("words", {})
+        if node not in known:
+            known[node] = words_in(node)
+        return known[node]
 
     def place_of(self, node: cst.CSTNode) -> str:
         """A name for a node that costs less than its position, and holds while other functions change."""

@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import pairwise
 from typing import TYPE_CHECKING, TypeVar
 
 from vmapguard_lint.project import lexing
@@ -22,15 +23,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _TOKEN = re.compile(r"""[-+*/%@&|^~.<>"()\[\]{},;]|(?<!\\)\n|\b(?:and|or|not|if|for|await|lambda)\b""")
+_NO_EXPRESSION = re.compile(r"\n *(?:def|class|return|with) ")
 _BRANCH = re.compile(r"^([ \t]*)(el)?if\b", re.MULTILINE)
 _LONG_FIELD = re.compile(rf"(?<!\{{)\{{(?!\{{)[^}}]{{{limits.MAX_FIELD}}}")
 _PARSER_NOISE = re.compile(r"^(?:parser|tokenizer) error: | at byte range \d+\.\.\d+")
 
 
-def parse(text: str) -> cst.Module:
+def parse(text: str, code: str | None = None) -> cst.Module:
+    """`code` is the text without comments and strings, if that is at hand."""
     import libcst as cst
 
-    _refuse_depth(text)
+    _refuse_depth(text, code or lexing.code_only(text))
     try:
         return cst.parse_module(text)
     except cst.ParserSyntaxError as error:
@@ -44,11 +47,11 @@ def parse(text: str) -> cst.Module:
     raise Unreadable(f"Syntax error: {problem.reason}", problem.row, problem.column)
 
 
-def check_syntax(text: str) -> None:
+def check_syntax(text: str, code: str | None = None) -> None:
     """Raise as `parse` would, at much less cost: libcst is asked only about what this Python refuses."""
-    _refuse_depth(text)
+    _refuse_depth(text, code or lexing.code_only(text))
     if _pythons_complaint(text):
-        parse(text)
+        parse(text, code)
 
 
 def _pythons_complaint(text: str) -> Unreadable | None:
@@ -63,25 +66,30 @@ def _pythons_complaint(text: str) -> Unreadable | None:
     return None
 
 
-def _refuse_depth(text: str) -> None:
-    code = lexing.code_only(text)
-    _refuse_deep_expressions(text, code)
+def _refuse_depth(text: str, code: str) -> None:
+    starts = [0, *(match.start() for match in _NO_EXPRESSION.finditer(code)), len(code)]
+    for start, end in pairwise(starts):
+        if (
+            end - start > limits.MAX_CHAIN
+            or sum(code.count(b, start, end) for b in "([{") > limits.MAX_BRACKETS
+        ):
+            _refuse_deep_expressions(text, code, start, end)
     branches: dict[str, int] = {}
     for branch in _BRANCH.finditer(code):
         count = branches[branch[1]] = branches.get(branch[1], 0) + 1 if branch[2] else 0
         if count > limits.MAX_CHAIN:
             reason = f"Too deep: more than {limits.MAX_CHAIN:,} `elif`s in a row"
             raise Unreadable.at(reason, text, branch.start())
-    for string in lexing.formatted_strings(text):
+    for string in lexing.formatted_strings(text) if _LONG_FIELD.search(text) else ():
         if len(string[0]) > limits.MAX_FIELD and _LONG_FIELD.search(string[0]):
             reason = f"Too deep: a field of an f-string has more than {limits.MAX_FIELD:,} characters"
             raise Unreadable.at(reason, text, string.start())
 
 
-def _refuse_deep_expressions(text: str, code: str) -> None:
+def _refuse_deep_expressions(text: str, code: str, start: int, end: int) -> None:
     outer: list[tuple[int, int]] = []
     floor = depth = 0  # A comma goes back to `floor`, where the elements of its bracket lie.
-    for match in _TOKEN.finditer(code):
+    for match in _TOKEN.finditer(code, start, end):
         token = match[0]
         if token == "\n" or token == ";":
             if not outer:
@@ -121,6 +129,9 @@ def with_room_for_trees(work: Callable[[], T]) -> T:
         finally:
             sys.setrecursionlimit(limit)
 
+    # Python keeps frames in small blocks, and asks the system for one each time that a call crosses the end
+    # of the last. A large first frame makes it take a large block, which saves a tenth of the time.
+    run.__code__ = run.__code__.replace(co_stacksize=limits.FIRST_FRAME_WORDS)
     thresholds, stack = gc.get_threshold(), threading.stack_size(limits.STACK_BYTES)
     gc.set_threshold(500_000, 10, 10)
     thread = threading.Thread(target=run, daemon=True)  # So that Ctrl-C need not wait for it.

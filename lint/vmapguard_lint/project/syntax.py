@@ -2,28 +2,34 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from functools import cache
 
 import libcst as cst
 
 _SITES = (cst.Call, cst.Name, cst.Attribute, cst.FunctionDef, cst.Lambda)
 _LAYOUT = re.compile("whitespace|lpar|rpar|bracket|brace|comma|semicolon|lines|header|footer")
+_CHILD_FIELDS = {
+    kind: tuple(f.name for f in fields(kind) if not _LAYOUT.search(f.name) and f.type not in (str, "str"))
+    for kind in vars(cst).values()
+    if isinstance(kind, type) and issubclass(kind, cst.CSTNode) and is_dataclass(kind)
+}
 
 
 def walk(root: cst.CSTNode, skip: tuple[type, ...] = ()) -> Iterator[cst.CSTNode]:
     """The node and those in it, less punctuation and what lies inside inner nodes of the types `skip`."""
-    pending = [root]
+    pending, closed = [root], _kinds_of(skip)
     while pending:
         node = pending.pop()
         yield node
-        if node is root or not isinstance(node, skip):
-            for name in _child_fields(type(node)):
+        kind = type(node)
+        if kind not in closed or node is root:
+            for name in _CHILD_FIELDS[kind]:
                 child = getattr(node, name)
-                if isinstance(child, (tuple, list)):
-                    pending += child
-                elif isinstance(child, cst.CSTNode):
+                if type(child) in _CHILD_FIELDS:
                     pending.append(child)
+                elif isinstance(child, (tuple, list)):
+                    pending += child
 
 
 def place_of(node: cst.CSTNode, tree: cst.Module, known: dict[cst.CSTNode, str]) -> str:
@@ -52,15 +58,16 @@ def statements_of(block: Sequence[cst.CSTNode]) -> list[cst.CSTNode]:
 
 
 @cache
-def _child_fields(kind: type[cst.CSTNode]) -> tuple[str, ...]:
-    return tuple(f.name for f in fields(kind) if not _LAYOUT.search(f.name))
+def _kinds_of(bases: tuple[type, ...]) -> frozenset[type]:
+    """libcst's classes are abstract ones, for which `isinstance` is slow."""
+    return frozenset(kind for kind in _CHILD_FIELDS if issubclass(kind, bases))
 
 
 def dotted_name(node: cst.CSTNode | None) -> str:
     """`a.b.c` as text, and an empty string for any other expression."""
-    if isinstance(node, cst.Attribute):
+    if type(node) is cst.Attribute:
         return f"{owner}.{node.attr.value}" if (owner := dotted_name(node.value)) else ""
-    return node.value if isinstance(node, cst.Name) else ""
+    return node.value if type(node) is cst.Name else ""
 
 
 def words_in(node: cst.CSTNode) -> frozenset[str]:

@@ -8,6 +8,7 @@ MAX_BRACKETS = 200
 MAX_CHAIN = 2_500  # Operators, calls or `elif`s in a row: each is one level of the tree.
 MAX_FIELD = 10_000  # Characters in one field of an f-string.
 STACK_BYTES = 255 << 20  # The most that Windows gives.
+FIRST_FRAME_WORDS = 1 << 17
 RECURSION_LIMIT = 40_000
 MAX_PARSED_CHARACTERS = 5_000_000  # A tree takes about 50 times the memory of its text.
 
@@ -19,6 +20,8 @@ MAX_CALLER_LINES = 15_000
 MAX_STEPS = 40_000  # Expressions evaluated.
 UNROLLING_STEPS = 10_000  # Past this much work, nested loops are no longer multiplied out.
 MAX_UNROLLED = 24  # Passes of a `for` loop.
+MAX_IDLE_STEPS = 60  # Outside transforms, a loop whose first pass takes more has no second.
+MAX_IDLE_UNROLLING = 500  # There, past this much work, one pass stands for all that are left.
 MAX_SURE_PASSES = 5  # Of a `while` loop.
 MAX_CALL_DEPTH = 48
 MAX_LEVELS = 8  # Nested transforms.

@@ -25,6 +25,10 @@ class Function(Value):
     makes_manager: bool = False
     """Whether it is a generator under `contextlib.contextmanager`."""
 
+    @property
+    def words(self) -> frozenset[str]:
+        return self.scope.module.words_in(self.node)
+
 
 @dataclass(frozen=True, eq=False)
 class Descriptor(Value):
@@ -33,7 +37,7 @@ class Descriptor(Value):
     setter: Value | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Partial(Value):
     """A bound method, or a `functools.partial`."""
 

@@ -18,7 +18,7 @@ from vmapguard_lint.flow.core.values import Data, Value
 Shape = tuple[int | None, ...]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Tensor(Data):
     levels: Levels = NO_LEVELS
     """It is surely batched at these, which are also in `maybe`."""
@@ -61,7 +61,7 @@ class Subclass:
         return Subclass(self.cls, self.attributes, is_sure=False) if self.is_sure else self
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Record:
     """A differentiable call, kept until a backward pass reaches it."""
 

@@ -23,10 +23,12 @@ def own_classes(cls: Value) -> list[Class]:
 
 def find_member(cls: Value, name: str, after: Environment | None = None) -> Value | None:
     """What the project's classes define under this name; with `after`, what `super()` finds there."""
-    bodies = [ancestor.body for ancestor in own_classes(cls)]
-    if after is not None:
-        bodies = bodies[bodies.index(after) + 1 :] if after in bodies else []
-    return next((force(body.names[name]) for body in bodies if name in body.names), None)
+    for ancestor in lineage(cls):
+        if isinstance(ancestor, Class):
+            if after is None and name in ancestor.body.names:
+                return force(ancestor.body.names[name])
+            after = None if ancestor.body is after else after
+    return None
 
 
 def external_bases(cls: Value) -> list[str]:
@@ -36,7 +38,10 @@ def external_bases(cls: Value) -> list[str]:
 
 def external_base(value: Value) -> str:
     """The nearest class outside the project that an instance belongs to, or an empty string."""
-    return next(iter(external_bases(value.cls)), "") if isinstance(value, Instance) else ""
+    for ancestor in lineage(value.cls) if isinstance(value, Instance) else ():
+        if isinstance(ancestor, External) and ancestor.name not in _ADD_NOTHING:
+            return ancestor.name
+    return ""
 
 
 def is_fully_known(cls: Value) -> bool:

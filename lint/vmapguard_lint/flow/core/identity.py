@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable
+from functools import cache
 
 from vmapguard_lint.flow.core.callables import Function
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
@@ -58,7 +59,12 @@ def _is_same_definition(left: Value, right: Value) -> bool | None:
 
 
 def is_known_class(value: Value) -> bool:
-    return isinstance(value, External) and _KNOWN_CLASS.fullmatch(value.name) is not None
+    return isinstance(value, External) and _is_class_name(value.name)
+
+
+@cache
+def _is_class_name(name: str) -> bool:
+    return _KNOWN_CLASS.fullmatch(name) is not None
 
 
 def _is_unique(value: Value) -> bool:

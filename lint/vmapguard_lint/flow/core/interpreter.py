@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import libcst as cst
@@ -32,7 +31,6 @@ from vmapguard_lint.flow.core.lattice import data_in, join, map_leaves, sure_lev
 from vmapguard_lint.flow.core.objects import Environment, Instance, Invocation
 from vmapguard_lint.flow.core.values import Unknown, Value
 from vmapguard_lint.project import Module, Project
-from vmapguard_lint.project.syntax import words_in
 
 Variables = dict[str, Value]
 
@@ -101,7 +99,6 @@ class Interpreter(ABC):
         self.site_of: dict[Level, cst.CSTNode] = {}
         self.lost: dict[cst.CSTNode, dict[cst.CSTNode, LostCall]] = {}
         """For each site, the calls into which its batched values vanished."""
-        self.words_in = cache(words_in)
         self.created: list[Function | Transformed] = []
         """Closures and transformed functions, which become roots if nothing calls them."""
         self.last_returns: list[tuple[Value, Spot]] = []
@@ -111,6 +108,7 @@ class Interpreter(ABC):
         self.validates_distributions = True
         self.has_frozen_parameters = False
         self.has_escapes = False
+        self.has_tensor_subclasses = False
         self.exempt_ops: list[str] = []
         """As `RunContext.exempt_ops`, for settings that stay."""
 

@@ -76,7 +76,7 @@ class Instance(Value):
     """Whether it was made up from a class, for want of a caller."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Annotated:
     """A hint: the value was bound under this annotation."""
 
@@ -84,7 +84,7 @@ class Annotated:
     scope: Environment
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Member:
     """A hint: the value is this attribute."""
 
@@ -92,7 +92,7 @@ class Member:
     name: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Element:
     """A hint: the value was taken from this container."""
 
@@ -133,7 +133,7 @@ class Lazy(Value):
         return self.value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Invocation:
     """A call's place and arguments."""
 

@@ -2,6 +2,7 @@
 
 Every claim is one that holds on all paths, and `Unknown` claims nothing, so doubt never leads to a finding.
 Tensors and containers are in `data`, classes in `objects`, and functions in `callables`.
+The values that are made most often are never changed, but not frozen: that would triple their cost.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Slice(Value):
         return cls(slice(*known) if is_constant and 0 not in known[2:] else None)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Data(Value):
     """A value that is, or may be, a tensor."""
 
@@ -51,7 +52,7 @@ class Data(Value):
     """What to report if it is used under fewer transforms than this."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Unknown(Data):
     """Anything at all."""
 

@@ -7,7 +7,7 @@ from vmapguard_lint.flow.core.data import Tensor
 from vmapguard_lint.flow.core.values import Const, Value
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Uniform(Tensor):
     """Each element is `number`. Its rows are uniform too, and what is computed from it is not."""
 

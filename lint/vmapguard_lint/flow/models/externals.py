@@ -52,6 +52,7 @@ _CONSTANTS = {
 }
 
 
+@cache
 def builtin(name: str) -> Value | None:
     return External(f"builtins.{name}") if hasattr(builtins, name) else None
 

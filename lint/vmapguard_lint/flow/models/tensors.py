@@ -24,9 +24,10 @@ _DISCRETE = frozenset(
 
 
 def call(interp: Interpreter, name: str, given: Invocation) -> Value:
-    return subclasses.intercept(interp, name, given) or subclasses.passed_on(
-        _call(interp, name, given), given
-    )
+    if not interp.has_tensor_subclasses:
+        return _call(interp, name, given)
+    intercepted = subclasses.intercept(interp, name, given)
+    return intercepted or subclasses.passed_on(_call(interp, name, given), given)
 
 
 def _call(interp: Interpreter, name: str, given: Invocation) -> Value:
@@ -45,7 +46,7 @@ def _call(interp: Interpreter, name: str, given: Invocation) -> Value:
     if _is_refused(interp, name, given) or _reads_a_bound(interp, last, given):
         return interp.unknown()
     op = TorchCall(spelling, given)
-    if effects.report_forward(interp, op):
+    if interp.context.levels and effects.report_forward(interp, op):
         return interp.unknown()
     if isinstance(out := given.keywords.get("out"), Tensor):  # It is resized to fit.
         rebind(interp, out, replace(out, shape=None))

@@ -14,10 +14,11 @@ from vmapguard_lint.flow.python import annotations, attributes, operators, subsc
 
 
 def assign(interp: Interpreter, target: cst.BaseExpression, value: Value) -> None:
+    if type(target) is cst.Name:
+        variables.store(interp, target.value, value, target)
+        return
     spot = interp.spot(target)
     match target:
-        case cst.Name():
-            variables.store(interp, target.value, value, target)
         case cst.Attribute():
             attributes.write(interp, interp.evaluate(target.value), target.attr.value, value, spot)
         case cst.Subscript():

@@ -36,7 +36,12 @@ _PARTS: dict[str, Callable[[Partial], Value]] = {
 
 
 def read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
-    found = _read(interp, owner, name, spot)
+    if isinstance(owner, (Instance, Function)) and name in owner.attributes:
+        found = owner.attributes[name]
+    elif isinstance(owner, (Namespace, External)):
+        found = variables.member(interp, owner, name)
+    else:
+        found = _read(interp, owner, name, spot)
     if type(found) is Unknown and found.hint is None and isinstance(owner, (Data, Instance)):
         return replace(found, hint=Member(owner, name))
     return found
@@ -61,10 +66,6 @@ def _read(interp: Interpreter, owner: Value, name: str, spot: Spot) -> Value:
             return _PARTS[name](owner)
         case Function() if name == "__get__":
             return Native(lambda call: Partial(owner, call.given(call.get(0))))
-        case Namespace() | External():
-            return variables.member(interp, owner, name)
-        case Instance() | Function() if name in owner.attributes:
-            return owner.attributes[name]
         case Instance() if name == "__class__":
             return owner.cls
         case Instance() | Class() | Function() if name == "__dict__":

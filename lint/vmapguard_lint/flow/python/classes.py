@@ -80,6 +80,7 @@ def _define(interp: Interpreter, node: cst.ClassDef) -> Value:
     bases = [interp.evaluate(base.value) for base in node.bases]
     cls = Class(node.name.value, Spot(body.module, node.name), body, bases)
     _read_fields(cls, node)
+    interp.has_tensor_subclasses |= subclasses.is_tensor_class(cls)
     with interp.running(Frame(body, caller=interp.frame), interp.context):
         interp.execute(node.body.body)
     if _is_enum(cls):

@@ -91,7 +91,7 @@ def _return(interp: Interpreter, node: cst.Return) -> bool:
 
 
 def _expression(interp: Interpreter, node: cst.Expr) -> bool:
-    return isinstance(node.value, cst.SimpleString) or interp.evaluate(node.value) is not fixtures.TEST_ENDS
+    return type(node.value) is cst.SimpleString or interp.evaluate(node.value) is not fixtures.TEST_ENDS
 
 
 def _assert(interp: Interpreter, node: cst.Assert) -> bool:

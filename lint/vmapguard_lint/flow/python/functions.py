@@ -63,7 +63,8 @@ def call(
     stack = [frame.function.node for frame in interp.frame.stack() if frame.function is not None]
     likeness = (function, *map(_likeness, call.values))
     used = interp.budget.calls
-    used.update((likeness, function.node))
+    used[likeness] += 1
+    used[function.node] += 1
     if used[likeness] > limits.MAX_LIKE_CALLS and likeness in interp.budget.results:
         interp.last_returns = []
         return map_leaves(lambda leaf: leaf, interp.budget.results[likeness])
@@ -87,7 +88,7 @@ def _is_worth_following(
     interp: Interpreter, function: Function, call: Invocation, stack: Sequence[cst.CSTNode]
 ) -> bool:
     """Outside any transform, a call that does not lead to one matters only for what it builds."""
-    if interp.context.levels or not stack or not TRIGGER_WORDS.isdisjoint(interp.words_in(function.node)):
+    if interp.context.levels or not stack or not TRIGGER_WORDS.isdisjoint(function.words):
         return True
     may_be_wrapper = any(isinstance(value, _CALLABLES) for value in call.values)
     is_far = len(interp.context.open_branches) > limits.MAX_SETUP_BRANCHES or function.node in stack

@@ -26,8 +26,12 @@ def run_for(interp: Interpreter, node: cst.For) -> bool:
         return interp.execute(node.body.body)
 
     def passes() -> bool:
-        if not all(_run_pass(interp, partial(one_pass, item)) for item in source.items):
-            return False
+        is_idle, entered = _idleness(interp, limits.MAX_IDLE_UNROLLING), len(interp.site_of)
+        for index, item in enumerate(source.items):
+            if is_idle() and len(interp.site_of) == entered and index < len(source.members) - 1:
+                return _repeat(interp, partial(one_pass, join_all(source.members[index:])))
+            if not _run_pass(interp, partial(one_pass, item)):
+                return False
         return source.rest is None or _repeat(interp, partial(one_pass, source.rest))
 
     source = _source(interp, node.iter)
@@ -119,15 +123,21 @@ def _run_pass(interp: Interpreter, body: Callable[[], bool]) -> bool:
 
 def _repeat(interp: Interpreter, body: Callable[[], bool]) -> bool:
     """Run a first pass, and one that stands for all later ones."""
-    scope = interp.frame.scope
+    scope, is_idle = interp.frame.scope, _idleness(interp, limits.MAX_IDLE_STEPS)
     for _ in range(2):
         before = dict(scope.names)
         with interp.on_branch():
             goes_on = _run_pass(interp, body)
         scope.names = merge([before, scope.names], advance) if goes_on else before
-        if not goes_on:
+        if not goes_on or is_idle():
             break
     return True
+
+
+def _idleness(interp: Interpreter, allowed: int) -> Callable[[], bool]:
+    """Tells whether the work from now on has been too much for a loop that no transform is around."""
+    limit = interp.budget.steps + allowed
+    return lambda: interp.budget.steps > limit and not (interp.context.levels or interp.has_escapes)
 
 
 def _comprehend(interp: Interpreter, first: cst.CompFor, produce: Callable[[bool], None]) -> None:

@@ -1,5 +1,8 @@
 """Expressions that spell out their value."""
 
+from ast import literal_eval
+from functools import lru_cache
+
 import libcst as cst
 
 from vmapguard_lint.flow.core.containers import concatenate, set_item
@@ -12,7 +15,12 @@ from vmapguard_lint.tables import limits
 
 
 def number(_: Interpreter, node: cst.Integer | cst.Float | cst.Imaginary) -> Value:
-    return Const(node.evaluated_value) if len(node.value) < limits.MAX_LITERAL else NUMBER
+    return _number(node.value) if len(node.value) < limits.MAX_LITERAL else NUMBER
+
+
+@lru_cache(maxsize=4096)
+def _number(literal: str) -> Const:
+    return Const(literal_eval(literal))
 
 
 def string(_: Interpreter, node: cst.SimpleString) -> Value:
@@ -51,7 +59,7 @@ def sequence(interp: Interpreter, node: cst.Tuple | cst.List | cst.Set) -> Value
         result.kind = "list" if isinstance(node, cst.List) else "set"
     for element in node.elements:
         value = interp.evaluate(element.value)
-        is_starred = isinstance(element, cst.StarredElement)
+        is_starred = type(element) is cst.StarredElement
         added = items_of(interp, value, interp.spot(element)) if is_starred else Seq("tuple", [value])
         concatenate(result, added)
     return result

@@ -50,10 +50,10 @@ def condition(
     interp: Interpreter, node: cst.BaseExpression, kind: str, statement: cst.If | None = None
 ) -> bool | None:
     """Evaluate a condition. None means that it can go either way."""
-    if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Not):
+    if type(node) is cst.UnaryOperation and type(node.operator) is cst.Not:
         answer = condition(interp, node.expression, kind, statement)
         return None if answer is None else not answer
-    if not isinstance(node, cst.BooleanOperation):
+    if type(node) is not cst.BooleanOperation:
         return truth(interp, interp.evaluate(node), interp.spot(node), kind, statement)
     decisive = isinstance(node.operator, cst.Or)
     left = condition(interp, node.left, kind, statement)

@@ -129,9 +129,9 @@ def _takes(method: Value, given: Invocation) -> bool:
 
 def _opts_out(interp: Interpreter, cls: Class, base: Class) -> bool:
     """Whether it flips a flag of its base that the code on the way here looks at."""
-    running = [frame.function.node for frame in interp.frame.stack() if frame.function]
+    running = [frame.function for frame in interp.frame.stack() if frame.function]
     flags = (name for each in own_classes(cls) for name in each.body.names)
-    flipped = {name for name in flags if any(name in interp.words_in(node) for node in running)}
+    flipped = {name for name in flags if any(name in function.words for function in running)}
     return any((find_member(cls, n), find_member(base, n)) in ((TRUE, FALSE), (FALSE, TRUE)) for n in flipped)
 
 

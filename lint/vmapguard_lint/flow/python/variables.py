@@ -16,11 +16,13 @@ from vmapguard_lint.project.imports import Imported, names_in, starred, stars_in
 
 
 def load(interp: Interpreter, name: str, scope: Environment) -> Value:
-    for owner in scope.declared.get(name, scope).chain():
-        if name in owner.names:
-            return force(owner.names[name])
+    owner: Environment | None = scope.declared.get(name, scope)
+    while owner is not None:
+        if (found := owner.names.get(name)) is not None:
+            return found.force() if type(found) is Lazy else found
         if owner.stars and (found := _from_stars(interp, owner.module, name)) is not None:
             return found
+        owner = owner.parent
     return externals.builtin(name) or interp.unknown()
 
 
