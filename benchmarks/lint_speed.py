@@ -1,9 +1,9 @@
-"""The linter's CPU time and memory on a copy of torch's `_functorch` and `nn`.
+"""The linter's CPU time on real projects, beside that of pyflakes.
 
-    python benchmarks/lint_speed.py [--torchfix PATH]
+    python benchmarks/lint_speed.py PROJECT [PROJECT ...]
 
-torchfix pins an older libcst, so install it in a virtual environment of its own and pass its script.
-It takes minutes. This needs `os.wait4`, which Windows lacks.
+Each project is copied, and linted cold, unchanged, after a file is added, and after a function that nothing
+calls is changed in its largest file outside the tests. This needs pyflakes, and `os.wait4`, which Windows lacks.
 """
 
 import argparse
@@ -13,62 +13,72 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 LINT = [sys.executable, "-m", "pytest_vmapguard", "lint", "--output-format=json"]
+PYFLAKES = [sys.executable, "-m", "pyflakes", "."]
+COLUMNS = ("pyflakes", "cold", "unchanged", "new file", "edit")
+UNCALLED = "\n\ndef _nothing_calls_this():\n    return {}\n"
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
-    megabytes: float
     output: bytes
 
 
 def measure(command: list[str], folder: Path) -> Run:
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):
-        sys.exit(f"{' '.join(command)} failed")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return Run(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e6, output)
+    if os.waitstatus_to_exitcode(status) not in (0, 1) or not (output or command is PYFLAKES):
+        sys.exit(f"{' '.join(command)} failed in {folder.name}")
+    return Run(usage.ru_utime + usage.ru_stime, output)
 
 
-def copy_corpus(target: Path) -> None:
-    torch = Path(find_spec("torch").origin).parent
-    for name in ("_functorch", "nn"):
-        shutil.copytree(torch / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+def left_out(folder: str, names: list[str]) -> list[str]:
+    """All but code and settings, which spares copying data."""
+    kept = (".py", ".ipynb", ".toml", ".txt", ".cpp", ".cu", ".h", ".gitignore")
+    files = [name for name in names if not Path(folder, name).is_dir() and not name.endswith(kept)]
+    return [".git", ".vmapguard_cache", *files]
 
 
-def show(label: str, run: Run, comparison: str = "") -> None:
-    print(f"{label:28}{run.seconds:8.2f} s{run.megabytes:7.0f} MB  {comparison}", flush=True)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--torchfix", type=Path, help="the torchfix script to compare with")
-    args = parser.parse_args()
+def time_project(source: Path) -> list[float]:
     with tempfile.TemporaryDirectory() as name:
-        one, ten = Path(name, "one"), Path(name, "ten")
-        for target in (one, *(ten / f"copy{number}" for number in range(10))):
-            copy_corpus(target)
-        files = list(one.rglob("*.py"))
-        print(f"{len(files)} files, {sum(path.read_bytes().count(10) for path in files):,} lines")
+        root = shutil.copytree(source, Path(name, source.name), symlinks=True, ignore=left_out)
+        library = [path for path in root.rglob("*.py") if "test" not in str(path.relative_to(root))]
+        largest = max(library, key=lambda path: path.stat().st_size)
+        code = largest.read_bytes()
+        largest.write_bytes(code + UNCALLED.format(1).encode())
+        rival, runs = measure(PYFLAKES, root), [measure(LINT, root), measure(LINT, root)]
+        (largest.parent / "added_file.py").write_text("ADDED = 1\n")
+        runs.append(measure(LINT, root))
+        largest.write_bytes(code + UNCALLED.format(2).encode())
+        runs.append(measure(LINT, root))
+    if len({run.output for run in runs}) > 1:
+        sys.exit(f"the cache changed the findings in {source.name}")
+    return [run.seconds for run in (rival, *runs)]
 
-        measure([*LINT, "--no-cache"], one)  # Compiles the linter's own bytecode.
-        show("cold", cold := measure(LINT, one))
-        show("unchanged rerun", warm := measure(LINT, one), f"{warm.seconds / cold.seconds:.2f} of cold")
-        show("ten times the files", large := measure(LINT, ten), f"{large.seconds / cold.seconds:.1f} x cold")
-        plain = measure([*LINT, "--no-cache", "--no-prefilter"], one)
-        is_same = cold.output == warm.output == plain.output
-        show("no prefilter, no cache", plain, "same findings" if is_same else "OTHER FINDINGS")
-        if args.torchfix:
-            rival = measure([str(args.torchfix.absolute()), "--jobs=1", "."], one)
-            show("torchfix", rival, f"{rival.seconds / cold.seconds:.0f} x cold")
-    return int(not is_same)
+
+def show(label: str, seconds: list[float]) -> None:
+    rival, cold, *warm = seconds
+    shares = "".join(f"{each:7.2f} s ({each / cold:.2f})" for each in warm)
+    print(f"{label:14}{rival:14.2f} s{cold:7.2f} s ({cold / rival:3.1f}x){shares}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("projects", nargs="+", type=Path, metavar="PROJECT")
+    projects = [path.resolve() for path in parser.parse_args().projects]
+    if subprocess.run([*PYFLAKES[:-1], "--version"], capture_output=True, check=False).returncode:
+        sys.exit("this needs pyflakes: pip install pyflakes")
+    print(" " * 14 + "".join(f"{name:>16}" for name in COLUMNS))
+    rows = []
+    for project in projects:
+        rows.append(time_project(project))
+        show(project.name, rows[-1])
+    show("all", [sum(column) for column in zip(*rows, strict=True)])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from vmapguard_lint.custom_ops import words
 from vmapguard_lint.events import Analysis
 from vmapguard_lint.project import Module, Project, prefilter
-from vmapguard_lint.project.outline import TRIGGER_WORDS
+from vmapguard_lint.project.outline import TRIGGER_WORDS, leading_to
 from vmapguard_lint.project.starts import Start
 from vmapguard_lint.rule import Context
 
@@ -35,6 +35,14 @@ def follow_given_starts(
 
 def reaching_a_transform(project: Project, wrappers: Collection[str]) -> Mapping[Module, TriggerNames]:
     return prefilter.reaching(project, [*TRIGGER_WORDS, *(name.rpartition(".")[2] for name in wrappers)])
+
+
+def roots_of(module: Module, trigger_names: TriggerNames) -> object:
+    """All that decides at which of the module's functions the interpreter starts."""
+    if trigger_names is None:
+        return None
+    direct, known = (leading_to(module.outline, {*TRIGGER_WORDS, *more}) for more in ((), trigger_names))
+    return sorted(direct), sorted(known), module.functions_with(known)
 
 
 def leading_into(project: Project, targets: Collection[Module]) -> set[Module]:

@@ -59,7 +59,7 @@ class Cache:
                 "path": str(start.path),
                 "name": start.name,
                 "files": {str(module.path): module.digest for module in reads.modules},
-                "parts": _parts_read(reads, start, outcome),
+                "parts": _parts_read(reads, outcome),
                 "words": sorted(reads.words),
                 "answers": list(reads.answers.items()),
                 "outcome": astuple(outcome),
@@ -76,34 +76,37 @@ class Cache:
             write_text(self._path, json.dumps({self._key: kept}, default=str))
 
     def _is_current(self, entry: Any) -> bool:
-        """Whether the file that it started from is as it was. Other entries would only pile up."""
+        """Whether the file that it started from still fits it. Other entries would only pile up."""
         with suppress(*_DAMAGE):
-            return bool(entry["files"][entry["path"]] == self._digests[entry["path"]])
+            return self._is_unchanged(entry, entry["path"])
         return False
+
+    def _is_unchanged(self, entry: Any, path: str) -> bool:
+        if self._digests[path] == entry["files"][path]:
+            return True
+        functions, expected = entry["parts"].get(path, ((), None))
+        return bool(self._project.module(Path(path)).digest_of(functions) == expected)
 
     def _holds(self, entry: Any, start: Module) -> bool:
         project, files, parts = self._project, entry["files"], entry["parts"]
-        for path in (path for path, whole in files.items() if self._digests[path] != whole):
-            functions, expected = parts[path]
-            if project.module(Path(path)).digest_of(functions) != expected:
-                return False
         mentioning = (str(module.path) for module in project.mentioning(*entry["words"]))
         return (
             entry["name"] == start.name
+            and all(self._is_unchanged(entry, path) for path in files)
             and all(project.answer(tuple(question)) == answer for question, answer in entry["answers"])
             and all(path in files and path not in parts for path in mentioning)
         )
 
 
-def _parts_read(reads: Reads, start: Module, outcome: LintOutcome) -> dict[str, tuple[list[str], str]]:
+def _parts_read(reads: Reads, outcome: LintOutcome) -> dict[str, tuple[list[str], str]]:
     """For each file in which other functions may change, those that may not, and the digest with them."""
     if reads.functions is None:
         return {}
     # A change above a place that is reported would move it.
     shown = {span.path for span in outcome.spans()}
     parts = {}
-    for module in reads.modules - reads.searched - {start}:
-        if module.path not in shown and not module.is_scanned:
+    for module in reads.modules - reads.searched:
+        if module.path not in shown:
             functions = sorted(reads.functions.get(module, ()))
             parts[str(module.path)] = functions, module.digest_of(functions)
     return parts

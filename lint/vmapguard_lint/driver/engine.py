@@ -15,6 +15,7 @@ from vmapguard_lint.driver.analyses import (
     follow_given_starts,
     leading_into,
     reaching_a_transform,
+    roots_of,
 )
 from vmapguard_lint.driver.cache import Cache, digest
 from vmapguard_lint.driver.jobs import Job
@@ -69,7 +70,7 @@ def _tasks(
         if module in starts and module in relevant:
             names = starts[module]
             flow = partial(follow_batched_values, wrappers=settings.wrappers, trigger_names=names)
-            yield f"flow {None if names is None else sorted(names)}", module, partial(run, flow)
+            yield f"flow {digest(roots_of(module, names))}", module, partial(run, flow)
         if given.of(module) and module in relevant:
             flow = partial(follow_given_starts, wrappers=settings.wrappers, starts=given.of(module))
             yield f"starts {digest(given.of(module))}", module, partial(run, flow)

@@ -63,6 +63,9 @@ def analyse(
     known = leading_to(module.outline, given)
     if items := _callers_first([item for item in everything if not known.isdisjoint(item.words)]):
         _explore(interp, module, items, direct, known)
+    interp.consulted.update((module, i.node.name.value) for i in items if isinstance(i.node, cst.FunctionDef))
+    if trigger_names is None:
+        context.project.note_searched(module)
     return _analysis(interp)
 
 
@@ -71,6 +74,7 @@ def analyse_starts(
 ) -> Analysis:
     """Interpret the module's declared and recorded functions, each as if under its transforms."""
     interp = Evaluator(context.project, context.catalog, wrappers)
+    context.project.note_searched(module)
     _run_root(interp, module, variables.module_scope, module)
     for start, nesting in given_starts.locate(module, starts):
         _run_root(interp, module, given_starts.run, start, nesting)
@@ -130,19 +134,20 @@ def _explore(
 ) -> None:
     run = partial(_run_root, interp, module)
     run(variables.module_scope, module)
+    in_vain, fruitful = Counter[str](), set[str]()
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
-            setup_calls = limits.FEW_SETUP_CALLS if direct.isdisjoint(item.words) else limits.SETUP_CALLS
-            cases: list[Variables | None] = []
-            if pytest_cases.is_test(item.node):
-                run(_find_cases, item, cases)
-            fruitless = 0
-            for case in cases or [None]:
-                reached = len(interp.transformed)
-                run(_call_definition, item, known, case, setup_calls=setup_calls)
-                fruitless = 0 if len(interp.transformed) > reached else fruitless + interp.budget.steps
-                if fruitless > limits.MAX_FRUITLESS_STEPS:
-                    break
+            is_direct, names = (
+                not direct.isdisjoint(item.words),
+                (item.words & known) - {item.node.name.value},
+            )
+            if is_direct or any(name in fruitful or in_vain[name] < limits.MAX_VAIN_STEPS for name in names):
+                entries, setup_calls = (
+                    len(interp.site_of),
+                    limits.SETUP_CALLS if is_direct else limits.FEW_SETUP_CALLS,
+                )
+                in_vain.update(dict.fromkeys(names, _run_function(interp, module, item, known, setup_calls)))
+                fruitful.update(names if len(interp.site_of) > entries else ())
         elif item.classes:
             run(_find_class, item.classes)
     for callee in islice(_uncalled_closures(interp, module, known), limits.MAX_UNCALLED_CLOSURES):
@@ -150,6 +155,29 @@ def _explore(
     for item in items:
         if not item.words.isdisjoint(_ENTRIES.values()):
             run(_note_unreached, item.node)
+
+
+def _run_function(interp: Interpreter, module: Module, item: _Item, known: set[str], setup_calls: int) -> int:
+    """Once, or for a test once for each case while that leads to new code. It gives the number of steps."""
+    cases: list[Variables | None] = []
+    if isinstance(item.node, cst.FunctionDef) and pytest_cases.is_test(item.node):
+        _run_root(interp, module, _find_cases, item, cases)
+    steps = fruitless = 0
+    for case in cases or [None]:
+        if steps > limits.MAX_STEPS or (
+            fruitless > limits.MAX_FRUITLESS_STEPS and not _has_new_function(case)
+        ):
+            continue
+        reached = len(interp.transformed)
+        _run_root(interp, module, _call_definition, item, known, case, setup_calls=setup_calls)
+        steps += interp.budget.steps
+        fruitless = 0 if len(interp.transformed) > reached else fruitless + interp.budget.steps
+    return steps
+
+
+def _has_new_function(case: Variables | None) -> bool:
+    given = (_innermost(value)[0] for value in (case or {}).values())
+    return any(function and not function.was_called for function in given)
 
 
 def _find_class(interp: Interpreter, path: tuple[str, ...]) -> Value:

@@ -153,6 +153,7 @@ def passed(names: Sequence[str], args: Sequence[cst.Arg]) -> dict[str, cst.BaseE
 
 
 def top_scope(module: Module) -> CodeScope:
+    module.is_scanned = True
     if "scope" not in module.from_tree:
         module.from_tree["scope"] = CodeScope(module, module.tree)
     scope: CodeScope = module.from_tree["scope"]

@@ -39,6 +39,8 @@ class Module:
         self.digest = ""
         self.from_tree: dict[str, Any] = {}
         """What others have made of the tree, and is dropped with it."""
+        self.is_scanned = False
+        """Whether the present work has been through all its functions, as the search for a name does."""
         self.source = Source() if is_namespace else self._read(data)
 
     def __repr__(self) -> str:
@@ -85,10 +87,18 @@ class Module:
         names = (bodies.OUTSIDE_FUNCTIONS, *functions)
         return _digest(" ".join(self._part_digests.get(name, "") for name in names).encode())
 
+    def functions_with(self, words: Iterable[str]) -> list[str]:
+        """The names of those whose text has one of the words."""
+        wanted = {word.encode() for word in words}
+        return sorted(name for name, part in self._parts.items() if not wanted.isdisjoint(lexing.words(part)))
+
+    @cached_property
+    def _parts(self) -> dict[str, str]:
+        return bodies.split(self.source.text, self.code_only)
+
     @cached_property
     def _part_digests(self) -> dict[str, str]:
-        parts = bodies.split(self.source.text, self.code_only)
-        return {name: _digest(part.encode("utf-8", "replace")) for name, part in parts.items()}
+        return {name: _digest(part.encode("utf-8", "replace")) for name, part in self._parts.items()}
 
     @cached_property
     def outline(self) -> list[Definition]:
@@ -111,11 +121,6 @@ class Module:
         from vmapguard_lint.project.positions import Positions
 
         return Positions(self.path, self.source, self.tree)
-
-    @property
-    def is_scanned(self) -> bool:
-        """Whether something has been through all its functions, as the search for what a name means does."""
-        return "scope" in self.from_tree
 
     @property
     def is_parsed(self) -> bool:

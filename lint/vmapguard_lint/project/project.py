@@ -29,7 +29,7 @@ class Reads:
     functions: dict[Module, set[str]] | None = None
     """Those whose bodies it looked into, if it has kept count."""
     searched: set[Module] = field(default_factory=set)
-    """The modules that it found by a word, and may have read anywhere."""
+    """The modules that it may have read anywhere, such as those that it found by a word."""
 
 
 class Project:
@@ -98,6 +98,9 @@ class Project:
         if not module.is_namespace:
             self._reads.modules.add(module)
 
+    def note_searched(self, module: Module) -> None:
+        self._reads.searched.add(module)
+
     def note_functions(self, functions: Iterable[tuple[Module, str]]) -> None:
         """Declare that of the modules that were imported, no other function's body has been looked into."""
         self._reads.functions = {}
@@ -123,6 +126,10 @@ class Project:
         try:
             yield reads
         finally:
+            for module in reads.modules:
+                if module.is_scanned:
+                    module.is_scanned = False
+                    reads.searched.add(module)
             self._reads = Reads()
             self._drop_oldest_trees(reads.modules)
 

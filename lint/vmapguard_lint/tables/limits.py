@@ -18,6 +18,7 @@ MAX_CALLER_LINES = 15_000
 
 # The interpreter's work for one root.
 MAX_STEPS = 40_000  # Expressions evaluated.
+MAX_STALE_STEPS = 4_000  # Since a function was new. Past this, known ones are no longer followed.
 UNROLLING_STEPS = 10_000  # Past this much work, nested loops are no longer multiplied out.
 MAX_UNROLLED = 24  # Passes of a `for` loop.
 MAX_IDLE_STEPS = 60  # Outside transforms, a loop whose first pass takes more has no second.
@@ -42,6 +43,7 @@ MAX_SUBCLASSES = 24  # That are searched for them.
 # Setup calls: those outside any transform that do not lead to one, and matter only for what they build.
 SETUP_CALLS = 200
 FEW_SETUP_CALLS = 24  # For a function that only mentions what may lead to a transform in another file.
+MAX_VAIN_STEPS = 3_000  # That such functions may take for one name, if none has got to a transform.
 SPARE_SETUP_CALLS = 40  # For calls that are given a function.
 MAX_SETUP_BRANCHES = 3  # Open branches around one.
 

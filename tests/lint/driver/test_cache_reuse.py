@@ -89,3 +89,13 @@ def test_signatures_and_class_bodies_lie_outside_functions():
 
     assert parts["f"] == '\n    """\nb"""\n    def g(): c'
     assert all(code in parts[bodies.OUTSIDE_FUNCTIONS] for code in ("a=1", "d = 2", ": e", "f = 3"))
+
+
+def test_a_function_of_the_starting_file_that_begins_to_use_vmap(workspace):
+    code = CALLER + "\ndef later(x):\n    return x\n"
+    workspace.write({"helper.py": HELPER, "run.py": code})
+    assert workspace.found() == []
+
+    workspace.write({"run.py": code.replace("return x", "return torch.vmap(lambda r: r.item())(x)")})
+
+    assert workspace.found() == ["run.py:7 VG102"]

@@ -31,7 +31,7 @@ pair = (
 SEEN = [
     ("outer.<locals>.inner", (("x", (0,)),)),
     ("Body.step", (("args[1]", (0,)), ("self.state['mass']", (0,)))),
-    ("<lambda>#2", (("x", (0,)),)),
+    ("<lambda> (2 of 2)", (("x", (0,)),)),
 ]
 
 

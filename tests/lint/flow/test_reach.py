@@ -55,7 +55,7 @@ def step(chosen):
         "deep/test_a.py": f"import torch\n\ndef test_it(step):\n    {MAP}\n",
     },
     "a relative import_module": {
-        "pkg/__init__.py": "from importlib import import_module\nload = lambda n: import_module(f'.{n}', __name__)",
+        "pkg/__init__.py": "import importlib\nload = lambda n: importlib.import_module(f'.{n}', __name__)",
         "pkg/dense.py": FAULTY,
         "pkg/sparse.py": UNREACHED,
         "run.py": f"import torch, pkg\nstep = pkg.load('dense').faulty\n{MAP}\n",

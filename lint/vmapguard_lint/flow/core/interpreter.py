@@ -74,6 +74,8 @@ class Budget:
     setup_calls_left: int = 0
     """How many more calls may be followed that are outside any transform, and not on the way to one."""
     steps: int = 0
+    last_news: int = 0
+    """The step at which it last entered a function for the first time."""
     calls: Counter[Hashable] = field(default_factory=Counter)
     results: dict[Hashable, Value] = field(default_factory=dict)
 

@@ -73,6 +73,7 @@ def call(
         or len(interp.context.levels) > limits.MAX_LEVELS
         or stack.count(function.node) >= limits.MAX_RECURSION
         or used[function.node] > limits.MAX_CALLS
+        or _goes_in_circles(interp, function, call)
     )
     if is_spent or not _is_worth_following(interp, function, call, stack):
         return unresolved.call(interp, call, unresolved.TOO_MUCH_WORK, may_change_arguments=True)
@@ -82,6 +83,15 @@ def call(
     if used[likeness] >= limits.MAX_LIKE_CALLS:
         interp.budget.results[likeness] = map_leaves(widen, result)
     return result
+
+
+def _goes_in_circles(interp: Interpreter, function: Function, call: Invocation) -> bool:
+    """Whether the root has long met no new function, and this call brings none either."""
+    budget = interp.budget
+    if function.node not in (interp.transformed if interp.context.levels else interp.entered):
+        budget.last_news = budget.steps
+    is_stale = budget.steps - budget.last_news > limits.MAX_STALE_STEPS
+    return is_stale and not any(isinstance(value, _CALLABLES) for value in call.values)
 
 
 def _is_worth_following(
