@@ -3,7 +3,7 @@
     python benchmarks/lint_speed.py PROJECT [PROJECT ...]
 
 Each project is copied, and linted cold, unchanged, after a file is added, and after a function that nothing
-calls is changed in its largest file outside the tests. This needs pyflakes, and `os.wait4`, which Windows lacks.
+calls is changed in its largest file outside the tests. It needs pyflakes and `os.wait4`, which Windows lacks.
 """
 
 import argparse

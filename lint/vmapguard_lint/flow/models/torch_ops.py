@@ -25,7 +25,7 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, map_tensors, sure_levels
 from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Value
-from vmapguard_lint.flow.models import tensors
+from vmapguard_lint.flow.models import tensors, vmap_rules
 from vmapguard_lint.flow.models.declaring import model
 from vmapguard_lint.flow.models.derived import derive
 from vmapguard_lint.flow.models.managers import is_exempt
@@ -80,6 +80,7 @@ def _call_aten(interp: Interpreter, name: str, call: Invocation, is_overload: bo
 
 def _call_custom(interp: Interpreter, op: CustomOp, call: Invocation) -> Value:
     interp.use(*call.values)
+    vmap_rules.run_registered(interp, op.name, call)
     returns_tensors = bool(op.returns) and all(kind == "Tensor" for kind in op.returns or ())
     # Only autograd splits a composite op into its parts before vmap sees it.
     is_split = interp.context.has(DIFFERENTIATING) and op.is_composite
@@ -118,6 +119,8 @@ def _apply(interp: Interpreter, cls: Class, call: Invocation) -> Value:
             event = FunctionApply(spot=call.spot, name=cls.name, lacks=lacks, definitions=definitions)
             interp.emit(event, *call.values)
         return interp.unknown()
+    if generated == FALSE and has_rule:
+        vmap_rules.run(interp, interp.attribute(cls, "vmap", call.spot), cls.name, call)
     output: Value = replace(derive(interp, call.values, differentiable=False), maybe_tree=True)
     sees_arguments = generated == TRUE or not interp.context.mapping  # A rule of its own takes the batch off.
     undifferentiated = tuple(level for level in interp.context.levels if level.mode not in DIFFERENTIATING)
