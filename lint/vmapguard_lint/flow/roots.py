@@ -137,16 +137,13 @@ def _explore(
     in_vain, fruitful = Counter[str](), set[str]()
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
-            is_direct, names = (
-                not direct.isdisjoint(item.words),
-                (item.words & known) - {item.node.name.value},
+            names = (item.words & known) - {item.node.name.value}
+            is_hopeless = all(
+                name not in fruitful and in_vain[name] > limits.MAX_VAIN_STEPS for name in names
             )
-            if is_direct or any(name in fruitful or in_vain[name] < limits.MAX_VAIN_STEPS for name in names):
-                entries, setup_calls = (
-                    len(interp.site_of),
-                    limits.SETUP_CALLS if is_direct else limits.FEW_SETUP_CALLS,
-                )
-                in_vain.update(dict.fromkeys(names, _run_function(interp, module, item, known, setup_calls)))
+            if not is_hopeless or not TRIGGER_WORDS.isdisjoint(item.words):
+                entries, is_direct = len(interp.site_of), not direct.isdisjoint(item.words)
+                in_vain.update(dict.fromkeys(names, _run_function(interp, module, item, known, is_direct)))
                 fruitful.update(names if len(interp.site_of) > entries else ())
         elif item.classes:
             run(_find_class, item.classes)
@@ -157,16 +154,16 @@ def _explore(
             run(_note_unreached, item.node)
 
 
-def _run_function(interp: Interpreter, module: Module, item: _Item, known: set[str], setup_calls: int) -> int:
+def _run_function(interp: Interpreter, module: Module, item: _Item, known: set[str], is_direct: bool) -> int:
     """Once, or for a test once for each case while that leads to new code. It gives the number of steps."""
     cases: list[Variables | None] = []
     if isinstance(item.node, cst.FunctionDef) and pytest_cases.is_test(item.node):
         _run_root(interp, module, _find_cases, item, cases)
+    setup_calls = limits.SETUP_CALLS if is_direct else limits.FEW_SETUP_CALLS
+    patience = limits.MAX_FRUITLESS_STEPS if is_direct else limits.FEW_FRUITLESS_STEPS
     steps = fruitless = 0
     for case in cases or [None]:
-        if steps > limits.MAX_STEPS or (
-            fruitless > limits.MAX_FRUITLESS_STEPS and not _has_new_function(case)
-        ):
+        if steps > limits.MAX_STEPS or (fruitless > patience and not _has_new_function(case)):
             continue
         reached = len(interp.transformed)
         _run_root(interp, module, _call_definition, item, known, case, setup_calls=setup_calls)

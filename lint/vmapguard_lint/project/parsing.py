@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import atexit
 import gc
 import re
 import sys
@@ -133,7 +134,10 @@ def with_room_for_trees(work: Callable[[], T]) -> T:
     # of the last. A large first frame makes it take a large block, which saves a tenth of the time.
     run.__code__ = run.__code__.replace(co_stacksize=limits.FIRST_FRAME_WORDS)
     thresholds, stack = gc.get_threshold(), threading.stack_size(limits.STACK_BYTES)
-    gc.set_threshold(500_000, 10, 10)
+    gc.set_threshold(500_000, 50, 10)
+    # Otherwise Python would spend a sixth of the run on freeing the trees, just before it ends.
+    atexit.unregister(gc.freeze)
+    atexit.register(gc.freeze)
     thread = threading.Thread(target=run, daemon=True)  # So that Ctrl-C need not wait for it.
     try:
         thread.start()

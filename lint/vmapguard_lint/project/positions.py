@@ -1,7 +1,9 @@
 """Where nodes lie. This costs more than parsing, so it is done only for a file with something to report."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
@@ -10,11 +12,19 @@ from vmapguard_lint.project.source import Source
 from vmapguard_lint.project.spans import Edit, Span
 
 
+class _Ranges(PositionProvider):
+    def of(self, tree: cst.Module) -> Mapping[cst.CSTNode, Any]:
+        """As `MetadataWrapper.resolve`, less a second pass over the tree that does nothing."""
+        return self._gen(MetadataWrapper(tree, unsafe_skip_copy=True))
+
+
 class Positions:
     def __init__(self, path: Path, source: Source, tree: cst.Module) -> None:
         self._path, self._source, self._tree = path, source, tree
-        self._ranges = MetadataWrapper(tree, unsafe_skip_copy=True).resolve(PositionProvider)
-        named = ((n, at) for n, at in self._ranges.items() if isinstance(n, cst.FunctionDef | cst.ClassDef))
+        self._ranges = _Ranges().of(tree)
+        named = (
+            (n, at) for n, at in self._ranges.items() if type(n) is cst.FunctionDef or type(n) is cst.ClassDef
+        )
         self._definitions = sorted((at.start.line, at.end.line, node.name.value) for node, at in named)
 
     def span(self, node: cst.CSTNode) -> Span:

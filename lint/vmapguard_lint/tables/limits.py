@@ -34,6 +34,7 @@ MAX_UNCALLED_CLOSURES = 400  # That become roots in one module.
 # The runs of one parametrized test.
 MAX_COMBINATIONS = 8  # Past this, each row of each mark runs once.
 MAX_FRUITLESS_STEPS = 2_000  # Since a run last brought new code under a transform.
+FEW_FRUITLESS_STEPS = 500  # For a test that only mentions what may lead to a transform in another file.
 
 # A call on an object that is not known.
 MAX_NAMESAKES = 3  # Classes with a method of that name.
@@ -43,7 +44,7 @@ MAX_SUBCLASSES = 24  # That are searched for them.
 # Setup calls: those outside any transform that do not lead to one, and matter only for what they build.
 SETUP_CALLS = 200
 FEW_SETUP_CALLS = 24  # For a function that only mentions what may lead to a transform in another file.
-MAX_VAIN_STEPS = 3_000  # That such functions may take for one name, if none has got to a transform.
+MAX_VAIN_STEPS = 2_000  # That such functions may take for one name, if none has got to a transform.
 SPARE_SETUP_CALLS = 40  # For calls that are given a function.
 MAX_SETUP_BRANCHES = 3  # Open branches around one.
 

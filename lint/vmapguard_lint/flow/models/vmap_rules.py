@@ -1,4 +1,4 @@
-"""The project's own batching rules. One takes the innermost batch off, and runs under the vmaps around that."""
+"""The project's own batching rules. Each takes one batch off, and runs under the vmaps around that."""
 
 import libcst as cst
 
