@@ -159,6 +159,10 @@ class OpProblem(Event):
     problem: Literal["fallback", "backward fallback", "unsupported"]
     op: str | None = None
     legacy: bool = False
+    device: str | None = None
+    """That of the operands, if it is known. `op` is the CPU's kernel either way."""
+    is_sparse: bool = False
+    """Whether a sparse operand is why the call comes to `op`."""
 
     @property
     def is_in_a_rule(self) -> bool:
@@ -173,12 +177,29 @@ class OpProblem(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RefusedOperand(Event):
+    """A call that vmap could batch raises for what it is given here."""
+
+    cause: Literal["batch-dim", "memory-format", "sparse", "forward-mode"]
+    """Its name in the catalog's table of causes."""
+    operation: str
+    demand: str = ""
+    """What it asks for, such as `dim 1` or `torch.channels_last`."""
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class CustomOpCall(Event):
     """A custom op of the project that has no batching rule gets a batched value."""
 
     op: str
     can_loop: bool
     """Whether torch can fall back to a loop. Otherwise the call raises."""
+    in_cpp: str | None = None
+    """The file and line of its `m.def`."""
+    is_pointwise: bool = False
+    is_only_faked: bool = False
+    """Whether all that the project has of it is a `register_fake`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from pytest_vmapguard.catalog import Catalog
 from vmapguard_lint.events import Event
 from vmapguard_lint.project import Project
 from vmapguard_lint.project.spans import Edit, Fix
+from vmapguard_lint.tables.lint_options import DEVICES
 
 __all__ = ["Context", "Edit", "Example", "Fix", "Report", "Reports", "Rule", "hookimpl", "rule"]
 
@@ -25,6 +26,8 @@ class Context:
     catalog: Catalog
     events: Sequence[Event] = ()
     """All that the analysis saw."""
+    devices: Sequence[str] = DEVICES
+    """Those that the code may run on."""
 
 
 @dataclass(frozen=True)

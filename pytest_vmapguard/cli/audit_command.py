@@ -3,10 +3,13 @@
 import argparse
 import importlib.util
 import json
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+
+import torch
 
 from pytest_vmapguard.audit.findings import brief
 from pytest_vmapguard.audit.target import Target
@@ -15,6 +18,7 @@ from pytest_vmapguard.dispatch import op_calls, ops
 from pytest_vmapguard.dispatch.ops import can_loop
 from pytest_vmapguard.errors import InputError
 
+_SHARED_LIBRARY = re.compile(r"\.(so(\.\d+)*|dylib|dll|pyd)$")
 _HEADINGS = ("op", "batching rule", "pointwise tag", "mutates")
 
 
@@ -45,7 +49,10 @@ def _parser() -> argparse.ArgumentParser:
         prog="vmapguard audit", description="Import modules, and list the ops that they register."
     )
     parser.add_argument(
-        "modules", nargs="+", metavar="MODULE", help="a dotted name, or the path of a .py file"
+        "modules",
+        nargs="+",
+        metavar="MODULE",
+        help="a dotted name, or the path of a .py file or a shared library",
     )
     parser.add_argument("--output-format", choices=("table", "json"), default="table")
     parser.add_argument("--strict", action="store_true", help="exit with 1 if an op has no batching rule")
@@ -58,19 +65,24 @@ def _custom_ops() -> set[str]:
 
 def _load(module: str) -> None:
     """Import as `python -m` or `python FILE` would find it, with what it prints kept out of the table."""
-    is_file = module.endswith(".py")
+    is_library = bool(_SHARED_LIBRARY.search(module))
+    is_file = is_library or module.endswith(".py")
     if is_file and not Path(module).is_file():
         raise InputError(f"there is no file {module}")
     folder = str(Path(module).parent.absolute() if is_file else Path.cwd())
     sys.path.insert(0, folder)
     try:
         with redirect_stdout(sys.stderr):
-            if is_file:
+            if is_library:
+                torch.ops.load_library(module)
+            elif is_file:
                 _import_file(Path(module))
             else:
                 importlib.import_module(module)
     except (Exception, SystemExit) as error:
-        raise InputError(f"cannot import {module}: {brief(error)}") from None
+        # torch hides the loader's reason, such as a missing symbol, behind an error of its own.
+        reason = error.__cause__ if is_library and error.__cause__ else error
+        raise InputError(f"cannot {'load' if is_library else 'import'} {module}: {brief(reason)}") from None
     finally:
         sys.path.remove(folder)
 

@@ -1,5 +1,6 @@
 """The dispatcher's ops, by the names that torch gives them: `aten::histc`, `aten::lerp_.Scalar`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -86,6 +87,11 @@ def has_kernel(name: str, key: str) -> bool:
     return name not in probed.get(key, ()) and torch._C._dispatch_has_kernel_for_dispatch_key(
         name, torch._C._dispatch_key_parse(key)
     )
+
+
+def is_defined_in_cpp(name: str) -> bool:
+    """The dispatcher keeps the file in which each schema was registered."""
+    return bool(re.search(r"(?m)^debug: .*\.(c\w*|h\w*|mm):\d+$", torch._C._dispatch_dump(name)))
 
 
 def has_batching_rule(name: str) -> bool:

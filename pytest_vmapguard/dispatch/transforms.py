@@ -8,6 +8,11 @@ _functorch: Any = torch._C._functorch
 _is_wrapped, _is_batched = _functorch.is_functorch_wrapped_tensor, _functorch.is_batchedtensor
 _is_legacy, _level_of = _functorch.is_legacy_batchedtensor, _functorch.maybe_get_level
 _unwrapped = _functorch.get_unwrapped
+# The `name` of a pybind enum is found by a search.
+_KINDS, _RANDOMNESS = (
+    {member.value: name.lower() for name, member in enum.__members__.items()}
+    for enum in (_functorch.TransformType, _functorch.RandomnessType)
+)
 
 LEGACY_LEVEL = 0
 
@@ -16,9 +21,9 @@ def running_transforms() -> dict[int, str]:
     """By level, outermost first: `vmap`, with `:same` or `:different`, `grad`, `jvp` or `functionalize`."""
     running = {}
     for interpreter in _functorch.get_interpreter_stack() or ():
-        name = interpreter.key().name.lower()
+        name = _KINDS[interpreter.key().value]
         if name == "vmap":
-            randomness = _functorch.CVmapInterpreterPtr(interpreter).randomness().name.lower()
+            randomness = _RANDOMNESS[_functorch.CVmapInterpreterPtr(interpreter).randomness().value]
             name += "" if randomness == "error" else f":{randomness}"
         running[interpreter.level()] = name
     return running

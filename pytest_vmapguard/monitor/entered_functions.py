@@ -3,8 +3,9 @@
 import inspect
 import os
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -16,18 +17,34 @@ import torch
 from pytest_vmapguard.common.function_names import functions_in, syntax_tree
 from pytest_vmapguard.common.ownership import users_file
 from pytest_vmapguard.common.record_file import EnteredFunction, RecordTarget
-from pytest_vmapguard.dispatch.patching import around_each_vmap, hidden_from_compile, never_compiled
+from pytest_vmapguard.dispatch.patching import hidden_from_compile, nesting_function, never_compiled, patch
 from pytest_vmapguard.dispatch.transforms import LEGACY_LEVEL, batching_levels, running_transforms
 from pytest_vmapguard.errors import InputError
 
-_LOOKS = 3
-"""How often one call in the source is looked at in one call of vmap. A loop repeats itself."""
+_LOOKS = 8
+"""After so many looks that show nothing new, a call in the source is passed over until the vmap ends."""
 _WIDTH = 32
 _DEPTH = 3
 _RESUMED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PLAIN = {type(None), bool, int, float, str, type, type(lambda: 0), torch.dtype, torch.device, torch.Size}
 
 Places = list[tuple[str, tuple[int, ...]]]
+
+
+class _ThreadState(threading.local):
+    def __init__(self, files: Mapping[str, Path | None], look: Callable[[FrameType], bool]) -> None:
+        looks: dict[tuple[int, int, int], int] = {}
+        is_wanted = files.get
+
+        @never_compiled
+        def hook(frame: FrameType, event: str, _: object) -> None:
+            if is_wanted(frame.f_code.co_filename, True) and event == "call":
+                caller = frame.f_back or frame
+                call = (id(frame.f_code), id(caller.f_code), caller.f_lasti)
+                if (so_far := looks.get(call, 0)) < _LOOKS:
+                    looks[call] = 0 if look(frame) else so_far + 1
+
+        self.depth, self.looks, self.hook = 0, looks, hook
 
 
 class EntryRecorder:
@@ -40,14 +57,17 @@ class EntryRecorder:
         self._seen: set[tuple[int, tuple[tuple[int, str], ...], tuple[tuple[str, tuple[int, ...]], ...]]] = (
             set()
         )
+        self._thread = _ThreadState(self._files, self._look)
         self.missed = 0
         """The calls of vmap during which other tools held both of Python's hooks."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as undo:
-            for legacy in (False, True):
-                around_each_vmap(undo, self._hook, legacy=legacy)
+            self._wrap(undo, nesting_function("increment"), nesting_function("decrement"))
+            self._wrap(
+                undo, (torch._C, "_vmapmode_increment_nesting"), (torch._C, "_vmapmode_decrement_nesting")
+            )
             yield
 
     def entries(self) -> set[EnteredFunction]:
@@ -73,32 +93,36 @@ class EntryRecorder:
                     found.add(EnteredFunction(file, matching[0], tuple(transforms.values()), kept))
         return found
 
-    def _hook(self, undo: ExitStack) -> None:
-        # A debugger or coverage may hold the trace hook. The profile hook is slower, but leaves theirs alone.
-        for current, install in ((sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)):
-            if getattr(current(), "recorder", None) is self:
-                return
-            if current() is None:
-                hook = self._new_hook()
-                undo.callback(lambda: current() is hook and install(None))  # noqa: B023 (the loop ends here)
-                install(hook)
-                return
-        self.missed += 1
+    def _wrap(self, undo: ExitStack, entry: tuple[object, str], exit_: tuple[object, str]) -> None:
+        """`around_each_vmap` would alone take a quarter of the time of a small vmap."""
+        enter, leave, thread = getattr(*entry), getattr(*exit_), self._thread
 
-    def _new_hook(self) -> Any:
-        files, look = self._files, self._look
-        looks: dict[tuple[int, int, int], int] = {}
+        @never_compiled
+        def entering(*args: Any) -> Any:
+            level = enter(*args)
+            thread.depth += 1
+            # A debugger or coverage may hold the trace hook. The profile hook is slower, but leaves it alone.
+            if thread.depth == 1 and sys.gettrace() is None:
+                sys.settrace(thread.hook)
+            elif thread.depth == 1 and sys.getprofile() is None:
+                sys.setprofile(thread.hook)
+            elif thread.depth == 1:
+                self.missed += 1
+            return level
 
-        def hook(frame: FrameType, event: str, _: object) -> None:
-            if event == "call" and files.get((code := frame.f_code).co_filename, True):
-                caller = frame.f_back or frame
-                call = (id(code), id(caller.f_code), caller.f_lasti)
-                if (so_far := looks.get(call, 0)) < _LOOKS:
-                    # Only the looks that show nothing new count.
-                    looks[call] = 0 if look(frame) else so_far + 1
+        @never_compiled
+        def leaving() -> Any:
+            thread.depth = max(thread.depth - 1, 0)
+            if not thread.depth:
+                if sys.gettrace() is thread.hook:
+                    sys.settrace(None)
+                if sys.getprofile() is thread.hook:
+                    sys.setprofile(None)
+                thread.looks.clear()
+            return leave()
 
-        vars(hook)["recorder"] = self
-        return never_compiled(hook)
+        patch(undo, *entry, entering)
+        patch(undo, *exit_, leaving)
 
     @hidden_from_compile
     def _look(self, frame: FrameType) -> bool:

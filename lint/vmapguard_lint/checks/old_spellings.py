@@ -9,16 +9,26 @@ from vmapguard_lint.events import OldVmap, Spot
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.code_scopes import CodeScope, top_scope
 from vmapguard_lint.project.names import Names
-from vmapguard_lint.project.syntax import dotted_name
+from vmapguard_lint.project.syntax import dotted_name, walk, words_in
 
 _OLD = ("functorch.vmap", "torch._vmap_internals.vmap")
+_MISSING = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 
 
 def old_vmaps(module: Module) -> Iterator[OldVmap]:
     """At each import of one by name, and at each use through its module or a star import."""
-    for scope in top_scope(module).with_inner() if module.mentions("vmap") else ():
+    scopes = list(top_scope(module).with_inner()) if module.mentions("vmap") else []
+    arms = (arm for scope in scopes for node in scope.nodes for arm in _arms_for_an_old_torch(node))
+    excused = {node for arm in arms for node in walk(arm)}
+    for scope in scopes:
         for node in scope.nodes:
-            yield from _in_node(scope, node)
+            yield from () if node in excused else _in_node(scope, node)
+
+
+def _arms_for_an_old_torch(node: cst.CSTNode) -> list[cst.ExceptHandler]:
+    """The `except` arms that run only where the import in their `try` finds nothing."""
+    handlers = node.handlers if isinstance(node, cst.Try) else ()
+    return [arm for arm in handlers if arm.type and not _MISSING.isdisjoint(words_in(arm.type))]
 
 
 def _in_node(scope: CodeScope, node: cst.CSTNode) -> Iterator[OldVmap]:

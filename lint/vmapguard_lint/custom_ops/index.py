@@ -1,6 +1,6 @@
 """The index of a project's custom ops. It parses only the files whose words may concern an op."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import libcst as cst
 
 from vmapguard_lint.custom_ops import words
 from vmapguard_lint.custom_ops.declarations import Declaration, declarations_in
-from vmapguard_lint.custom_ops.registrations import COMPOSITE, Registration, registrations_in
+from vmapguard_lint.custom_ops.registrations import COMPOSITE, Registration, is_computing, registrations_in
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.code_scopes import CodeScope
 from vmapguard_lint.project.names import Names, Resolved
@@ -36,20 +36,20 @@ class CustomOp:
     @cached_property
     def has_vmap_rule(self) -> bool:
         """True also where a registration that cannot be read may be for this op."""
-        found = self.index.registrations(*words.VMAP_REGISTRARS, *words.VMAP_KEYS)
-        rules = (each for each in found if each.may_be_vmap_rule)
-        return any(rule.op == self.name if rule.op else self._may_reach(rule.scope) for rule in rules)
+        return self.index.has_vmap_rule(self.name, self._may_reach)
 
     @property
     def is_composite(self) -> bool:
         """Whether it decomposes into the ops that its kernel calls."""
-        return any(kernel.key == COMPOSITE for kernel in self._kernel_registrations)
+        in_python = (kernel.key for kernel in self._kernel_registrations)
+        return COMPOSITE in (*in_python, *self.index.project.cpp.keys_of(self.name))
 
     @property
     def kernels(self) -> list[Resolved | None]:
         """The functions that compute its result, with None for one that cannot be read."""
         own = [] if self.declaration.kind == "define" else [self.declaration.function]
-        return [*own, *(kernel.function for kernel in self._kernel_registrations)]
+        in_cpp = [None for key in self.index.project.cpp.keys_of(self.name) if is_computing(key)]
+        return [*own, *(kernel.function for kernel in self._kernel_registrations), *in_cpp]
 
     @cached_property
     def _own_words(self) -> list[str]:
@@ -112,6 +112,14 @@ class OpIndex:
             if matching := [d for d in found if d.name == name] or overloads:
                 return CustomOp(matching[0], self)
         return None
+
+    def has_vmap_rule(self, name: str, may_reach: Callable[[CodeScope], bool]) -> bool:
+        """In C++ or Python. `may_reach` judges a registration whose op cannot be read."""
+        if not self.project.cpp.keys_of(name).isdisjoint(words.VMAP_KEYS):
+            return True
+        found = self.registrations(*words.VMAP_REGISTRARS, *words.VMAP_KEYS)
+        rules = (each for each in found if each.may_be_vmap_rule)
+        return any(rule.op == name if rule.op else may_reach(rule.scope) for rule in rules)
 
     def defined_by(self, module: Module, node: cst.CSTNode) -> CustomOp | None:
         """The op of a decorated function, or of the call that declares it."""

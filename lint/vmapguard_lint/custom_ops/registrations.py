@@ -35,8 +35,12 @@ class Registration:
 
     @property
     def computes_the_result(self) -> bool:
-        wraps_a_kernel = (self.key or "").lower().startswith(("meta", "auto", "functional"))
-        return not self.is_vmap_rule and not wraps_a_kernel
+        return is_computing(self.key)
+
+
+def is_computing(key: str | None) -> bool:
+    """Whether a kernel at this key computes the result, and does not just wrap one that does."""
+    return key not in words.VMAP_KEYS and not (key or "").lower().startswith(("meta", "auto", "functional"))
 
 
 def registrations_in(module: Module, names: Names) -> Iterator[Registration]:

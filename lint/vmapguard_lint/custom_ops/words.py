@@ -9,6 +9,7 @@ DECORATORS = ("custom_op", "triton_op")
 KERNEL_WORDS = ("impl", "register_kernel", "py_impl")
 VMAP_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Vmap")
 VMAP_REGISTRARS = ("register_vmap", "register_pointwise")
+FAKE_REGISTRARS = ("register_fake", "impl_abstract")
 
 _COMPILE = re.compile(r"\.(?<!\bre\.)compile\b|from torch import (?:\([^)]*|.*)\bcompile\b")
 _DECLARED_NAME = re.compile(r"""(?:::|define\(\s*f?["'])(\w+)""")

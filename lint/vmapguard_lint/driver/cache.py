@@ -35,6 +35,7 @@ class Cache:
             # A new file can change what an import means.
             stamps = _code_stamps(rule_files)
             self._key = _digest(stamps, list(self._digests), settings.wrappers, settings.src)
+            self._key = _digest(self._key, settings.devices, project.cpp.key)
             with suppress(*_DAMAGE):
                 self._entries = dict(json.loads(self._path.read_bytes())[self._key])
 

@@ -80,7 +80,7 @@ def _problems(module: Module) -> tuple[LintFinding, ...]:
 def _analyse(
     module: Module, project: Project, settings: LintSettings, registry: Registry, analyse: Analyse
 ) -> LintOutcome:
-    context = Context(project, catalog.load(settings.torch_version))
+    context = Context(project, catalog.load(settings.torch_version), devices=settings.devices)
     try:
         seen = analyse(module, context)
         findings = list(findings_of(registry.rules.values(), replace(context, events=seen.events)))

@@ -11,7 +11,8 @@ from pytest_vmapguard.common import config
 from pytest_vmapguard.errors import InputError
 from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.project import Project
-from vmapguard_lint.project.discovery import Discovery, has
+from vmapguard_lint.project.cpp_sources import CppSources
+from vmapguard_lint.project.discovery import Discovery, has, is_cpp
 from vmapguard_lint.tables.lint_options import BASELINE
 
 
@@ -25,9 +26,10 @@ class Job:
     files: frozenset[Path]
     """Those and the project's other files, which may hold the vmap call or the helper of a target."""
     unreadable_folders: Mapping[Path, str]
+    cpp: CppSources
 
     def project(self, unsaved: Mapping[Path, bytes] | None = None) -> Project:
-        return Project(self.settings.root, self.files, self.settings.src, unsaved)
+        return Project(self.settings.root, self.files, self.settings.src, unsaved, self.cpp)
 
 
 def plan(args: Namespace, codes: Collection[str]) -> Iterator[Job]:
@@ -83,11 +85,20 @@ def _job(settings: LintSettings, paths: list[Path]) -> tuple[Job, set[Path]]:
     discovery = Discovery(settings.root, *rules, _has_own_settings)
     paths = [path for path in paths if not (settings.force_exclude and discovery.excludes(path))]
     targets = {file for path in paths for file in (discovery.walk(path) if path.is_dir() else [path])}
+    named_cpp = set(filter(is_cpp, targets))
+    targets -= named_cpp
+    has_cpp = bool(named_cpp or discovery.cpp_files)
     links = (path for path in targets if path.is_symlink())
     targets -= {link for link in links if Path(os.path.realpath(link)) in targets - {link}}
     others, unreadable = set(discovery.other_projects), dict(discovery.unreadable)
     files = targets if settings.root in paths else targets.union(discovery.walk(settings.root))
-    return Job(settings, tuple(paths), frozenset(targets), frozenset(files), unreadable), others
+    cpp = CppSources(settings.root, discovery.cpp_files | named_cpp)
+    if has_cpp and cpp.ops and files != targets:
+        # A change in C++ shows where Python calls the op. A rule that is gone no longer names its op.
+        project = Project(settings.root, files)
+        callers = project.mentioning(*{op.bare_name for op in cpp.ops})
+        targets = targets | {module.path for module in callers if module.mentions("ops")}
+    return Job(settings, tuple(paths), frozenset(targets), frozenset(files), unreadable, cpp), others
 
 
 def _has_own_settings(folder: Path) -> bool:

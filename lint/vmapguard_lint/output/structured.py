@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from pytest_vmapguard.common.config import repository_root
 from pytest_vmapguard.common.github import annotation
 from vmapguard_lint.driver.lint_findings import LintFinding, Note
 from vmapguard_lint.driver.running import LintResults
@@ -118,7 +119,9 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _location(span: Span, results: LintResults) -> dict[str, Any]:
-    path = relative(span.path)
+    # Code scanning reads paths from the repository's root, wherever the linter ran.
+    root = repository_root(span.path.parent)
+    path = span.path.relative_to(root) if root else relative(span.path)
     uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
     file = {"artifactLocation": {"uri": uri}}
     if results.source(span.path).cell_and_row(span.row)[0]:

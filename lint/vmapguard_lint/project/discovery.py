@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 SUFFIXES = (".py", ".ipynb")
+CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".cu", ".cuh", ".h", ".hh", ".hpp", ".hxx", ".hip", ".mm")
 DEFAULT_EXCLUDE = (
     *(".direnv", ".eggs", ".git", ".hg", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pytest_cache"),
     *(".ruff_cache", ".svn", ".tox", ".venv", ".vmapguard_cache", "__pycache__", "__pypackages__"),
@@ -44,6 +45,8 @@ class Discovery:
     is_other_project: Callable[[Path], bool] = lambda folder: False
     other_projects: set[Path] = field(default_factory=set)
     unreadable: dict[Path, str] = field(default_factory=dict)
+    cpp_files: set[Path] = field(default_factory=set)
+    """Those that the walks have passed."""
 
     def walk(self, top: Path) -> Iterator[Path]:
         """The files below `top`, even if `top` is itself excluded. Links to folders are not followed."""
@@ -56,7 +59,9 @@ class Discovery:
             for path, is_folder in self._entries(folder):
                 if self._is_left_out(path, is_folder, exclude, ignores):
                     continue
-                if not is_folder:
+                if not is_folder and is_cpp(path):
+                    self.cpp_files.add(path)
+                elif not is_folder:
                     yield path
                 elif self.is_other_project(path):
                     self.other_projects.add(path)
@@ -77,7 +82,9 @@ class Discovery:
             self.unreadable[folder] = f"Cannot read the folder: {error.strerror}"
             return []
         return [
-            (folder / name, is_dir) for name, is_dir in kinds if is_dir or name.lower().endswith(SUFFIXES)
+            (folder / name, is_dir)
+            for name, is_dir in kinds
+            if is_dir or name.lower().endswith(SUFFIXES + CPP_SUFFIXES)
         ]
 
     def _is_left_out(
@@ -108,6 +115,10 @@ def _compiled(lines: Iterable[str]) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec  # It would be a tenth of a run that the cache answers.
 
     return GitIgnoreSpec.from_lines(lines)
+
+
+def is_cpp(path: Path) -> bool:
+    return path.name.lower().endswith(CPP_SUFFIXES)
 
 
 def is_pattern(line: str) -> bool:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vmapguard_lint.project import lexing
+from vmapguard_lint.project.cpp_sources import CppSources
 from vmapguard_lint.project.discovery import Discovery
 from vmapguard_lint.project.module import Module
 from vmapguard_lint.tables import limits
@@ -30,9 +31,11 @@ class Project:
         files: Iterable[Path] | None = None,
         src: Iterable[Path] = (),
         unsaved: Mapping[Path, bytes] | None = None,
+        cpp: CppSources | None = None,
     ) -> None:
         """`files` are absolute, by default all under `root`. `src` are more folders that imports start in."""
         self.root = root
+        self.cpp = cpp or CppSources(root, ())
         self._unsaved = dict(unsaved or {})
         self._src = [*src, root, root / "src"]
         self._files = set(Discovery(root).walk(root) if files is None else files)

@@ -1,7 +1,9 @@
 from pytest_vmapguard.catalog import remedy
+from pytest_vmapguard.catalog.causes import BY_NAME
 from vmapguard_lint.events import OpProblem
 from vmapguard_lint.project.spans import Fix
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
+from vmapguard_lint.rules.device_kernels import looping_kernel
 
 
 @rule(
@@ -15,6 +17,8 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     where the plain form does not.
 
     Which ops fall back comes from the catalog for your version of torch; `vmapguard op NAME` shows an entry.
+    A finding that holds on one device names it. A tensor's own device decides where the code shows it, and
+    the setting `device` elsewhere.
     """,
     examples=Example.from_diff("""
       def shrink(x):
@@ -25,11 +29,13 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     """),
 )
 def fallback(event: OpProblem, context: Context) -> Reports:
-    if event.problem == "fallback":
+    if event.problem == "fallback" and (kernel := looping_kernel(event, context)):
         lack = "a batching rule that loops" if event.is_in_a_rule else "no batching rule"
         yield Report(
-            f"{event.subject} has {lack}, so vmap runs it once for each sample",
-            remedy(event.op or event.spelling, legacy=event.legacy),
+            f"{kernel.subject} has {lack}{kernel.where}, so vmap runs it once for each sample",
+            BY_NAME["sparse"].remedy
+            if event.is_sparse
+            else remedy(kernel.op or event.spelling, legacy=event.legacy),
         )
 
 

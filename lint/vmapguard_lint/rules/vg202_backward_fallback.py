@@ -1,6 +1,7 @@
 from pytest_vmapguard.catalog import remedy
 from vmapguard_lint.events import OpProblem
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
+from vmapguard_lint.rules.device_kernels import looping_kernel
 
 
 @rule(
@@ -33,12 +34,12 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     """),
 )
 def backward_fallback(event: OpProblem, context: Context) -> Reports:
-    if event.problem == "backward fallback":
+    if event.problem == "backward fallback" and (kernel := looping_kernel(event, context)):
         lack = "a batching rule that loops" if event.is_in_a_rule else "no batching rule"
         yield Report(
-            f"The derivative of {event.subject} has {lack}, so it runs as a loop",
+            f"The derivative of {kernel.subject} has {lack}{kernel.where}, so it runs as a loop",
             remedy(
-                event.op or event.spelling,
+                kernel.op or event.spelling,
                 legacy=event.legacy,
                 derivative_of=event.spelling.rpartition(".")[2],
             ),

@@ -34,9 +34,7 @@ def missing_tag(event: MissingTag, context: Context) -> Reports:
     )
 
 
-@missing_tag.fix(
-    "adds the tag. The linter does not see kernels that are written in C++, so check those first."
-)
+@missing_tag.fix("adds the tag. If the op has kernels outside the project, check those first.")
 def _fix(event: MissingTag, context: Context) -> Fix | None:
     from vmapguard_lint.fixes.add_tag import add_pointwise_tag
 

@@ -11,6 +11,8 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     why="""
     Both are deprecated. `functorch.vmap` warns and then calls `torch.vmap`. `torch._vmap_internals.vmap` is
     the prototype: it has far fewer batching rules, and does not warn when it falls back to a loop.
+
+    The `except ImportError` arm of an import that also serves an old torch is not reported.
     """,
     examples=Example.from_diff("""
       import torch

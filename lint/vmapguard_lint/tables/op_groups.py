@@ -95,6 +95,17 @@ WIDEN_INTEGERS = listed("cumsum cumprod")
 COMPARE = listed("eq ne lt le gt ge less less_equal greater greater_equal not_equal")
 HAVE_PLAIN_FORM = KEEP_DTYPE | PROMOTE | WIDEN_INTEGERS | COMPARE
 
+# The catalog is measured on the CPU. Where torch picks another kernel on CUDA, this is the usual one.
+ON_CUDA = {
+    "aten::_scaled_dot_product_flash_attention_for_cpu": "aten::_scaled_dot_product_efficient_attention",
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": (
+        "aten::_scaled_dot_product_efficient_attention_backward"
+    ),
+    "aten::mkldnn_rnn_layer": "aten::_cudnn_rnn",
+    "aten::mkldnn_rnn_layer_backward": "aten::_cudnn_rnn_backward",
+}
+KEEP_LAYOUT = listed("to type_as float double half cpu cuda clone detach")
+
 # Shapes.
 REDUCE_AT_DIM = listed("sum mean prod amax amin max min argmax argmin any all logsumexp median nansum")
 KEEP_RANK = listed("permute movedim narrow pad conv1d conv2d conv3d index_select chunk split topk sort")

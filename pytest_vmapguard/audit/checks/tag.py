@@ -15,6 +15,7 @@ from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
 from pytest_vmapguard.audit.sample_call import Results, Tensors, outline
 from pytest_vmapguard.audit.subject import Subject
 from pytest_vmapguard.audit.target import Target
+from pytest_vmapguard.dispatch import ops
 
 Rearrangement = Callable[[Tensor], Tensor]
 
@@ -22,7 +23,7 @@ _FEW_ELEMENTS = 8
 # Past the block sizes that kernels like, and a multiple of none.
 _LONG = 4099
 _TAG_REMEDY = (
-    "Add tags=(torch.Tag.pointwise,) to its definition if that holds for all its arguments. "
+    "Add {tag} to its definition if that holds for all its arguments. "
     "The tag serves torch.compile and nested tensors; it is no batching rule."
 )
 
@@ -51,8 +52,10 @@ def check_tag(target: Target, subject: Subject) -> Iterator[Verdict]:
     elif doubt := evidence.doubt or _why_the_sample_shows_nothing(target, subject):
         yield Undecided(tag_check(target), doubt)
     elif not target.is_tagged:
+        tag = "{at::Tag::pointwise}" if ops.is_defined_in_cpp(target.name) else "tags=(torch.Tag.pointwise,)"
+        remedy = _TAG_REMEDY.format(tag=tag)
         yield Finding(
-            "missing-tag", "the op behaves pointwise, and lacks torch.Tag.pointwise", _TAG_REMEDY, "advice"
+            "missing-tag", "the op behaves pointwise, and lacks torch.Tag.pointwise", remedy, "advice"
         )
 
 

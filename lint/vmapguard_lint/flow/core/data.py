@@ -26,6 +26,10 @@ class Tensor(Data):
     shape: Shape | None = None
     """As the mapped function sees it."""
     boolean: bool | None = None
+    device: str | None = None
+    """`cpu` or `cuda`, if the code says so."""
+    sparse: str | None = None
+    """Such as `coo` or `csr`, if it is surely sparse."""
     origin: Step | None = None
     sources: frozenset[object] = frozenset()
     """The differentiating levels, and the leaves that require grad, on which it depends."""

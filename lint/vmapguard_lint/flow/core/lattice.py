@@ -129,6 +129,8 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         maybe_tree=a.maybe_tree or b.maybe_tree,
         shape=_join_shapes(a.shape, b.shape),
         boolean=a.boolean if a.boolean == b.boolean else None,
+        device=a.device if a.device == b.device else None,
+        sparse=a.sparse if a.sparse == b.sparse else None,
         origin=a.origin or b.origin,
         sources=a.sources | b.sources,
         tape=tuple(dict.fromkeys(a.tape + b.tape)),

@@ -10,6 +10,7 @@ from vmapguard_lint.flow.core.data import Backward, Record, Shape, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import possible_levels, sure_levels, tensors
 from vmapguard_lint.flow.core.values import UNKNOWN, Value
+from vmapguard_lint.flow.models import placement
 
 
 def derive(
@@ -29,6 +30,7 @@ def derive(
         maybe=possible_levels(*inputs) & context.mapping,
         shape=shape,
         boolean=boolean,
+        device=placement.shared_device(found),
         origin=next((t.origin for t in found if t.levels and t.origin), None),
         sources=frozenset().union(*(t.sources for t in tracked)),
         tape=(Record(tracked, replay),) if tracked else (),

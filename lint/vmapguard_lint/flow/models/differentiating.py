@@ -29,7 +29,7 @@ def run(interp: Interpreter, transformed: Transformed, level: Level, call: Invoc
         return interp.unknown()
     output, aux = _split(interp, result, has_aux)
     if level.mode is Mode.JACREV or (level.mode is Mode.GRAD and sure_levels(output)):
-        no_grad = interp.context.no_grad and transformed.entry == "jacrev"
+        no_grad = interp.context.no_grad and transformed.entry in ("jacrev", "hessian")
         derived.run_backward(output, Backward(frozenset({level}), no_grad))
     is_gradient = transformed.entry.startswith("grad")
     derivative = map_leaves(

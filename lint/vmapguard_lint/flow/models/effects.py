@@ -13,6 +13,7 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import leaves, possible_levels, sure_levels, tensors, widen
 from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NUMBER, TEXT, UNKNOWN, Const, Unknown, Value
+from vmapguard_lint.flow.models import operands, placement
 from vmapguard_lint.flow.models.managers import is_remedied
 
 Sources = frozenset[object]
@@ -52,6 +53,8 @@ class TorchCall:
 
 def report_forward(interp: Interpreter, op: TorchCall) -> bool:
     """Emit what the call itself runs into, and tell whether it raises."""
+    if op.constructor and operands.lacks_batch_dim(interp, op.spelling, op.call, op.constructor):
+        return True
     raises = False
     for level, effect in _forward_effects(interp.context, op):
         if not is_remedied(interp, interp.context, effect) and not _picks_plain_attention(op, effect):
@@ -62,6 +65,8 @@ def report_forward(interp: Interpreter, op: TorchCall) -> bool:
 
 def report_backward(interp: Interpreter, op: TorchCall, then: RunContext, backward: Backward) -> None:
     """Emit what the derivative of a call, made in the context `then`, runs into."""
+    if backward.no_grad and operands.needs_grad_mode(interp, op.spelling, op.call, then, backward):
+        return
     for stack, level in _backward_stacks(op, then, backward):
         if stack is Stack.VMAP_GRAD and _is_batched_whole(interp, op, then):
             continue
@@ -176,8 +181,9 @@ def _event(op: TorchCall, effect: Effect, level: Level | None) -> events.Event:
     spot, name = op.call.spot, op.spelling.name
     is_legacy = level is not None and level.mode is Mode.LEGACY_VMAP
     is_layer = name.startswith("torch.nn.") and name.rpartition(".")[2][0].isupper()
+    device = placement.shared_device(tensors(*op.call.values))
     unsupported = events.OpProblem(
-        spot=spot, spelling=name, problem="unsupported", op=effect.op, legacy=is_legacy
+        spot=spot, spelling=name, problem="unsupported", op=effect.op, legacy=is_legacy, device=device
     )
     match effect.cause:
         case None:

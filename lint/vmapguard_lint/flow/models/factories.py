@@ -5,13 +5,13 @@ from dataclasses import replace
 from vmapguard_lint.events import OpProblem
 from vmapguard_lint.flow.core.data import Factory, Seq, Shape, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import possible_levels, sure_levels, widen
 from vmapguard_lint.flow.core.lattice import tensors as tensors_in
-from vmapguard_lint.flow.core.lattice import widen
 from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
-from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Unknown, Value, integer
+from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, UNKNOWN, Const, Unknown, Value, integer
 from vmapguard_lint.flow.heuristics import equal_ends
-from vmapguard_lint.flow.models import shapes, tensors
+from vmapguard_lint.flow.models import placement, shapes, tensors
 from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
 from vmapguard_lint.flow.models.derived import derive
 from vmapguard_lint.tables import op_groups
@@ -79,6 +79,41 @@ def _unbatched(interp: Interpreter, call: Invocation) -> Value:
     return replace(derive(interp, call.without(1).values, differentiable=False), levels=frozenset())
 
 
+@named_model("torch", *(f"sparse_{layout}_tensor" for layout in placement.SPARSE_LAYOUTS))
+def _sparse(name: str, interp: Interpreter, call: Invocation) -> Value:
+    layout = name.split("_")[1]
+    if sure_levels(*call.values):
+        return tensors.call(interp, f"torch.{name}", call)
+    shape = shapes.sizes([call.get(2 if layout == "coo" else 3, "size")])
+    return _finished(replace(derive(interp, call.values, shape), sparse=layout), call, None)
+
+
+@named_model("torch.Tensor", "to_sparse", *(f"to_sparse_{layout}" for layout in placement.SPARSE_LAYOUTS))
+def _to_sparse(name: str, interp: Interpreter, call: Invocation) -> Value:
+    dense = call.get(0)
+    if not isinstance(dense, Tensor) or possible_levels(dense):
+        return tensors.call(interp, f"torch.Tensor.{name}", call)
+    layout = name.removeprefix("to_sparse").lstrip("_") or (None if "layout" in call.keywords else "coo")
+    return replace(derive(interp, [dense], dense.shape), sparse=layout)
+
+
+@model("torch.Tensor", "coalesce")
+def _coalesce(interp: Interpreter, call: Invocation) -> Value:
+    return interp.unknown() if possible_levels(call.get(0)) else call.get(0)
+
+
+@model("torch.Tensor", "cuda")
+def _cuda(interp: Interpreter, call: Invocation) -> Value:
+    """The catalog is measured without a GPU. To vmap, this copy is like that to the CPU."""
+    moved = tensors.call(interp, "torch.Tensor.cpu", Invocation(call.spot, call.positional[:1]))
+    return replace(moved, device="cuda") if isinstance(moved, Tensor) else moved
+
+
+@model("torch", "device")
+def _device(_: Interpreter, call: Invocation) -> Value:
+    return placement.DEVICE_OBJECTS.get(placement.named_by(call.get(0, "type")), UNKNOWN)
+
+
 @model("torch.nn", "Buffer")
 def _buffer(interp: Interpreter, call: Invocation) -> Value:
     data = call.get(0, "data")
@@ -107,11 +142,11 @@ def _factory(interp: Interpreter, call: Invocation) -> Factory | None:
 
 
 def _finished(tensor: Tensor, call: Invocation, boolean: bool | None) -> Tensor:
-    """Apply `dtype=` and `requires_grad=`."""
+    """Apply `dtype=`, `device=` and `requires_grad=`."""
     dtype = call.get(None, "dtype", default=NONE)
     if dtype != NONE:
         boolean = dtype.name in ("torch.bool", "builtins.bool") if isinstance(dtype, External) else None
-    tensor = replace(tensor, boolean=boolean)
+    tensor = placement.as_requested(call, replace(tensor, boolean=boolean))
     return as_leaf(tensor) if call.get(None, "requires_grad", default=FALSE) == TRUE else tensor
 
 

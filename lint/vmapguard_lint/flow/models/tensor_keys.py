@@ -12,7 +12,7 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import tensors, widen
 from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.values import NONE, NUMBER, TEXT, Const, Slice, Value
-from vmapguard_lint.flow.models import effects
+from vmapguard_lint.flow.models import effects, operands
 from vmapguard_lint.flow.models.derived import check_write, derive, rebind
 from vmapguard_lint.flow.models.effects import TorchCall
 
@@ -27,6 +27,8 @@ def read(interp: Interpreter, owner: Tensor, key: Value, spot: Spot) -> Value:
     if _is_refused(interp, owner, key, spot):
         return interp.unknown()
     parts = _parts(key)
+    if operands.has_too_many_indices(interp, owner, parts, spot):
+        return interp.unknown()
     replay = _replay_read(interp, Invocation(spot, (owner, next(iter(tensors(key)), key))))
     item = derive(interp, [owner, key], _shape(owner.shape, parts), boolean=owner.boolean, replay=replay)
     is_view = not tensors(key)

@@ -17,7 +17,6 @@ from vmapguard_lint.flow.core.values import (
     NONE,
     NUMBER,
     OTHER,
-    TEXT,
     TRUE,
     UNKNOWN,
     Const,
@@ -27,7 +26,7 @@ from vmapguard_lint.flow.core.values import (
     flag,
 )
 from vmapguard_lint.flow.heuristics.equal_ends import Uniform
-from vmapguard_lint.flow.models import factories, host, shapes
+from vmapguard_lint.flow.models import factories, host, operands, placement, shapes
 from vmapguard_lint.flow.models.declaring import MODELS, gives, model, named_model
 from vmapguard_lint.flow.models.derived import derive, rebind
 from vmapguard_lint.tables import op_groups
@@ -59,10 +58,10 @@ def read(interp: Interpreter, owner: Tensor | Unknown, name: str, spot: Spot) ->
         return derive(interp, [owner], shape, boolean=owner.boolean)
     if owner.maybe_tree and name in ("items", "values", "keys", "get"):
         return bound_to(Dict({}, owner), f"builtins.dict.{name}", spot)
-    if name in _RARE_LAYOUTS and owner.levels:
+    if name in _RARE_LAYOUTS and owner.levels and not owner.sparse:
         return FALSE
     if name in _METADATA:
-        return TEXT if name == "device" else OTHER  # A device stands where its name can.
+        return placement.attribute(owner, name)
     is_method = name != "grad" and _is_method(interp, name)
     return bound_to(owner, f"torch.Tensor.{name}", spot) if is_method else interp.unknown()
 
@@ -131,6 +130,8 @@ def _rank(_: Interpreter, call: Invocation) -> Value:
 @model("torch.Tensor", "size")
 def _size(interp: Interpreter, call: Invocation) -> Value:
     shape, dim = shapes.as_value(_shape_of(call)), call.get(1, "dim", default=NONE)
+    if operands.is_out_of_range(interp, call.get(0), dim, "`.size()`", call.spot):
+        return interp.unknown()
     return shape if dim == NONE else interp.operate("getitem", shape, dim, call.spot)
 
 

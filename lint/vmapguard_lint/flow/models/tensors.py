@@ -12,7 +12,7 @@ from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import NONE, NUMBER, OTHER, TEXT, Const, Value
 from vmapguard_lint.flow.heuristics import equal_ends
-from vmapguard_lint.flow.models import effects, shapes, unresolved
+from vmapguard_lint.flow.models import effects, operands, placement, shapes, unresolved
 from vmapguard_lint.flow.models.derived import check_write, derive, drawn, rebind
 from vmapguard_lint.flow.models.effects import TorchCall
 from vmapguard_lint.tables import op_groups
@@ -29,6 +29,8 @@ def call(interp: Interpreter, name: str, given: Invocation) -> Value:
     if isinstance(first, Tensor) and first.maybe_tree and widen(given.get(1, default=NONE)) == TEXT:
         # A method of a dict-like pytree.
         return replace(first, shape=None) if last == "to" else interp.unknown()
+    if operands.is_refused(interp, name, given):
+        return interp.unknown()
     if spelling is None:
         return unresolved.call(interp, given)
     interp.use(*given.values)
@@ -110,7 +112,7 @@ def _result(interp: Interpreter, op: TorchCall, name: str) -> Value:
     inputs = [first] if name in op_groups.FOLLOW_FIRST else given.values
     tensor = result_of(interp, op, inputs, _shape(spelling, name, given))
     if isinstance(first, Tensor):
-        tensor = _like_first(tensor, first, spelling, name, given)
+        tensor = placement.after(name, given, _like_first(tensor, first, spelling, name, given))
     if name == "type":
         return tensor if len(given.values) > 1 else OTHER
     if name in op_groups.INDICES_IF_DIM:

@@ -8,6 +8,7 @@ from typing import Literal
 import libcst as cst
 
 from pytest_vmapguard.catalog import Outcome
+from vmapguard_lint.custom_ops.compiled import CompiledOp, compiled_op
 from vmapguard_lint.custom_ops.index import CustomOp, OpIndex
 from vmapguard_lint.events import CustomOpCall, FunctionApply, OpProblem, Spot, Step
 from vmapguard_lint.flow.core.callables import Native
@@ -55,7 +56,10 @@ def call_by_name(interp: Interpreter, path: str, call: Invocation) -> Value:
     namespace, _, name = path.removesuffix(".default").partition(".")
     if namespace == "aten":
         return _call_aten(interp, name, call, is_overload=path.count(".") > 1)
-    op = OpIndex(interp.project).named(f"{namespace}::{name}") if interp.context.levels else None
+    if not interp.context.levels:
+        return interp.unknown()
+    index, qualified = OpIndex(interp.project), f"{namespace}::{name}"
+    op = index.named(qualified) or compiled_op(index, qualified)
     return interp.unknown() if op is None else _call_custom(interp, op, call)
 
 
@@ -78,7 +82,7 @@ def _call_aten(interp: Interpreter, name: str, call: Invocation, is_overload: bo
     return interp.unknown()
 
 
-def _call_custom(interp: Interpreter, op: CustomOp, call: Invocation) -> Value:
+def _call_custom(interp: Interpreter, op: CustomOp | CompiledOp, call: Invocation) -> Value:
     interp.use(*call.values)
     returns_tensors = bool(op.returns) and all(kind == "Tensor" for kind in op.returns or ())
     # Only autograd splits a composite op into its parts before vmap sees it.
@@ -86,13 +90,23 @@ def _call_custom(interp: Interpreter, op: CustomOp, call: Invocation) -> Value:
     is_served = op.has_vmap_rule or is_split or is_exempt(interp, interp.context, op.name)
     if sure_levels(*call.values) & interp.context.mapping and not is_served:
         can_loop = not op.mutated and (returns_tensors or op.returns is None)
-        declared = op.declaration.call
-        definition = Step(Spot(declared.scope.module, declared.node), f"`{op.name}` is defined here")
-        event = CustomOpCall(spot=call.spot, op=op.name, can_loop=can_loop, definitions=(definition,))
-        interp.emit(event, *call.values)
+        event = CustomOpCall(spot=call.spot, op=op.name, can_loop=can_loop)
+        interp.emit(_with_definition(event, op), *call.values)
     if not returns_tensors:
         return interp.unknown()
     return replace(derive(interp, call.values), maybe_tree=op.returns != ("Tensor",))
+
+
+def _with_definition(event: CustomOpCall, op: CustomOp | CompiledOp) -> CustomOpCall:
+    if isinstance(op, CustomOp):
+        declared, text = op.declaration.call, f"`{op.name}` is defined here"
+    elif op.source:
+        return replace(event, in_cpp=op.source.place, is_pointwise=op.source.is_pointwise)
+    else:
+        assert op.fake
+        declared, text = op.fake, f"`{op.name}` gets its fake kernel here"
+        event = replace(event, is_only_faked=True)
+    return replace(event, definitions=(Step(Spot(declared.scope.module, declared.node), text),))
 
 
 def function_apply(interp: Interpreter, cls: Class) -> Value | None:
