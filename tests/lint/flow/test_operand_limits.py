@@ -23,6 +23,7 @@ CASES = {
     "vmap(lambda x: x.sum(dim=(0, 1)))(points)": "VG108",
     "vmap(lambda x: x.softmax(-2))(points)": "VG108",
     "vmap(lambda x: x.sum(0))(points[:, 0])": None,
+    "vmap(lambda x: x.std(True))(points)": None,
     "vmap(lambda x: x.unsqueeze(1))(points)": None,
     "vmap(lambda x: x.unsqueeze(2))(points)": "VG108",
     "vmap(lambda x: torch.stack([x, x], 1))(points)": None,

@@ -49,7 +49,7 @@ def is_out_of_range(
 ) -> bool:
     """Report a dim that one sample lacks and the batch has. Any other would be wrong without vmap too."""
     rank, index = _sample_rank(interp, tensor), integer(dim)
-    if rank is None or index is None:
+    if rank is None or index is None or isinstance(index, bool):  # As in `x.std(True)`.
         return False
     needed = (index + 1 if index >= 0 else -index) - added
     is_lost = max(rank, not added) < needed <= rank + len(sure_levels(tensor))  # A scalar takes dim 0.
