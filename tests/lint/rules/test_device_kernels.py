@@ -47,6 +47,12 @@ def test_the_setting_and_the_option_choose_them_elsewhere(workspace):
     assert (refused.status, "one of cpu, cuda, both" in refused.err) == (2, True)
 
 
+def test_a_known_device_does_not_hide_a_branch(workspace):
+    function = "lambda x: x.item() if x.device.type == 'cuda' else x"
+    workspace.write({"t.py": f"import torch\ntorch.vmap({function})(torch.ones(2).cuda())"})
+    assert workspace.found() == ["t.py:2 VG102"]
+
+
 def test_sarif_paths_start_at_the_repository(workspace, monkeypatch):
     workspace.write({"pkg/pyproject.toml": "", "pkg/t.py": "from functorch import vmap\n"})
     monkeypatch.chdir("pkg")

@@ -9,7 +9,7 @@ from vmapguard_lint.flow.core.lattice import possible_levels, sure_levels, widen
 from vmapguard_lint.flow.core.lattice import tensors as tensors_in
 from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
-from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, UNKNOWN, Const, Unknown, Value, integer
+from vmapguard_lint.flow.core.values import FALSE, NONE, NUMBER, TRUE, Const, Unknown, Value, integer
 from vmapguard_lint.flow.heuristics import equal_ends
 from vmapguard_lint.flow.models import placement, shapes, tensors
 from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
@@ -111,7 +111,7 @@ def _cuda(interp: Interpreter, call: Invocation) -> Value:
 
 @model("torch", "device")
 def _device(_: Interpreter, call: Invocation) -> Value:
-    return placement.DEVICE_OBJECTS.get(placement.named_by(call.get(0, "type")), UNKNOWN)
+    return placement.as_value(placement.named_by(call.get(0, "type")))
 
 
 @model("torch.nn", "Buffer")

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from vmapguard_lint.flow.core.data import Tensor
 from vmapguard_lint.flow.core.objects import External, Invocation
-from vmapguard_lint.flow.core.values import NONE, OTHER, TEXT, Value, text
+from vmapguard_lint.flow.core.values import NONE, TEXT, Const, Value, text
 from vmapguard_lint.tables import op_groups
 from vmapguard_lint.tables.lint_options import DEVICES
 
 SPARSE_LAYOUTS = ("coo", "csr", "csc", "bsr", "bsc")
-DEVICE_OBJECTS: dict[str | None, Value] = {name: External(f"<device>.{name}") for name in DEVICES}
 
 
 def shared_device(operands: Iterable[Tensor]) -> str | None:
@@ -23,14 +22,12 @@ def named_by(value: Value) -> str | None:
     if isinstance(value, Tensor):
         return value.device
     spelled = (text(value) or "").partition(":")[0]
-    return next((name for name, each in DEVICE_OBJECTS.items() if name == spelled or each == value), None)
+    return spelled if spelled in DEVICES else None
 
 
-def attribute(tensor: Tensor, name: str) -> Value:
-    """Of the tensor's metadata."""
-    if name != "device":
-        return OTHER
-    return DEVICE_OBJECTS.get(tensor.device, TEXT)  # A device stands where its name can.
+def as_value(device: str | None) -> Value:
+    """A device stands where its name can."""
+    return Const(device) if device else TEXT
 
 
 def as_requested(call: Invocation, made: Tensor) -> Tensor:

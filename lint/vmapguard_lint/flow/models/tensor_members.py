@@ -61,7 +61,7 @@ def read(interp: Interpreter, owner: Tensor | Unknown, name: str, spot: Spot) ->
     if name in _RARE_LAYOUTS and owner.levels and not owner.sparse:
         return FALSE
     if name in _METADATA:
-        return placement.attribute(owner, name)
+        return placement.as_value(owner.device) if name == "device" else OTHER
     is_method = name != "grad" and _is_method(interp, name)
     return bound_to(owner, f"torch.Tensor.{name}", spot) if is_method else interp.unknown()
 
