@@ -33,7 +33,8 @@ class Cache:
         if settings.cache_dir is not None:
             variant = digest(settings.root, settings.torch_version, settings.coverage, sys.version_info[:2])
             self._path = settings.cache_dir / f"{variant}.json"
-            self._key = digest(_code_stamps(rule_files), settings.wrappers, settings.src)
+            options = settings.wrappers, settings.src, settings.devices
+            self._key = digest(_code_stamps(rule_files), options, project.cpp.key)
             with suppress(*_DAMAGE):
                 self._entries = dict(json.loads(self._path.read_bytes())[self._key])
 
