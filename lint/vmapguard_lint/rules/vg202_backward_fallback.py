@@ -35,12 +35,13 @@ from vmapguard_lint.rules.device_kernels import looping_kernel
 )
 def backward_fallback(event: OpProblem, context: Context) -> Reports:
     if event.problem == "backward fallback" and (kernel := looping_kernel(event, context)):
+        written = event.spelling.rpartition(".")[2]
         lack = "a batching rule that loops" if event.is_in_a_rule else "no batching rule"
         yield Report(
             f"The derivative of {kernel.subject} has {lack}{kernel.where}, so it runs as a loop",
             remedy(
                 kernel.op or event.spelling,
                 legacy=event.legacy,
-                derivative_of=event.spelling.rpartition(".")[2],
+                derivative_of=written,
             ),
         )
