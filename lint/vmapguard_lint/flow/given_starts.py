@@ -62,7 +62,8 @@ def run(interp: Interpreter, start: Start, nesting: Nesting) -> None:
         Level(_MODES[t.name], t.name.replace("_", " "), t.randomness) if t.name in _MODES else None
         for t in start.transforms
     ]
-    why = "ran under vmap in a recorded run" if is_recorded else "is declared vmappable"
+    transform = "the legacy vmap" if start.transforms[-1].name == "legacy_vmap" else "vmap"
+    why = f"ran under {transform} in a recorded run" if is_recorded else "is declared vmappable"
     context = RunContext(
         levels=tuple(filter(None, levels)),
         chain=(Step(spot, f"`{start.qualname}` {why}"),),

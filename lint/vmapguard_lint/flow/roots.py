@@ -13,21 +13,20 @@ import libcst as cst
 
 from vmapguard_lint.events import Analysis, Spot
 from vmapguard_lint.flow import given_starts, pytest_cases
-from vmapguard_lint.flow.core.callables import Function, Partial, Transformed, Wrapped
+from vmapguard_lint.flow.arguments import innermost, some_arguments, some_inputs
+from vmapguard_lint.flow.core.callables import Function, Transformed, Wrapped
 from vmapguard_lint.flow.core.context import OUTSIDE
 from vmapguard_lint.flow.core.copying import replace
-from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Budget, Frame, Interpreter, OutOfBudget, Variables
-from vmapguard_lint.flow.core.objects import Class, Environment, External, Instance, Invocation
-from vmapguard_lint.flow.core.values import NUMBER, Unknown, Value
-from vmapguard_lint.flow.models import layers, mapping
+from vmapguard_lint.flow.core.objects import Class, Environment, External
+from vmapguard_lint.flow.core.values import Value
 from vmapguard_lint.flow.python import functions, variables
 from vmapguard_lint.flow.python.classes import some_instance
 from vmapguard_lint.flow.python.evaluator import Evaluator
 from vmapguard_lint.project import Module
 from vmapguard_lint.project.outline import TRIGGER_WORDS, leading_to
 from vmapguard_lint.project.starts import Start
-from vmapguard_lint.project.syntax import dotted_name, positional_parameters, walk, words_in
+from vmapguard_lint.project.syntax import dotted_name, walk, words_in
 from vmapguard_lint.rule import Context
 from vmapguard_lint.tables import limits
 
@@ -54,10 +53,8 @@ def analyse(
     `wrappers` are the dotted names of functions to be taken for vmap. `trigger_names` are those through which
     the module can reach a transform; without them, any name may.
     """
-    interp, everything = (
-        Evaluator(context.project, context.catalog, wrappers),
-        list(_items(module, module.tree, ())),
-    )
+    interp = Evaluator(context.project, context.catalog, wrappers)
+    everything = _items(module, module.tree, ())
     direct = leading_to(module.outline, TRIGGER_WORDS)
     given = words_in(module.tree) if trigger_names is None else {*TRIGGER_WORDS, *trigger_names}
     known = leading_to(module.outline, given)
@@ -101,9 +98,8 @@ def _run_root(
 
 def _analysis(interp: Interpreter) -> Analysis:
     interp.project.note_functions(interp.consulted)
-    sites = (
-        replace(site, lost=tuple(interp.lost.get(node, {}).values())) for node, site in interp.sites.items()
-    )
+    lost = {node: tuple(calls.values()) for node, calls in interp.lost.items()}
+    sites = (replace(site, lost=lost.get(node, ())) for node, site in interp.sites.items())
     return Analysis(tuple(interp.events.values()), tuple(sites))
 
 
@@ -138,10 +134,8 @@ def _explore(
     for item in items:
         if isinstance(item.node, cst.FunctionDef):
             names = (item.words & known) - {item.node.name.value}
-            is_hopeless = all(
-                name not in fruitful and in_vain[name] > limits.MAX_VAIN_STEPS for name in names
-            )
-            if not is_hopeless or not TRIGGER_WORDS.isdisjoint(item.words):
+            is_promising = any(in_vain[name] <= limits.MAX_VAIN_STEPS for name in names) or names & fruitful
+            if is_promising or not TRIGGER_WORDS.isdisjoint(item.words):
                 entries, is_direct = len(interp.site_of), not direct.isdisjoint(item.words)
                 in_vain.update(dict.fromkeys(names, _run_function(interp, module, item, known, is_direct)))
                 fruitful.update(names if len(interp.site_of) > entries else ())
@@ -173,7 +167,7 @@ def _run_function(interp: Interpreter, module: Module, item: _Item, known: set[s
 
 
 def _has_new_function(case: Variables | None) -> bool:
-    given = (_innermost(value)[0] for value in (case or {}).values())
+    given = (innermost(value)[0] for value in (case or {}).values())
     return any(function and not function.was_called for function in given)
 
 
@@ -197,9 +191,8 @@ def _call_definition(interp: Interpreter, item: _Item, known: set[str], case: Va
     cls = _find_class(interp, classes) if classes else None
     scope = cls.body if isinstance(cls, Class) else interp.frame.scope
     decorated = variables.load(interp, node.name.value, scope)
-    if (node in interp.entered and case is None) or (
-        node.decorators and not case and known.isdisjoint(words_in(node.body))
-    ):
+    is_only_decorated = node.decorators and not case and known.isdisjoint(words_in(node.body))
+    if is_only_decorated or (node in interp.entered and case is None):
         return
     with interp.running(Frame(scope), OUTSIDE):
         function = functions.make_function(interp, node)
@@ -209,7 +202,7 @@ def _call_definition(interp: Interpreter, item: _Item, known: set[str], case: Va
         receiver = [cls if "classmethod" in decorators else some_instance(interp, cls, interp.spot(node))]
     if case is not None or node not in interp.entered:
         callee = Wrapped(function, decorated.changes) if isinstance(decorated, Wrapped) else function
-        interp.use(interp.call(callee, _some_arguments(interp, function, receiver, interp.spot(node), case)))
+        interp.use(interp.call(callee, some_arguments(interp, function, receiver, interp.spot(node), case)))
 
 
 def _uncalled_closures(
@@ -223,7 +216,7 @@ def _uncalled_closures(
             place, held = callee.options.spot, [callee.function]
         else:
             place, held = Spot(callee.scope.module, callee.node), list(callee.scope.names.values())
-        inner = [function for value in held if (function := _innermost(value)[0])]
+        inner = [function for value in held if (function := innermost(value)[0])]
         is_own = module in (place.module, *(function.scope.module for function in inner))
         key = (place.node, *(function.node for function in inner))
         if is_own and not callee.was_called and key not in seen:
@@ -234,70 +227,9 @@ def _uncalled_closures(
 
 def _call_closure(interp: Interpreter, callee: Function | Transformed) -> None:
     if isinstance(callee, Function):
-        interp.call(callee, _some_arguments(interp, callee, [], Spot(callee.scope.module, callee.node)))
+        interp.call(callee, some_arguments(interp, callee, [], Spot(callee.scope.module, callee.node)))
     else:
-        interp.call(callee, _some_inputs(callee, *_innermost(callee)))
-
-
-def _some_arguments(
-    interp: Interpreter, function: Function, receiver: list[Value], spot: Spot, case: Variables | None = None
-) -> Invocation:
-    def some_value(param: cst.Param) -> Value:
-        is_asked_for = case is not None and param.default is None
-        given = (
-            pytest_cases.argument(interp, param.name.value, known, receiver, spot) if is_asked_for else None
-        )
-        return given or _some_value(interp, function, param, spot)
-
-    known = dict(case or {})
-    params = function.node.params
-    positional = positional_parameters(function.node)[len(receiver) :]
-    keywords = {param.name.value: some_value(param) for param in params.kwonly_params}
-    rest = Unknown() if isinstance(params.star_arg, cst.Param) else None
-    return Invocation(
-        spot, (*receiver, *map(some_value, positional)), keywords, rest, bool(params.star_kwarg)
-    )
-
-
-def _some_value(interp: Interpreter, function: Function, param: cst.Param, spot: Spot) -> Value:
-    default = function.defaults.get(param.name.value)
-    if isinstance(default, (Function, Transformed)):
-        return default
-    if param.annotation is None or default is not None or not dotted_name(param.annotation.annotation):
-        return Unknown()
-    with interp.running(Frame(function.scope), OUTSIDE):
-        kind = interp.evaluate(param.annotation.annotation)
-    if isinstance(kind, Class):
-        return some_instance(interp, kind, spot)
-    if kind == External(layers.MODULE):
-        return Instance(External(layers.MODULE))
-    if kind in (External("builtins.int"), External("builtins.float")):
-        return NUMBER
-    return Tensor() if kind == External("torch.Tensor") else Unknown()
-
-
-def _innermost(callee: Value) -> tuple[Function | None, int]:
-    """The function under any transforms and partials, and how many of its parameters those fill."""
-    bound = 0
-    while isinstance(callee, (Transformed, Partial, Wrapped)):
-        bound += len(callee.bound.positional) if isinstance(callee, Partial) else 0
-        callee = callee.function
-    return (callee if isinstance(callee, Function) else None), bound
-
-
-def _some_inputs(callee: Transformed, function: Function | None, bound: int) -> Invocation:
-    """Arguments for a transformed function. Those after the first may be keywords, which are not mapped."""
-    spot, in_dims = callee.options.spot, mapping.in_dims_of(callee)
-    if "vmap" in callee.entry and isinstance(in_dims, (Seq, Dict)):
-        return Invocation(spot, rest=Unknown(), more_keywords=True)
-    params = [] if function is None else positional_parameters(function.node)
-    count = 1
-    for param in params[bound + 1 :]:
-        annotation = dotted_name(param.annotation.annotation) if param.annotation else ""
-        if param.default is not None or not annotation.endswith("Tensor"):
-            break
-        count += 1
-    return Invocation(spot, tuple(Unknown() for _ in range(count)), more_keywords=True)
+        interp.call(callee, some_inputs(callee, *innermost(callee)))
 
 
 def _note_unreached(interp: Interpreter, definition: cst.CSTNode) -> None:

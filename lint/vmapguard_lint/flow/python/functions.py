@@ -11,7 +11,7 @@ from vmapguard_lint.flow.core.context import RunContext
 from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Dict, Seq, Tensor
 from vmapguard_lint.flow.core.interpreter import Frame, Interpreter
-from vmapguard_lint.flow.core.lattice import join_all, map_leaves, possible_levels, sure_levels, widen
+from vmapguard_lint.flow.core.lattice import join_all, leaves, map_leaves, possible_levels, sure_levels, widen
 from vmapguard_lint.flow.core.objects import Environment, Invocation
 from vmapguard_lint.flow.core.values import NONE, Const, Data, NonTensor, Value
 from vmapguard_lint.flow.models import torch_ops, unresolved
@@ -80,7 +80,8 @@ def call(
     is_remembered = function.is_cached and function.was_called and not possible_levels(*call.values)
     context = replace(interp.context, levels=()) if is_remembered else interp.context
     result = _run(interp, function, call, context, at_yield)
-    if used[likeness] >= limits.MAX_LIKE_CALLS:
+    # What a factory of functions gives depends on its constants, which likeness ignores.
+    if used[likeness] >= limits.MAX_LIKE_CALLS and not any(isinstance(v, _CALLABLES) for v in leaves(result)):
         interp.budget.results[likeness] = map_leaves(widen, result)
     return result
 
