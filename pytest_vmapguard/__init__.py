@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pytest_vmapguard.decorators import allow_fallback, no_fallback
     from pytest_vmapguard.guarding import FallbackError, Guard, MismatchError, Verification, guard, verify
     from pytest_vmapguard.records import Fallback, Mismatch
+    from pytest_vmapguard.vmappable_marker import vmappable
 
 __all__ = [
     "Fallback",
@@ -28,6 +29,7 @@ __all__ = [
     "guard",
     "no_fallback",
     "verify",
+    "vmappable",
 ]
 
 # Loaded on first use: pytest imports this package in every run, and the linter must not load torch.
@@ -45,6 +47,7 @@ _HOMES = {
     "diagnose": "audit",
     "guard": "guarding",
     "no_fallback": "decorators",
+    "vmappable": "vmappable_marker",
     "verify": "guarding",
 }
 

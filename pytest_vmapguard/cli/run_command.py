@@ -18,6 +18,7 @@ from typing import Any
 
 from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.common import config, ownership
+from pytest_vmapguard.common.record_file import RecordTarget
 from pytest_vmapguard.common.terminal import Styled, show
 from pytest_vmapguard.common.wording import count
 from pytest_vmapguard.errors import BlindGuardError, InputError
@@ -32,6 +33,8 @@ from pytest_vmapguard.report.json_report import RunReport
 def main(argv: Sequence[str]) -> int:
     options = _parse(argv)
     settings = config.load(Path.cwd())
+    if options.record:
+        RecordTarget.of_project(settings.root)  # Refuses a damaged record before the program runs.
     verifier = Verifier(allowances.from_config(settings, "allow-mismatch"))
     options.verify |= bool(settings.flag("verify"))
     observer = _Observer(options, scopes.Recorder(allowances.from_config(settings)), verifier, settings.root)
@@ -61,6 +64,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument(
         "--trace", action="store_true", help="find the forward lines of backward fallbacks (slower)"
+    )
+    parser.add_argument(
+        "--record", action="store_true", help="note which functions run under vmap, for the linter"
     )
     parser.add_argument(
         "--verify", action="store_true", help="check each batching rule against single samples"
@@ -159,6 +165,10 @@ class _Observer:
             from pytest_vmapguard.monitor.trace import forward_stacks
 
             self._undo.enter_context(forward_stacks())
+        if self._options.record:
+            from pytest_vmapguard.monitor.entered_functions import recording_to_file
+
+            self._undo.enter_context(recording_to_file(self._root))
         if self._options.verify:
             self._undo.enter_context(rules_hooked())
         if self._options.repair:

@@ -1,5 +1,6 @@
 """`[tool.vmapguard]` in pyproject.toml, for the plugin and the linter alike."""
 
+import os
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ KEYS = (
     "legacy-mode",
     "strict",
     "allow",
+    "record",
     "verify",
     "allow-mismatch",
     "devices",
@@ -122,3 +124,8 @@ def load(start: Path) -> Table:
         if (folder / ".git").exists():
             break
     return Table(nearest or start / "pyproject.toml", "tool.vmapguard", {})
+
+
+def repository_root(folder: Path) -> Path | None:
+    # `Path.exists` raises where a folder cannot be entered.
+    return next((base for base in (folder, *folder.parents) if os.path.exists(base / ".git")), None)  # noqa: PTH110

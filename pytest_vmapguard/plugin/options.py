@@ -20,6 +20,7 @@ _FLAGS = {
     "update-baseline": "record this run's fallbacks in the baseline, and do not fail on them",
     "diagnose": "when a vmap call raises, list all that blocks or slows its function",
     "trace": "show the kernels under vmap in failures, and find the forward lines of backward fallbacks",
+    "record": "note which of the project's functions run under vmap, for the linter to start from",
     "repair": "run with batching rules for the built-in ops that vmapguard can repair",
     "measure": "replay each fallback, and print the speed-up of its repair",
     "verify": "check each batching rule that runs against single samples, and fail on a wrong result",
@@ -47,6 +48,7 @@ class PluginSettings:
     diagnose: bool
     update_baseline: bool
     trace: bool
+    record: bool
     repair: bool
     measure: bool
     audit: bool
@@ -110,6 +112,7 @@ def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSe
         diagnose=given.vmapguard_diagnose,
         update_baseline=given.vmapguard_update_baseline,
         trace=given.vmapguard_trace or given.vmapguard_trace_dir is not None,
+        record=given.vmapguard_record,
         repair=given.vmapguard_repair,
         measure=given.vmapguard_measure,
         audit=given.vmapguard_audit,

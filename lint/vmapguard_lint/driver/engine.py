@@ -12,9 +12,12 @@ from vmapguard_lint.driver.analyses import (
     Analyse,
     TriggerNames,
     follow_batched_values,
+    follow_given_starts,
+    leading_into,
     reaching_a_transform,
+    roots_of,
 )
-from vmapguard_lint.driver.cache import Cache
+from vmapguard_lint.driver.cache import Cache, digest
 from vmapguard_lint.driver.jobs import Job
 from vmapguard_lint.driver.lint_findings import (
     Coverage,
@@ -30,6 +33,7 @@ from vmapguard_lint.driver.settings import LintSettings
 from vmapguard_lint.driver.suppressions import unsuppressed
 from vmapguard_lint.project import Module, Project
 from vmapguard_lint.project.spans import Span
+from vmapguard_lint.project.starts import Starts
 from vmapguard_lint.rule import Context
 
 
@@ -37,34 +41,42 @@ def lint(project: Project, job: Job, registry: Registry) -> LintOutcome:
     """What lies in a target, or is reached through one. Call it through `with_room_for_trees`."""
     targets, cache = job.targets, Cache(project, job.settings, registry.files)
 
-    def analyse() -> LintOutcome:
-        tasks = terminal.progress(list(_tasks(project, job, registry)), "Linting")
-        return _merged([cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks], targets)
+    given = Starts(project, job.settings.vmappable, job.settings.recorded)
 
-    outcome = cache.whole_run((sorted(map(str, targets)), job.settings.prefilter), analyse)
+    def analyse() -> LintOutcome:
+        tasks = terminal.progress(list(_tasks(project, job, registry, given)), "Linting")
+        outcomes = [cache.outcome(f"{name} {m.path}", m, work) for name, m, work in tasks]
+        return replace(_merged(outcomes, targets), remarks=tuple(given.remarks()))
+
+    outcome = cache.whole_run((sorted(map(str, targets)), job.settings.prefilter, given.key), analyse)
     shown = unsuppressed(outcome.findings, project, job, registry.rules)
-    return LintOutcome(tuple(in_order(shown)), outcome.sites)
+    return replace(outcome, findings=tuple(in_order(shown)))
 
 
 def _tasks(
-    project: Project, job: Job, registry: Registry
+    project: Project, job: Job, registry: Registry, given: Starts
 ) -> Iterator[tuple[str, Module, Callable[[], LintOutcome]]]:
     """Module by module, so that a tree serves all its analyses before it may be dropped."""
     settings, targets = job.settings, job.targets
     starts: Mapping[Module, TriggerNames] = dict.fromkeys(project.modules)
     checked = {check: set(project.modules) for check in CHECKS}
+    relevant = set(project.modules)
     if settings.prefilter:
-        starts = reaching_a_transform(project, [project.module(path) for path in targets], settings.wrappers)
+        starts = reaching_a_transform(project, settings.wrappers)
+        relevant = leading_into(project, [project.module(path) for path in targets])
         checked = {check: set(worth_it(project)) for check, worth_it in CHECKS.items()}
     for module in project.modules:
         run = partial(_analyse, module, project, settings, registry)
-        if module.path in targets:
-            yield "syntax", module, partial(_check_syntax, module)
-        if module in starts:
+        if module in starts and module in relevant:
             names = starts[module]
             flow = partial(follow_batched_values, wrappers=settings.wrappers, trigger_names=names)
-            yield f"flow {None if names is None else sorted(names)}", module, partial(run, flow)
+            yield f"flow {digest(roots_of(module, names))}", module, partial(run, flow)
+        if given.of(module) and module in relevant:
+            flow = partial(follow_given_starts, wrappers=settings.wrappers, starts=given.of(module))
+            yield f"starts {digest(given.of(module))}", module, partial(run, flow)
         yield from ((c.__name__, module, partial(run, c)) for c in CHECKS if module in checked[c])
+    # Last, since a file that has been parsed needs no check.
+    yield from (("syntax", m, partial(_check_syntax, m)) for m in project.modules if m.path in targets)
 
 
 def _check_syntax(module: Module) -> LintOutcome:
@@ -80,11 +92,11 @@ def _problems(module: Module) -> tuple[LintFinding, ...]:
 def _analyse(
     module: Module, project: Project, settings: LintSettings, registry: Registry, analyse: Analyse
 ) -> LintOutcome:
-    context = Context(project, catalog.load(settings.torch_version))
+    context = Context(project, catalog.load(settings.torch_version), devices=settings.devices)
     try:
         seen = analyse(module, context)
         findings = list(findings_of(registry.rules.values(), replace(context, events=seen.events)))
-        sites = tuple(map(coverage_of, seen.sites)) if settings.coverage else ()
+        sites = tuple(coverage_of(site, in_detail=settings.coverage) for site in seen.sites)
     except Exception as error:
         reason = f"The linter failed on this file, which is its own bug: {type(error).__name__}: {error}"
         return LintOutcome((unreadable(module.path, reason),))
@@ -94,18 +106,23 @@ def _analyse(
 def _merged(outcomes: list[LintOutcome], targets: Collection[Path]) -> LintOutcome:
     findings = (finding for outcome in outcomes for finding in outcome.findings)
     concerned = (f for f in findings if any(s.path in targets for s in (f.span, *(n.span for n in f.notes))))
-    sites = (site for outcome in outcomes for site in outcome.sites if site.span.path in targets)
+    sites = (site for outcome in outcomes for site in outcome.sites if site.path in targets)
     return LintOutcome(_distinct(concerned), _best_sites(sites))
 
 
 def _distinct(findings: Iterable[LintFinding]) -> tuple[LintFinding, ...]:
     """Several starts may lead to one fault. The shortest chain stands for all."""
     first: dict[tuple[Span, str, str], LintFinding] = {}
-    for finding in in_order(findings):
-        first.setdefault((finding.span, finding.code, finding.message), finding)
+    for finding in in_order(findings):  # A guess has the longer message, and comes later.
+        first.setdefault((finding.span, finding.code, finding.message.removesuffix(finding.guess)), finding)
     return tuple(first.values())
 
 
 def _best_sites(sites: Iterable[Coverage]) -> tuple[Coverage, ...]:
-    """A site counts as analysed if it was from any start."""
-    return tuple({(site.span, site.entry): site for site in sorted(sites)}.values())
+    """A site counts as analysed if it was from any start, and as partly so if any start lost a call."""
+    best: dict[tuple[Path, str, str], Coverage] = {}
+    for site in sorted(sites, key=lambda site: (site.path, site.span or (), site.analysed, site.reason)):
+        known = best.get(key := (site.path, site.place, site.entry), site)
+        lost = {note.span: note for note in sorted({*known.lost, *site.lost})}
+        best[key] = replace(site, is_partial=site.is_partial or known.is_partial, lost=tuple(lost.values()))
+    return tuple(best.values())

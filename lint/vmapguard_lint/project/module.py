@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vmapguard_lint.project import lexing, parsing
+from vmapguard_lint.project import bodies, lexing, parsing
+from vmapguard_lint.project.classes import ClassOutline, classes_in
 from vmapguard_lint.project.notebook import decode_notebook
 from vmapguard_lint.project.outline import Definition, definitions_in
 from vmapguard_lint.project.source import Source, Unreadable, decode, read_bytes
@@ -37,6 +39,8 @@ class Module:
         self.digest = ""
         self.from_tree: dict[str, Any] = {}
         """What others have made of the tree, and is dropped with it."""
+        self.is_scanned = False
+        """Whether the present work has been through all its functions, as the search for a name does."""
         self.source = Source() if is_namespace else self._read(data)
 
     def __repr__(self) -> str:
@@ -60,18 +64,45 @@ class Module:
     def check_syntax(self) -> bool:
         """Whether the file can be used, at much less than the cost of `tree`. If not, `problem` is set."""
         try:
-            parsing.check_syntax(self.source.text)
+            if not self.is_parsed:
+                parsing.check_syntax(self.source.text, self.code_only)
         except Unreadable as problem:
             self.problem = problem
         return self.problem is None
 
     @cached_property
+    def code_only(self) -> str:
+        return lexing.code_only(self.source.text)
+
+    @cached_property
     def code_words(self) -> set[bytes]:
-        return lexing.words(lexing.code_only(self.source.text))
+        return lexing.words(self.code_only)
+
+    @cached_property
+    def classes(self) -> list[ClassOutline]:
+        return classes_in(self.code_only)
+
+    def digest_of(self, functions: Iterable[str]) -> str:
+        """Of the file less the bodies of all other functions."""
+        names = (bodies.OUTSIDE_FUNCTIONS, *functions)
+        return _digest(" ".join(self._part_digests.get(name, "") for name in names).encode())
+
+    def functions_with(self, words: Iterable[str]) -> list[str]:
+        """The names of those whose text has one of the words."""
+        wanted = {word.encode() for word in words}
+        return sorted(name for name, part in self._parts.items() if not wanted.isdisjoint(lexing.words(part)))
+
+    @cached_property
+    def _parts(self) -> dict[str, str]:
+        return bodies.split(self.source.text, self.code_only)
+
+    @cached_property
+    def _part_digests(self) -> dict[str, str]:
+        return {name: _digest(part.encode("utf-8", "replace")) for name, part in self._parts.items()}
 
     @cached_property
     def outline(self) -> list[Definition]:
-        return definitions_in(self.source.text)
+        return definitions_in(self.code_only)
 
     def mentions(self, *words: str) -> bool:
         """Whether the code has one of these whole words. Comments and prose do not count."""
@@ -80,7 +111,7 @@ class Module:
     @cached_property
     def tree(self) -> cst.Module:
         try:
-            return parsing.parse(self.source.text)
+            return parsing.parse(self.source.text, self.code_only)
         except Unreadable as problem:
             self.problem = problem
             return parsing.parse("")
@@ -99,6 +130,20 @@ class Module:
         self.from_tree.clear()
         for name in ("tree", "positions"):
             vars(self).pop(name, None)
+
+    def words_in(self, node: cst.CSTNode) -> frozenset[str]:
+        from vmapguard_lint.project.syntax import words_in
+
+        known: dict[cst.CSTNode, frozenset[str]] = self.from_tree.setdefault("words", {})
+        if node not in known:
+            known[node] = words_in(node)
+        return known[node]
+
+    def place_of(self, node: cst.CSTNode) -> str:
+        """A name for a node that costs less than its position, and holds while other functions change."""
+        from vmapguard_lint.project.syntax import place_of
+
+        return place_of(node, self.tree, self.from_tree.setdefault("places", {}))
 
     def code(self, node: cst.CSTNode, limit: int = 60) -> str:
         """The node's source on one line, shortened for a message."""

@@ -1,10 +1,10 @@
 """Calls of torch's functions and of tensors' methods. What vmap does with each comes from the catalog."""
 
-from dataclasses import replace
 from functools import partial
 
 from pytest_vmapguard.catalog import Result, Spelling
 from vmapguard_lint.events import OutArgument
+from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Seq, Shape, Tensor
 from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import sure_levels, widen
@@ -12,7 +12,7 @@ from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.protocols import read_on_host
 from vmapguard_lint.flow.core.values import NONE, NUMBER, OTHER, TEXT, Const, Value
 from vmapguard_lint.flow.heuristics import equal_ends
-from vmapguard_lint.flow.models import effects, shapes, unresolved
+from vmapguard_lint.flow.models import effects, operands, placement, shapes, subclasses, unresolved
 from vmapguard_lint.flow.models.derived import check_write, derive, drawn, rebind
 from vmapguard_lint.flow.models.effects import TorchCall
 from vmapguard_lint.tables import op_groups
@@ -24,11 +24,20 @@ _DISCRETE = frozenset(
 
 
 def call(interp: Interpreter, name: str, given: Invocation) -> Value:
+    if not interp.has_tensor_subclasses:
+        return _call(interp, name, given)
+    intercepted = subclasses.intercept(interp, name, given)
+    return intercepted or subclasses.passed_on(_call(interp, name, given), given)
+
+
+def _call(interp: Interpreter, name: str, given: Invocation) -> Value:
     spelling, last = interp.catalog.spelling(name), name.rpartition(".")[2]
     first = given.get(0, "input", "self", "tensor")
     if isinstance(first, Tensor) and first.maybe_tree and widen(given.get(1, default=NONE)) == TEXT:
         # A method of a dict-like pytree.
         return replace(first, shape=None) if last == "to" else interp.unknown()
+    if operands.is_refused(interp, name, given):
+        return interp.unknown()
     if spelling is None:
         return unresolved.call(interp, given)
     interp.use(*given.values)
@@ -39,7 +48,7 @@ def call(interp: Interpreter, name: str, given: Invocation) -> Value:
     if _is_refused(interp, name, given) or _reads_a_bound(interp, last, given):
         return interp.unknown()
     op = TorchCall(spelling, given)
-    if effects.report_forward(interp, op):
+    if interp.context.levels and effects.report_forward(interp, op):
         return interp.unknown()
     if isinstance(out := given.keywords.get("out"), Tensor):  # It is resized to fit.
         rebind(interp, out, replace(out, shape=None))
@@ -110,7 +119,7 @@ def _result(interp: Interpreter, op: TorchCall, name: str) -> Value:
     inputs = [first] if name in op_groups.FOLLOW_FIRST else given.values
     tensor = result_of(interp, op, inputs, _shape(spelling, name, given))
     if isinstance(first, Tensor):
-        tensor = _like_first(tensor, first, spelling, name, given)
+        tensor = placement.after(name, given, _like_first(tensor, first, spelling, name, given))
     if name == "type":
         return tensor if len(given.values) > 1 else OTHER
     if name in op_groups.INDICES_IF_DIM:

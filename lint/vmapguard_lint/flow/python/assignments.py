@@ -10,14 +10,15 @@ from vmapguard_lint.flow.core.objects import Invocation
 from vmapguard_lint.flow.core.protocols import items_of, special_method
 from vmapguard_lint.flow.core.values import Value
 from vmapguard_lint.flow.models import tensors
-from vmapguard_lint.flow.python import attributes, operators, subscripts, variables
+from vmapguard_lint.flow.python import annotations, attributes, operators, subscripts, variables
 
 
 def assign(interp: Interpreter, target: cst.BaseExpression, value: Value) -> None:
+    if type(target) is cst.Name:
+        variables.store(interp, target.value, value, target)
+        return
     spot = interp.spot(target)
     match target:
-        case cst.Name():
-            variables.store(interp, target.value, value, target)
         case cst.Attribute():
             attributes.write(interp, interp.evaluate(target.value), target.attr.value, value, spot)
         case cst.Subscript():
@@ -34,7 +35,8 @@ def run_assign(interp: Interpreter, node: cst.Assign) -> None:
 
 def run_annotated(interp: Interpreter, node: cst.AnnAssign) -> None:
     if node.value is not None:
-        assign(interp, node.target, interp.evaluate(node.value))
+        value = annotations.annotated(interp.evaluate(node.value), node.annotation, interp.frame.scope)
+        assign(interp, node.target, value)
 
 
 def run_augmented(interp: Interpreter, node: cst.AugAssign) -> None:
