@@ -191,6 +191,16 @@ class RefusedOperand(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WrongResult(Event):
+    """The catalog knows that the rule of `op` gets this call wrong, under a nesting like `vmap(jacfwd)`."""
+
+    spelling: str
+    op: str
+    nesting: str
+    backward: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class CustomOpCall(Event):
     """A custom op of the project that has no batching rule gets a batched value."""
 

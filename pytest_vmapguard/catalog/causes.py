@@ -40,6 +40,7 @@ _NO_MEMORY = r"Cannot access data pointer"
 _SHAPE_GROWS = r"output with shape \[([\d, ]*)\] doesn't match the broadcast shape \[\d+(, \d+)*?(, )?\1\]"
 _MUTATES_CAPTURED = r"would mutate a captured Tensor"
 _NO_SETUP_CONTEXT = r"must override the setup_context"
+UNCHANGED = " Or run the code unchanged, with `pytest_vmapguard.batching.vmap` in place of `torch.vmap`."
 _HALF = r"(c10::)?(BFloat16|Half)"
 
 CAUSES = (
@@ -49,7 +50,7 @@ CAUSES = (
         "data-dependent control flow: each sample could take another branch",
         "Compute both results and choose with `torch.where(condition, a, b)`. If the branch guards a "
         "singularity, as of `log` or a division, make the input safe too, or the gradient is NaN: "
-        "`torch.where(condition, x, 1).log()`.",
+        "`torch.where(condition, x, 1).log()`." + UNCHANGED,
         """
           def f(x):
         -     return x[0].log() if x[0] > 0 else x[1]
@@ -84,7 +85,7 @@ CAUSES = (
         "a batched tensor is turned into one Python number: by .item(), float(), int() or use as an index",
         "Keep it a tensor: use torch's functions in place of `math`, `torch.stack` in place of "
         "`torch.tensor([...])`, and `gather` for an index. If it is the same for every sample, pass it with "
-        "`in_dims=None`.",
+        "`in_dims=None`." + UNCHANGED,
         """
           def f(x):
         -     return x / math.sqrt(x.square().sum().item() + 1)
@@ -147,7 +148,7 @@ CAUSES = (
         "VG103",
         "a data-dependent shape: one_hot takes the number of classes from the data",
         "Pass `num_classes`. Under `grad`, where `one_hot` raises anyway, write `index[..., None] == "
-        "torch.arange(n)`.",
+        "torch.arange(n)`." + UNCHANGED,
         """
           def f(x):
         -     return F.one_hot(x.argmax()) * x.sum()
@@ -163,7 +164,7 @@ CAUSES = (
         "batched",
         "Step through time with a cell such as `nn.GRUCell` under `pytest_vmapguard.batching.repaired()`, "
         "and pass it a state `hx` that is made from the input, as in `x.new_zeros(1, hidden)`. Under "
-        "`grad`, such an explicit `hx` is enough for `nn.GRU` too.",
+        "`grad`, such an explicit `hx` is enough for `nn.GRU` too." + UNCHANGED,
         """
         - layer = nn.GRU(1, 2)
         + cell = nn.GRUCell(1, 2)
@@ -186,7 +187,8 @@ CAUSES = (
         "VG104",
         "a batched value is written into a tensor that is not batched",
         "Make the target from a batched tensor, as in `x.new_zeros(shape, dtype=dtype)`; without `dtype` it "
-        "has that of `x`. Or compute the result out of place: `a = a + b`, `torch.stack`, `index_put`.",
+        "has that of `x`. Or compute the result out of place: `a = a + b`, `torch.stack`, `index_put`."
+        + UNCHANGED,
         """
           def f(x):
               index = x.argsort()
@@ -206,7 +208,7 @@ CAUSES = (
         "Switch to eval mode with `.eval()`, to use the stored statistics. To train, "
         "`track_running_stats=False` or GroupNorm normalises each sample by itself: that is another model "
         "than one trained on batch statistics. For an ensemble, map over the buffers from "
-        "`stack_module_state` too.",
+        "`stack_module_state` too." + UNCHANGED,
         """
         - norm = nn.BatchNorm1d(1)
         + norm = nn.BatchNorm1d(1).eval()
@@ -487,7 +489,7 @@ CAUSES = (
         "out-argument",
         "VG105",
         "out= is not supported: no batching rule takes it, and neither does the fallback",
-        "Leave out `out=`, and use the result of the call.",
+        "Leave out `out=`, and use the result of the call." + UNCHANGED,
         """
           def f(x):
         -     return torch.exp(x, out=torch.empty_like(x))

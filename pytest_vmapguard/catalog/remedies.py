@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 from pytest_vmapguard.catalog import data_files
-from pytest_vmapguard.catalog.causes import BY_KIND, BY_NAME
+from pytest_vmapguard.catalog.causes import BY_KIND, BY_NAME, UNCHANGED
 from pytest_vmapguard.catalog.lookup import load, op_names
 from pytest_vmapguard.catalog.loops import loop_in_rule
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
@@ -29,7 +29,7 @@ _BY_PATTERN = {
     r"::(gru|lstm|rnn_tanh|rnn_relu)\b|_rnn(_layer)?(_backward)?\b": BY_NAME["recurrent-layer"].remedy,
     r"(gru|lstm)_cell": "Write the step with `F.linear`, or give the module the whole batch outside vmap.",
     r"::_nested_tensor_from_mask": (
-        "Make the `TransformerEncoder` with `enable_nested_tensor=False` and `mask_check=False`."
+        "Make the `TransformerEncoder` with `enable_nested_tensor=False` and `mask_check=False`." + UNCHANGED
     ),
     r"::(argwhere|nonzero_numpy)\b": BY_NAME["dynamic-shape"].remedy,
     r"::randperm": "Use `torch.rand(n).argsort()`, which shuffles as well but draws other numbers.",
@@ -65,7 +65,7 @@ def _for_aten_op(op: str, derivative_of: str | None) -> str:
     bare = op.removeprefix("aten::").partition(".")[0]
     if derivative_of and derivative_of.strip("_") != bare.strip("_") and _is_public(bare):
         rewrite = _replace(f"aten::{derivative_of}")
-    if not _has_repair(op):
+    if not has_repair(op):
         return rewrite or _OTHERWISE
     repair = f'`pytest_vmapguard.batching.repair("{op}")`'
     return (
@@ -121,7 +121,7 @@ def _is_batched(op: str) -> bool:
     return bool(outcomes) and outcomes <= {Outcome.RULE, Outcome.DECOMPOSES} and never_loops
 
 
-def _has_repair(op: str) -> bool:
+def has_repair(op: str) -> bool:
     if op in op_names():
         return op in _repaired()
     return any(name.partition(".")[0] == op for name in _repaired())

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import pytest_vmapguard
 from pytest_vmapguard import FallbackError, check_vmap, guard
 from pytest_vmapguard.catalog import Cause
-from pytest_vmapguard.catalog.causes import BY_KIND, CAUSES
+from pytest_vmapguard.catalog.causes import BY_KIND, CAUSES, UNCHANGED
 from pytest_vmapguard.catalog.recognizing import recognize
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -62,6 +62,16 @@ def test_the_mended_example_equals_a_loop(cause):
         with guard():
             got = over(form)(BATCH)
         torch.testing.assert_close(got, torch.stack([form(row) for row in BATCH]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "cause", [each for each in CAUSES if UNCHANGED in each.remedy], ids=lambda each: each.name
+)
+def test_the_failing_example_runs_under_our_vmap_where_the_remedy_says_so(cause):
+    _, (function, _) = functions(cause, without="+")
+    batch = BATCH.sort().values if cause.name == "class-count" else BATCH  # One-hot rows of one length.
+    wanted = torch.stack([function(row) for row in batch])
+    torch.testing.assert_close(pytest_vmapguard.batching.vmap(function)(batch), wanted, rtol=1e-4, atol=1e-4)
 
 
 def test_the_table_covers_the_catalog_and_names_rules_that_exist():

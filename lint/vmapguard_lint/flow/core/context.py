@@ -33,6 +33,8 @@ class Level:
     name: str
     randomness: str | None = None
     """None if it is not known."""
+    splits: bool = False
+    """Whether it is `batching.vmap`, which runs much that `torch.vmap` refuses."""
 
 
 Levels = frozenset[Level]

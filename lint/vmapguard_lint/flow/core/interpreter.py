@@ -22,6 +22,7 @@ from vmapguard_lint.events import (
     Site,
     Spot,
     Step,
+    WrongResult,
 )
 from vmapguard_lint.flow.core.callables import Function, Transformed
 from vmapguard_lint.flow.core.context import MAPPING, OUTSIDE, Level, RunContext
@@ -29,6 +30,7 @@ from vmapguard_lint.flow.core.copying import replace
 from vmapguard_lint.flow.core.data import Seq, Tensor
 from vmapguard_lint.flow.core.lattice import data_in, join, map_leaves, sure_levels, tensors
 from vmapguard_lint.flow.core.objects import Environment, Instance, Invocation
+from vmapguard_lint.flow.core.splitting import is_batched_by_splitting
 from vmapguard_lint.flow.core.values import Unknown, Value
 from vmapguard_lint.project import Module, Project
 
@@ -149,6 +151,12 @@ class Interpreter(ABC):
         """Record an event, with the way here and the origin of the batched value among `culprits`."""
         if self.context.errors_caught and _raises(event):
             return
+        if (
+            self.context.mapping
+            and all(each.splits for each in self.context.mapping)
+            and is_batched_by_splitting(event)
+        ):
+            return
         origin = event.origin or next((t.origin for t in tensors(*culprits) if t.levels and t.origin), None)
         key = (event.spot.node, type(event), event.problem if isinstance(event, OpProblem) else None)
         known = self.events.get(key)
@@ -268,4 +276,4 @@ def _raises(event: Event) -> bool:
         return event.problem == "unsupported"
     if isinstance(event, CustomOpCall):
         return not event.can_loop
-    return not isinstance(event, SilentDifference)
+    return not isinstance(event, (SilentDifference, WrongResult))

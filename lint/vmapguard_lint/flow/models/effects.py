@@ -13,7 +13,7 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import leaves, possible_levels, sure_levels, tensors, widen
 from vmapguard_lint.flow.core.objects import External, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NUMBER, TEXT, UNKNOWN, Const, Unknown, Value
-from vmapguard_lint.flow.models import operands, placement
+from vmapguard_lint.flow.models import operands, placement, wrong_rules
 from vmapguard_lint.flow.models.managers import is_remedied
 
 Sources = frozenset[object]
@@ -40,21 +40,24 @@ class TorchCall:
         self, stack: Stack, level: Level | None, wanted: Sources, randomness: str | None
     ) -> list[Effect]:
         """The effects, where "batched" means at `level` and "differentiated" with respect to `wanted`."""
-        described = replace(
-            _describe_call(self.call, level, wanted),
+        return self.spelling.predict(stack, self.described(level, wanted, randomness))
+
+    def described(self, level: Level | None, wanted: Sources, randomness: str | None = None) -> catalog.Call:
+        return replace(
+            describe_call(self.call, level, wanted),
             randomness=randomness,
-            constructor=_describe_call(self.constructor, level, wanted) if self.constructor else None,
+            constructor=describe_call(self.constructor, level, wanted) if self.constructor else None,
             training=self.training,
             parameters=_describe(self.parameters, level, wanted),
             buffers=_describe(self.buffers, level, wanted),
         )
-        return self.spelling.predict(stack, described)
 
 
 def report_forward(interp: Interpreter, op: TorchCall) -> bool:
     """Emit what the call itself runs into, and tell whether it raises."""
     if op.constructor and operands.lacks_batch_dim(interp, op.spelling, op.call, op.constructor):
         return True
+    wrong_rules.report(interp, op.spelling.name, op.call.spot, op.values, op.described)
     raises = False
     for level, effect in _forward_effects(interp.context, op):
         if not is_remedied(interp, interp.context, effect) and not _picks_plain_attention(op, effect):
@@ -212,7 +215,7 @@ def _event(op: TorchCall, effect: Effect, level: Level | None) -> events.Event:
     return unsupported
 
 
-def _describe_call(call: Invocation, level: Level | None, wanted: Sources) -> catalog.Call:
+def describe_call(call: Invocation, level: Level | None, wanted: Sources) -> catalog.Call:
     args = [_describe(value, level, wanted) for value in call.positional]
     kwargs = {name: _describe(value, level, wanted) for name, value in call.keywords.items()}
     return catalog.Call(args, kwargs, call.is_complete)

@@ -26,9 +26,10 @@ from vmapguard_lint.flow.core.interpreter import Interpreter
 from vmapguard_lint.flow.core.lattice import join_all, map_tensors, sure_levels
 from vmapguard_lint.flow.core.objects import Class, External, Instance, Invocation
 from vmapguard_lint.flow.core.values import FALSE, NONE, TRUE, Value
-from vmapguard_lint.flow.models import tensors, vmap_rules
+from vmapguard_lint.flow.models import tensors, vmap_rules, wrong_rules
 from vmapguard_lint.flow.models.declaring import model
 from vmapguard_lint.flow.models.derived import derive
+from vmapguard_lint.flow.models.effects import describe_call
 from vmapguard_lint.flow.models.managers import is_exempt
 
 _CONTEXT = "torch.autograd.function.FunctionCtx"
@@ -196,6 +197,8 @@ def _cond(interp: Interpreter, call: Invocation) -> Value:
     if not isinstance(operands, Seq):
         return interp.unknown()
     arguments = spread(call.spot, operands)
+    given = [call.get(0, "pred"), *arguments.values]
+    wrong_rules.report(interp, "torch.cond", call.spot, given, partial(describe_call, call))
     branches = call.get(1, "true_fn"), call.get(2, "false_fn")
     either = join_all(interp.call(branch, arguments) for branch in branches)
     inputs = [call.get(0, "pred"), either if isinstance(either, Tensor) else NONE]

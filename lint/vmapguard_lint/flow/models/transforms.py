@@ -13,6 +13,7 @@ from vmapguard_lint.flow.models.declaring import MODELS, model, named_model
 from vmapguard_lint.flow.models.entering import NO_SITES
 
 LEGACY_VMAP = "torch.legacy_vmap"
+_OUR_VMAP = "batching.vmap"
 _MODES = {"grad": Mode.GRAD, "grad_and_value": Mode.GRAD, "jacrev": Mode.JACREV, "jacfwd": Mode.JACFWD}
 
 
@@ -31,6 +32,7 @@ def _functionalize(_: Interpreter, call: Invocation) -> Value:
 
 
 MODELS["torch.func.chunk_vmap"] = partial(_transform, "vmap")
+MODELS["pytest_vmapguard.batching.vmap"] = partial(_transform, _OUR_VMAP)
 MODELS[LEGACY_VMAP] = partial(_transform, "legacy vmap")
 
 
@@ -50,11 +52,13 @@ def apply_declared_wrapper(interp: Interpreter, name: str, call: Invocation) -> 
 def run(interp: Interpreter, transformed: Transformed, call: Invocation) -> Value:
     transformed.was_called = True
     entry, options = transformed.entry, transformed.options
-    if entry == "vmap":
+    if entry in ("vmap", _OUR_VMAP):
         randomness = text(options.get(2, "randomness", default=Const("error")))
         if transformed.is_declared and "randomness" not in options.keywords:
             randomness = None
-        return mapping.run(interp, transformed, Level(Mode.VMAP, entry, randomness), call)
+        return mapping.run(
+            interp, transformed, Level(Mode.VMAP, "vmap", randomness, splits=entry == _OUR_VMAP), call
+        )
     if entry == "legacy vmap":
         return mapping.run(interp, transformed, Level(Mode.LEGACY_VMAP, "the legacy vmap"), call)
     if entry == "hessian":

@@ -1,0 +1,58 @@
+"""Asking the catalog whether torch computes a call wrongly under the running transforms."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from pytest_vmapguard import catalog
+from pytest_vmapguard.catalog import Nesting
+from vmapguard_lint.events import Spot, WrongResult
+from vmapguard_lint.flow.core.context import Level, Mode, RunContext
+from vmapguard_lint.flow.core.interpreter import Interpreter
+from vmapguard_lint.flow.core.lattice import sure_levels, tensors
+from vmapguard_lint.flow.core.values import Value
+from vmapguard_lint.flow.models.managers import is_exempt
+
+Describe = Callable[[Level | None, frozenset[object]], catalog.Call]
+"""Gives the call with "batched" meant at that level, and "differentiated" with respect to those sources."""
+
+_DERIVATIVES: dict[tuple[Mode, ...], tuple[Nesting | None, Nesting]] = {
+    (Mode.GRAD,): (None, Nesting.VMAP_GRAD),
+    (Mode.JACREV,): (Nesting.JACREV, Nesting.VMAP_JACREV),
+    (Mode.JACFWD,): (Nesting.JACFWD, Nesting.VMAP_JACFWD),
+    (Mode.JACFWD, Mode.JACREV): (Nesting.HESSIAN, Nesting.VMAP_HESSIAN),
+}
+
+
+def report(interp: Interpreter, name: str, spot: Spot, values: Sequence[Value], describe: Describe) -> None:
+    wrong = interp.catalog.wrong_results(name)
+    if wrong is None or is_exempt(interp, interp.context, "aten::"):  # The repairs correct these rules.
+        return
+    sources = frozenset(source for tensor in tensors(*values) for source in tensor.sources)
+    for nesting, level in _nestings(interp.context, values, sources):
+        if effect := wrong.predict(nesting, describe(level, sources), any_rank=True):
+            event = WrongResult(
+                spot=spot,
+                spelling=name,
+                op=effect.op or name,
+                nesting=nesting.value,
+                backward=effect.backward,
+            )
+            interp.emit(event, *values)
+            return
+
+
+def _nestings(
+    context: RunContext, values: Sequence[Value], sources: frozenset[object]
+) -> Iterator[tuple[Nesting, Level | None]]:
+    """Each nesting that the call is under, with the vmap that it means."""
+    batched = sure_levels(*values)
+    vmaps = [level for level in context.levels if level.mode is Mode.VMAP and level in batched]
+    yield from ((Nesting.VMAP, level) for level in vmaps)
+    if len({tuple(level in sure_levels(value) for value in values) for level in vmaps}) > 1:
+        yield Nesting.VMAP_VMAP, vmaps[-1]
+    derivatives = [level for level in context.levels if level in sources]
+    if found := _DERIVATIVES.get(tuple(level.mode for level in derivatives)):
+        alone, mapped = found
+        around = context.levels[: context.levels.index(derivatives[0])]
+        yield from ((mapped, level) for level in vmaps if level in around)
+        if alone:
+            yield alone, None
