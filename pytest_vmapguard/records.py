@@ -7,6 +7,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 Record = TypeVar("Record", bound="_Record")
 
+LAST_RESORT = "vmapguard::loop"
+"""Stands for the op when `batching.vmap` has run a whole function in a loop."""
+
 
 class Location(NamedTuple):
     file: str

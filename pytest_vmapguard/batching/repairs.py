@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.library import Library
 
+from pytest_vmapguard.batching.before_grad import register_before_grad
 from pytest_vmapguard.batching.corrections import CORRECTIONS, correct
 from pytest_vmapguard.batching.kernel import kernel_for, only_where_it_loops
 from pytest_vmapguard.batching.table import REPAIRS
@@ -98,6 +99,7 @@ def _register(op: OpOverload) -> Library:
         batch_rules.without_warnings(lambda: batch_rules.register_rule(library, op, kernel))
     else:
         batch_rules.register_rule(library, op, kernel)
+    register_before_grad(library, op)
     return library
 
 

@@ -162,19 +162,15 @@ CAUSES = (
         "VG110",
         "a recurrent layer: its fused op has no batching rule, and the state that it starts with is not "
         "batched",
-        "Step through time with a cell such as `nn.GRUCell` under `pytest_vmapguard.batching.repaired()`, "
-        "and pass it a state `hx` that is made from the input, as in `x.new_zeros(1, hidden)`. Under "
-        "`grad`, such an explicit `hx` is enough for `nn.GRU` too." + UNCHANGED,
+        "Call `pytest_vmapguard.batching.repair()`, which gives `nn.LSTM`, `nn.GRU` and `nn.RNN` a rule. "
+        "Under `grad` it is also enough to pass a state `hx` that is made from the input, as in"
+        "`x.new_zeros(layers, batch, hidden)`." + UNCHANGED,
         """
-        - layer = nn.GRU(1, 2)
-        + cell = nn.GRUCell(1, 2)
+          layer = nn.GRU(1, 2)
 
           def f(x):
         -     return layer(x.view(3, 1, 1))[1]
-        +     state = x.new_zeros(1, 2)
-        +     for step in x.view(3, 1, 1):
-        +         state = cell(step, state)
-        +     return state
+        +     return layer(x.view(3, 1, 1), x.new_zeros(1, 1, 2))[1]
         +
         + over = lambda f: pytest_vmapguard.batching.repaired()(torch.vmap(f))
         """,

@@ -26,7 +26,9 @@ _BY_PATTERN = {
         "Switch the fused path off with `torch.backends.mha.set_fastpath_enabled(False)`, "
         "and run the module inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`."
     ),
-    r"::(gru|lstm|rnn_tanh|rnn_relu)\b|_rnn(_layer)?(_backward)?\b": BY_NAME["recurrent-layer"].remedy,
+    r"::(gru|lstm|rnn_tanh|rnn_relu)\b|_rnn(_layer)?(_backward)?\b": (
+        "Step through time with `F.linear`, from a state `hx` that is made from the input." + UNCHANGED
+    ),
     r"(gru|lstm)_cell": "Write the step with `F.linear`, or give the module the whole batch outside vmap.",
     r"::_nested_tensor_from_mask": (
         "Make the `TransformerEncoder` with `enable_nested_tensor=False` and `mask_check=False`." + UNCHANGED

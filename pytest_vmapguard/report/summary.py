@@ -8,7 +8,7 @@ from typing import Literal
 from pytest_vmapguard.common import github
 from pytest_vmapguard.common.ownership import project_root
 from pytest_vmapguard.common.wording import count, listed
-from pytest_vmapguard.records import Fallback
+from pytest_vmapguard.records import LAST_RESORT, Fallback
 from pytest_vmapguard.report import text
 
 
@@ -86,7 +86,8 @@ def lines(hotspots: Sequence[Hotspot], *, measure: bool = False) -> Iterator[str
 def annotation(hotspot: Hotspot, level: Literal["error", "warning"]) -> str:
     fallback = hotspot.costliest
     cause = "has a batching rule that loops" if text.is_in_a_rule(fallback) else "has no batching rule"
-    message = f"{fallback.op} {cause}, so vmap runs a loop ({hotspot.facts()}).\n"
+    subject = "The function cannot be batched" if fallback.op == LAST_RESORT else f"{fallback.op} {cause}"
+    message = f"{subject}, so vmap runs a loop ({hotspot.facts()}).\n"
     message += text.remedy(fallback)
     if tests := hotspot.tests:
         message += f"\nSeen in {tests[0]}" + (f" and {len(tests) - 1} more" if len(tests) > 1 else "")

@@ -11,7 +11,7 @@ from pytest_vmapguard.common.ownership import shown
 from pytest_vmapguard.common.terminal import wrapped as wrapped
 from pytest_vmapguard.common.wording import count, listed, printable
 from pytest_vmapguard.monitor.allowances import Allowance
-from pytest_vmapguard.records import Fallback, Kernel, Location, Mismatch, Trace
+from pytest_vmapguard.records import LAST_RESORT, Fallback, Kernel, Location, Mismatch, Trace
 
 _TRACE_ROWS = 40
 _ROWS_AROUND_A_LOOP = 3
@@ -30,6 +30,12 @@ def direction(fallback: Fallback) -> str:
 
 
 def remedy(fallback: Fallback) -> str:
+    if fallback.op == LAST_RESORT:
+        reason = str(fallback.arguments.get("reason", "it could not be batched")).rstrip(".")
+        return (
+            f"batching.vmap ran the function in a loop: {reason}. Keep this line's values in tensors of one "
+            "shape, and use torch's ops on them. `pytest_vmapguard.diagnose` lists all that blocks the function."
+        )
     # Autograd names the node of `index_select` IndexSelectBackward0.
     written = (
         fallback.node and re.sub(r"(?<!^)(?=[A-Z])", "_", fallback.node.partition("Backward")[0]).lower()
@@ -64,7 +70,7 @@ def failure(
     named = listed(*ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")
     parts = [
         f"vmap ran a loop over the batch for {named}."
-        if any(map(is_in_a_rule, fallbacks))
+        if any(map(is_in_a_rule, fallbacks)) or LAST_RESORT in ops
         else f"vmap has no batching rule for {named}, and ran a loop over the batch instead.",
         describe(fallbacks),
     ]

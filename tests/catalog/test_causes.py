@@ -142,6 +142,15 @@ def test_an_explicit_state_is_enough_for_a_gru_under_grad():
     torch.testing.assert_close(vmap(gradient)(BATCH), torch.stack([gradient(row) for row in BATCH]))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the repair cannot get in before grad")
+def test_the_repair_alone_is_enough_for_a_gru_under_grad():
+    layer = nn.GRU(1, 2)
+    gradient = grad(lambda x: layer(x.view(3, 1, 1))[0].sum())
+    with pytest_vmapguard.batching.repaired(), guard():
+        got = vmap(gradient)(BATCH)
+    torch.testing.assert_close(got, torch.stack([gradient(row) for row in BATCH]))
+
+
 def test_the_same_words_outside_vmap_have_no_cause():
     assert recognize(error_of(F.normalize, BATCH[0])) is None
     assert recognize(error_of(vmap(lambda x: x * (1, 2)[len(x)]), BATCH)).cause is None
@@ -168,7 +177,7 @@ def test_check_vmap_reads_the_table():
     with torch.autocast("cpu"), pytest.raises(AssertionError, match="Switch autocast off"):
         check_vmap(nn.Linear(6, 4), (torch.randn(6),))
     layer = nn.LSTM(4, 4)
-    with pytest.raises(AssertionError, match=r"(?s)inside torch/nn/modules/rnn.py.*Step through time"):
+    with pytest.raises(AssertionError, match=r"(?s)inside torch/nn/modules/rnn.py.*nn.LSTM"):
         check_vmap(lambda x: layer(x)[0], (torch.randn(5, 1, 4),))
 
 

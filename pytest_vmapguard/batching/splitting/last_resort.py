@@ -11,10 +11,7 @@ from torch.overrides import TorchFunctionMode
 from pytest_vmapguard.batching.splitting import draws, hooks, running_stats
 from pytest_vmapguard.dispatch import arguments, levels
 from pytest_vmapguard.monitor import callsite, scopes
-from pytest_vmapguard.records import Fallback
-
-OP = "vmapguard::loop"
-"""What the guard calls this fallback."""
+from pytest_vmapguard.records import LAST_RESORT, Fallback
 
 
 class _Watcher(TorchFunctionMode):
@@ -73,7 +70,7 @@ def report(why: BaseException, batches: Sequence[Tensor], count: int, started: f
     file, line, function = site.user or caller.user or (None, None, None)
     reason = str(why).strip().partition("\n")[0]
     found = Fallback(
-        OP,
+        LAST_RESORT,
         file,
         line,
         function,
