@@ -177,4 +177,5 @@ def test_coverage(workspace):
     assert lines[1].startswith("a.py:8:1: vmap analysed")
     assert lines[2].startswith("a.py:9:1: vmap not analysed: ")
     assert lines[3] == "Analysed 1 of 2 sites (50%)."
-    assert workspace.lint("--show-coverage", "--output-format=json").err.splitlines() == lines[1:4]
+    for_tools = workspace.lint("--show-coverage", "--output-format=json")
+    assert for_tools.err.splitlines() == [*lines[1:4], "Of 2 sites: 1 not analysed."]

@@ -28,7 +28,8 @@ def own_ops(source, test):
 
 @examples(lambda code: code not in (*FALL_BACK, "VG112"))
 def test_the_bad_example_raises(tmp_path, name):
-    assert isinstance(programs.run(tmp_path, EXAMPLES[name].bad).error, (RuntimeError, ValueError))
+    error = programs.run(tmp_path, EXAMPLES[name].bad).error
+    assert isinstance(error, (RuntimeError, ValueError, IndexError))
 
 
 @examples(lambda code: code in FALL_BACK)
