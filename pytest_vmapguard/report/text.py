@@ -34,7 +34,7 @@ def remedy(fallback: Fallback) -> str:
         reason = str(fallback.arguments.get("reason", "it could not be batched")).rstrip(".")
         return (
             f"batching.vmap ran the function in a loop: {reason}. Keep this line's values in tensors of one "
-            "shape, and use torch's ops on them. `pytest_vmapguard.diagnose` lists all that blocks the function."
+            "shape, and use torch's ops on them. `pytest_vmapguard.diagnose` lists all that blocks it."
         )
     # Autograd names the node of `index_select` IndexSelectBackward0.
     written = (

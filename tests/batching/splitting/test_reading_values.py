@@ -136,7 +136,7 @@ def test_the_loop_is_reported_with_the_line_that_caused_it(function, line, reaso
     (fallback,) = check(function, torch.randperm(64), loops=True)
     assert (fallback.file, fallback.line) == (__file__, function.__code__.co_firstlineno + line)
     assert reason in fallback.arguments["reason"]
-    with pytest.raises(FallbackError, match="(?s)vmapguard::loop.*ran the function in a loop: "), guard():
+    with pytest.raises(FallbackError, match=r"(?s)vmapguard::loop.*ran the function in a loop: "), guard():
         batching.vmap(function)(torch.randperm(64))
 
 
