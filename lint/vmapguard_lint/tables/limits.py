@@ -18,7 +18,7 @@ MAX_CALLER_LINES = 15_000
 
 # The interpreter's work for one root.
 MAX_STEPS = 40_000  # Expressions evaluated.
-MAX_STALE_STEPS = 2_500  # Since a function was new. Past this, known ones are no longer followed.
+MAX_STALE_STEPS = 4_000  # Since a function was new. Past this, known ones are no longer followed.
 UNROLLING_STEPS = 10_000  # Past this much work, nested loops are no longer multiplied out.
 MAX_UNROLLED = 24  # Passes of a `for` loop.
 MAX_IDLE_STEPS = 60  # Outside transforms, a loop whose first pass takes more has no second.
