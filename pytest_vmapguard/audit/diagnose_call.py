@@ -14,7 +14,6 @@ from pytest_vmapguard.audit import costs
 from pytest_vmapguard.audit.diagnosis import LOOP, Cost, Diagnosis
 from pytest_vmapguard.audit.restoring import Journal, modules_kept
 from pytest_vmapguard.audit.scouting import Notes, Scout, first_line
-from pytest_vmapguard.batching.splitting import last_resort
 from pytest_vmapguard.batching.splitting.assembly import Assembly
 from pytest_vmapguard.batching.splitting.attempt import Lessons
 from pytest_vmapguard.batching.splitting.entry import separated
@@ -28,7 +27,7 @@ from pytest_vmapguard.guarding import capture, verify
 from pytest_vmapguard.monitor.callsite import CallSite, site_of
 from pytest_vmapguard.monitor.trace import forward_stacks
 from pytest_vmapguard.monitor.verification.undisturbed import random_state_kept
-from pytest_vmapguard.records import Fallback, Location, Mismatch
+from pytest_vmapguard.records import LAST_RESORT, Fallback, Location, Mismatch
 from pytest_vmapguard.report import mismatch_text, text
 
 _MOST_PATHS = 16
@@ -187,7 +186,7 @@ class _Examination:
                 if way in (LOOP, name) and not self._torchs_vmap_runs:
                     break
                 continue
-            loops = any(fallback.op == last_resort.OP for fallback in seen.fallbacks)
+            loops = any(fallback.op == LAST_RESORT for fallback in seen.fallbacks)
             measured.append(Cost(way, seconds, profile.peak, loops))
             if way == name:
                 diagnosis.most_time, diagnosis.most_memory = profile.most_time(), profile.most_memory()
