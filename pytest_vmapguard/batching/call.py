@@ -124,7 +124,10 @@ class BatchedCall:
         """Call the op on one sample, and change nothing."""
         sample = {name: each[0] if name in self.batched else each for name, each in self.tensors().items()}
         for name, tensor in sample.items():
-            if 1 in tensor.shape:  # Some kernels crash on the stride that such a dim happens to have.
+            # Some kernels crash on the stride that a dim of size 1 happens to have, or on strided indices.
+            if 1 in tensor.shape or (
+                tensor.dtype in (torch.int32, torch.int64) and not tensor.is_contiguous()
+            ):
                 sample[name] = tensor.clone(memory_format=torch.contiguous_format)
             elif self.writes(name):
                 sample[name] = tensor.clone()
