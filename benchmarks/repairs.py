@@ -107,9 +107,10 @@ def main():
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
     torch._C._functorch._set_vmap_fallback_warning_enabled(False)
-    # lstm_cell has no fallback to compare with: without its repair, it raises.
+    # These have no fallback to compare with: without their repair, they raise.
+    raising = {name for name in CASES if name == "aten::lstm_cell" or name.endswith(".input")}
     names = (
-        sorted(CASES.keys() - {"aten::lstm_cell"})
+        sorted(CASES.keys() - raising)
         if options.all
         else [f"aten::{op}" for op in options.ops or COMMON.split()]
     )

@@ -1,6 +1,6 @@
 """Repairs that must come before `grad`, which would take their op apart into ones that vmap refuses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from pytest_vmapguard.batching.rules import sequences
 from pytest_vmapguard.dispatch import batch_rules, levels, ops
 from pytest_vmapguard.dispatch.arguments import tensors_in
 from pytest_vmapguard.dispatch.patching import hidden_from_compile
-from pytest_vmapguard.dispatch.unwrapping import batch_sizes
+from pytest_vmapguard.dispatch.pytree import tree_map
+from pytest_vmapguard.dispatch.unwrapping import batch_sizes, outside_all
 
 _TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 _IN_PLAIN_OPS: dict[str, Callable[..., Any]] = {
@@ -31,7 +32,22 @@ def register_before_grad(library: Library, op: ops.OpOverload) -> None:
         is_under_grad = levels.innermost_level() not in batch_sizes()
         is_batched = any(map(levels.levels_of, tensors_in(args, {})))
         if is_under_grad and is_batched and not batch_rules.is_autocast_on(args[0].device):
+            _raise_what_the_op_would(op, *args)
             return in_plain_ops(*args)
         return go_on(keys, *args)
 
     library.impl(op, kernel, _TRANSFORMS_KEY, with_keyset=True)
+
+
+def _raise_what_the_op_would(op: ops.OpOverload, *args: Any) -> None:
+    """Plain ops would broadcast much that the op refuses, so try it on two steps of zeros."""
+    input, hx, params, has_biases, layers, _, train, bidirectional, batch_first = args
+    time = int(batch_first)
+    shape = [min(length, 2) if dim == time else length for dim, length in enumerate(input.shape)]
+    with outside_all():
+        state, weights = tree_map(lambda each: _zeros(each, each.shape), (hx, params))
+        op(_zeros(input, shape), state, weights, has_biases, layers, 0.0, train, bidirectional, batch_first)
+
+
+def _zeros(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    return torch.zeros(shape, dtype=like.dtype, device=like.device)

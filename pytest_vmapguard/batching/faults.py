@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_vmapguard.dispatch import cond_rule, unwrapping
-from pytest_vmapguard.monitor import scopes
+from pytest_vmapguard.monitor import scopes, watch
 from pytest_vmapguard.monitor.verification.undisturbed import quietly
 
 Over = Callable[..., Callable[..., Tensor]]
@@ -18,7 +18,7 @@ Fault = Callable[[Over], Tensor]
 
 def shows(fault: Fault) -> bool:
     """False too if torch refuses the call: then it gives no wrong result."""
-    with unwrapping.outside_all(), scopes.suspended():
+    with unwrapping.outside_all(), scopes.suspended(), watch.uncounted():
         try:
             mapped, looped = quietly(lambda: (fault(torch.vmap), fault(_loop)))
         except RuntimeError:

@@ -205,6 +205,17 @@ def vmap_entries() -> int:
     return _watch.entries if _watch else 0
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For vmap calls of our own, which must not make a test seem to have entered vmap."""
+    before = vmap_entries()
+    try:
+        yield
+    finally:
+        if _watch:
+            _watch.entries = before
+
+
 def blind_spots() -> str | None:
     """What the guard cannot see on this version of torch."""
     if HAS_GET_KERNEL:

@@ -48,7 +48,10 @@ def test_every_repair_replays_unless_it_depends_on_lengths(monkeypatch):
     monkeypatch.setattr(module, "_SECONDS_PER_SIDE", 0)
     problems = {}
     for name in CASES.keys() - {
-        "aten::lstm_cell",
+        *(
+            f"aten::{op}"
+            for op in ("lstm_cell", "lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")
+        ),
         *["aten::quantile", "aten::nanquantile"] * BATCHED_Q_LOOPS,
     }:
         if ops.find(name) and not ops.has_batching_rule(name):

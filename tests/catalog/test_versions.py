@@ -95,7 +95,7 @@ def test_without_torch_the_requirement_decides_and_else_the_newest(tmp_path, mon
 
 def test_the_catalog_imports_nothing_heavy(tmp_path):
     script = (
-        "import sys; from pytest_vmapguard.catalog import command; command.main(['histc']);"
+        "import sys; from pytest_vmapguard.cli import op_command; op_command.main(['histc']);"
         "print(sorted({'torch', 'pytest', 'libcst'} & set(sys.modules)))"
     )
     done = subprocess.run(

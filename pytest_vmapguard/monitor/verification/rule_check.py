@@ -172,7 +172,8 @@ class _Check:
         return found
 
     def _require_no_draws(self) -> None:
-        if undisturbed.random_state(self._values) != self._random_state:
+        # A custom op's first call imports numpy's generator, which comes last and is no draw.
+        if undisturbed.random_state(self._values)[: len(self._random_state)] != self._random_state:
             raise Unreadable(_RANDOM)
 
     def _reproducer(self, found: Difference) -> str:

@@ -186,7 +186,8 @@ def _index_fill(draw, name):
     shape = draw.shape()
     dim = draw.dim(shape)
     length = shape[dim] if shape else 1
-    index = below(2 * length, *draw.shape(0, 1)) - length
+    start = 0 if "Tensor" in name else -length
+    index = below(length - start, *draw.shape(0, 1)) + start
     return [draw.any(*shape), dim, index, draw.any() if "Tensor" in name else draw.number()]
 
 

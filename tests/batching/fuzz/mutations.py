@@ -95,8 +95,9 @@ def is_defined(name, arguments):
     if "segment_reduce" in name and arguments.get("offsets") is not None and arguments["data"].dim():
         data, axis = arguments["data"], arguments["axis"]
         return -data.dim() <= axis < data.dim() and within("offsets", 0, data.shape[axis] + 1)
-    if "index_fill" in name:  # The loop refuses a value with dims, and torch's own rule takes it.
-        return torch.as_tensor(arguments["value"]).dim() == 0
+    if "index_fill" in name and "Tensor" in name:
+        # vmap takes a value with dims, and its derivative an index from the end. The loop refuses both.
+        return arguments["value"].dim() == 0 and within("index", 0, math.inf)
     if "ldl_solve" in name:  # It does not broadcast its pivots.
         factors, right = arguments["LD"], arguments["B"]
         return factors.shape[:-2] == right.shape[:-2] and arguments["pivots"].shape == factors.shape[:-1]

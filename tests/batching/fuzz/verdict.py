@@ -65,7 +65,8 @@ def judge(case, repairs):
         got = Run(case, torch.vmap)
     if wanted.error and not got.error and not case.in_place:
         # Some of torch's derivatives fail on strides that are none of the caller's business.
-        wanted = Run(case, loop_over_dense_samples)
+        with torch.backends.mkldnn.flags(enabled=False):  # Its RNN has no forward mode.
+            wanted = Run(case, loop_over_dense_samples)
         wanted.arguments = got.arguments
     problems, allowances = got.differences(wanted), None
     if problems and not (got.error or wanted.error):

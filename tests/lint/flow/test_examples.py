@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pytest_vmapguard import MismatchError, verify
 from tests.lint.flow import programs
 from vmapguard_lint.driver.registry import load_registry
 
@@ -26,7 +27,7 @@ def own_ops(source, test):
     return source.replace("vg204::", f"vg204_{test}::")
 
 
-@examples(lambda code: code not in (*FALL_BACK, "VG112"))
+@examples(lambda code: code not in (*FALL_BACK, "VG112", "VG206"))
 def test_the_bad_example_raises(tmp_path, name):
     error = programs.run(tmp_path, EXAMPLES[name].bad).error
     assert isinstance(error, (RuntimeError, ValueError, IndexError))
@@ -50,6 +51,14 @@ def test_only_the_bad_example_gives_every_sample_the_same_number(name):
 
     assert distinct_rows(EXAMPLES[name].bad) == 1
     assert distinct_rows(EXAMPLES[name].good) > 1
+
+
+@examples(lambda code: code == "VG206")
+def test_only_the_bad_example_is_wrong(name):
+    with pytest.raises(MismatchError), verify():
+        exec(EXAMPLES[name].bad, {})
+    with verify():
+        exec(EXAMPLES[name].good, {})
 
 
 @examples(lambda code: True)
