@@ -45,9 +45,10 @@ def _raise_what_the_op_would(op: ops.OpOverload, *args: Any) -> None:
     time = int(batch_first)
     shape = [min(length, 2) if dim == time else length for dim, length in enumerate(input.shape)]
     with outside_all():
-        state, weights = tree_map(lambda each: _zeros(each, each.shape), (hx, params))
-        op(_zeros(input, shape), state, weights, has_biases, layers, 0.0, train, bidirectional, batch_first)
+        state, weights = tree_map(lambda each: _zeros(each.shape), (hx, params))
+        op(_zeros(shape), state, weights, has_biases, layers, 0.0, train, bidirectional, batch_first)
 
 
-def _zeros(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    return torch.zeros(shape, dtype=like.dtype, device=like.device)
+def _zeros(shape: Sequence[int]) -> torch.Tensor:
+    # The fused kernels, which take other dtypes, do not check shapes.
+    return torch.zeros(shape, dtype=torch.float64, device="cpu")

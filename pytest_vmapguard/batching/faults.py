@@ -18,6 +18,8 @@ Fault = Callable[[Over], Tensor]
 
 def shows(fault: Fault) -> bool:
     """False too if torch refuses the call: then it gives no wrong result."""
+    # Before torch 2.8 this imports Dynamo, which fails where `__torch_function__` is off.
+    torch.vmap(torch.sin)
     with unwrapping.outside_all(), scopes.suspended(), watch.uncounted():
         try:
             mapped, looped = quietly(lambda: (fault(torch.vmap), fault(_loop)))

@@ -306,7 +306,7 @@ CAUSES = (
         -     return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
         +     return torch.sin(x)
         """,
-        ("don't yet support saved tensor hooks",),
+        ("don't yet support saved tensor hooks", "vmap over _NoopSaveInputs"),
     ),
     KnownCause(
         "custom-op-autograd",
