@@ -22,7 +22,8 @@ def _every_tensor_dense(rule: Rule, *args: Any) -> Any:
 
 def _index_fill(rule: Rule, self: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     """torch lays the samples end to end and shifts each one's indices, so -1 lands in the sample before."""
-    if -self.dim() <= dim < self.dim() or not self.dim():
+    # The shift would turn an index of another dtype, which the op refuses, into one that it takes.
+    if index.dtype == torch.int64 and (-self.dim() <= dim < self.dim() or not self.dim()):
         index = torch.where(index < 0, index + (self.shape[dim] if self.dim() else 1), index)
     # With a batched value alone, it fills one shared tensor again and again.
     is_value_batched = isinstance(value, Tensor) and arguments.is_batched_here(value)

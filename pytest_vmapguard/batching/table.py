@@ -152,7 +152,7 @@ _add("baddbmm_", linalg.baddbmm_, cost=linalg.product_cost("batch1", "batch2"))
 _add("linalg_ldl_solve", linalg.solve("LD", "pivots", "B"), cost=linalg.solve_cost("LD", "pivots", "B"))
 _LU_SOLVE = "LU_data", "LU_pivots", "self"
 _add("lu_solve", linalg.solve(*_LU_SOLVE), cost=linalg.solve_cost(*_LU_SOLVE))
-_add("ormqr", linalg.ormqr, cost=linalg.solve_cost("self", "input2", "input3"))
+_add("ormqr", linalg.ormqr, cost=linalg.ormqr_cost)
 _add("renorm", linalg.renorm)
 _add("renorm_", as_plain(linalg.renorm), needs="renorm")
 _add("_trilinear", linalg.trilinear, cost=linalg.trilinear_cost)

@@ -9,6 +9,7 @@ from torch import Tensor
 from pytest_vmapguard.batching.call import BatchedCall, Rule, require
 from pytest_vmapguard.batching.pieces import ALL_ARGUMENTS, Cost, chunked, copies_all_but
 from pytest_vmapguard.batching.strategies import leading
+from pytest_vmapguard.dispatch.batch_rules import is_differentiated
 
 
 def _accumulate(call: BatchedCall, target: Tensor, left: Tensor, right: Tensor) -> None:
@@ -129,6 +130,15 @@ def solve_cost(factors: str, pivots: str, right: str) -> Cost:
 def _by_columns(matrices: Tensor) -> Tensor:
     """As LAPACK takes them. A kernel would not copy what counts as such, though its strides may be odd."""
     return matrices.mT.clone(memory_format=torch.contiguous_format).mT
+
+
+def ormqr_cost(call: BatchedCall) -> int:
+    """Its derivative forms the whole square matrix for each system."""
+    cost = solve_cost("self", "input2", "input3")(call)
+    if not is_differentiated({name: call[name] for name in ("self", "input2")}):
+        return cost
+    *systems, rows, _ = call.shape("self")
+    return cost + math.prod(systems) * rows * rows * int(call["self"].itemsize)
 
 
 def ormqr(call: BatchedCall) -> Any:
