@@ -1,9 +1,10 @@
 """Time vmap's fallback against each repair, and draw the chart of docs/repairs.md.
 
-    python benchmarks/repairs.py [--all | OP ...] [--chart docs/repairs.svg]
+    python benchmarks/repairs.py [--all | OP ...] [--device cuda] [--chart docs/repairs.svg]
 
 Each figure is a ratio of CPU times on one thread: the best of several runs of the whole vmap call, taken
-in turns with and without the repair. The calls are those that the tests check, in tests/batching/cases.py.
+in turns with and without the repair. On a GPU they are wall times, until the device has finished.
+The calls are those that the tests check, in tests/batching/cases.py.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -45,24 +47,32 @@ SETTINGS = {
 }
 
 
-def speed_up(function, make_arguments, names=(), seconds=0.1):
+def clock(device):
+    if device == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def speed_up(function, make_arguments, device, names=(), seconds=0.1):
     best = {False: float("inf"), True: float("inf")}
-    rounds, deadline = 0, time.process_time() + seconds
-    while rounds < 5 or time.process_time() < deadline:
+    rounds, deadline = 0, clock(device) + seconds
+    while rounds < 5 or clock(device) < deadline:
         for repair in best:
             with repaired(*names) if repair else nullcontext():
                 # Twice where that is cheap, since registering a rule empties the processor's caches.
                 for _ in range(2 if best[repair] < 0.01 else 1):
                     arguments = make_arguments()
-                    started = time.process_time()
+                    started = clock(device)
                     function(*arguments)
-                    best[repair] = min(best[repair], time.process_time() - started)
+                    best[repair] = min(best[repair], clock(device) - started)
         rounds += 1
     return best[False] / best[True]
 
 
-def op_speed_up(name, side, batch):
+def op_speed_up(name, side, batch, device):
     op, samples = ops.find(name), [CASES[name](side) for _ in range(DISTINCT)]
+    samples = tree_map_only(torch.Tensor, lambda each: each.to(device), samples)
     shared = {key: value for key, value in samples[0].items() if key in SHARED}
     bound = [
         over_tensors(partial(op, **shared), {key: sample[key] for key in sample if key not in SHARED})
@@ -73,21 +83,22 @@ def op_speed_up(name, side, batch):
     ]
     mapped = torch.vmap(bound[0][0])
     if ops.schema(name).is_mutable:
-        return speed_up(mapped, lambda: (tensors[0].clone(), *tensors[1:]), [name])
-    return speed_up(mapped, lambda: tensors, [name])
+        return speed_up(mapped, lambda: (tensors[0].clone(), *tensors[1:]), device, [name])
+    return speed_up(mapped, lambda: tensors, device, [name])
 
 
-def encoder_speed_up(width, length, batch):
+def encoder_speed_up(width, length, batch, device):
     """Per-sample gradients of all the parameters of a two-layer transformer encoder."""
     layer = torch.nn.TransformerEncoderLayer(width, 4, 2 * width, dropout=0.0, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 2)
+    model = torch.nn.TransformerEncoder(layer, 2).to(device)
     parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
 
     def loss(parameters, tokens):
         return torch.func.functional_call(model, parameters, tokens[None]).square().mean()
 
-    tokens = torch.randn(batch, length, width)
-    return speed_up(torch.vmap(torch.func.grad(loss), (None, 0)), lambda: (parameters, tokens), seconds=2)
+    tokens = torch.randn(batch, length, width, device=device)
+    gradients = torch.vmap(torch.func.grad(loss), (None, 0))
+    return speed_up(gradients, lambda: (parameters, tokens), device, seconds=2)
 
 
 def print_row(label, cells):
@@ -101,6 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ops", nargs="*", help="names without aten::")
     parser.add_argument("--all", action="store_true", help="every repair, which takes some minutes")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--chart", type=Path, help="an .svg or .png to draw")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -115,12 +127,14 @@ def main():
         else [f"aten::{op}" for op in options.ops or COMMON.split()]
     )
     names = [name for name in names if ops.find(name) and needs_repair(name)]
+    device = options.device
+    names = [name for name in names if device == "cpu" or "_for_cpu" not in name]
 
-    print(f"torch {torch.__version__}\n")
+    print(f"torch {torch.__version__}, {device}\n")
     print(f"| rows, batch | {' | '.join(SETTINGS)} |\n| --- |{' ---: |' * len(SETTINGS)}")
     results = {}
     for name in names:
-        results[name] = [op_speed_up(name, *setting) for setting in SETTINGS.values()]
+        results[name] = [op_speed_up(name, *setting, device) for setting in SETTINGS.values()]
         print_row(name.removeprefix("aten::"), results[name])
     columns = list(zip(*results.values(), strict=True))
     print_row(f"geometric mean of {len(names)}", map(statistics.geometric_mean, columns))
@@ -129,7 +143,7 @@ def main():
         sizes = {4: (16, 8), 64: (64, 32)}
         print_row(
             "transformer encoder",
-            [encoder_speed_up(*sizes[side], batch) for side, batch in SETTINGS.values()],
+            [encoder_speed_up(*sizes[side], batch, device) for side, batch in SETTINGS.values()],
         )
     if options.chart:
         draw(results, options.chart)
