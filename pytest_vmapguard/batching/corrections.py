@@ -25,9 +25,18 @@ def _index_fill(rule: Rule, self: Tensor, dim: int, index: Tensor, value: Any) -
     # The shift would turn an index of another dtype, which the op refuses, into one that it takes.
     if index.dtype == torch.int64 and (-self.dim() <= dim < self.dim() or not self.dim()):
         index = torch.where(index < 0, index + (self.shape[dim] if self.dim() else 1), index)
+    # With a batched index it reads a shared value as a number, which has no derivative.
+    if isinstance(value, Tensor) and arguments.is_batched_here(index):
+        has_derivative = batch_rules.is_differentiated({"value": value}) or batch_rules.is_forward_mode_on()
+        value = _dense_batch(value) if has_derivative else value
     # With a batched value alone, it fills one shared tensor again and again.
     is_value_batched = isinstance(value, Tensor) and arguments.is_batched_here(value)
     return rule(_dense_batch(self) if is_value_batched else self, dim, index, value)
+
+
+def _index_select(rule: Rule, self: Tensor, dim: int, index: Tensor) -> Any:
+    """torch repeats an index without dims along the whole of `dim`."""
+    return rule(self, dim, index.unsqueeze(0) if self.dim() and not index.dim() else index)
 
 
 def _unfold(rule: Rule, self: Tensor, dim: int, size: int, step: int) -> Any:
@@ -64,8 +73,13 @@ CORRECTIONS = {
     "aten::index_fill.int_Scalar": Correction(_before_rule(_index_fill), [faults.fill_at_negative_index]),
     "aten::index_fill.int_Tensor": Correction(
         _before_rule(_index_fill),
-        [faults.fill_with_batched_value, partial(faults.fill_at_negative_index, as_tensor=True)],
+        [
+            faults.fill_with_batched_value,
+            partial(faults.fill_at_negative_index, as_tensor=True),
+            faults.gradient_of_a_fill,
+        ],
     ),
+    "aten::index_select": Correction(_before_rule(_index_select), [faults.select_with_a_scalar]),
     "aten::linalg_lu_solve": Correction(_before_rule(_every_tensor_dense), [faults.lu_solve]),
     "aten::unfold": Correction(_before_rule(_unfold), [faults.unfold_of_a_scalar]),
     "higher_order::cond": Correction(

@@ -51,6 +51,19 @@ def fill_with_batched_value(over: Over) -> Tensor:
     return over(lambda value: _numbers(3, 2).index_fill(0, index, value), (0,))(_numbers(2))
 
 
+def gradient_of_a_fill(over: Over) -> Tensor:
+    def total(value: Tensor) -> Tensor:
+        fill = over(lambda index: _numbers(3).index_fill(0, index, value), (0,))
+        return fill(torch.tensor([[0], [1]], device="cpu")).sum()
+
+    gradient: Tensor = torch.func.grad(total)(_numbers())
+    return gradient
+
+
+def select_with_a_scalar(over: Over) -> Tensor:
+    return over(lambda x: x.index_select(0, torch.tensor(1, device="cpu")), (0,))(_numbers(2, 3))
+
+
 def unfold_of_a_scalar(over: Over) -> Tensor:
     return over(lambda x: x.unfold(0, 0, 1), (0,))(_numbers(2))
 

@@ -48,6 +48,9 @@ def pointwise(call: BatchedCall, leave: str | None = None) -> Any:
         if not (cast.is_floating_point() or cast.is_complex()):
             # An op that computes in floats does not wrap a sample's integer around first.
             _require_to_fit(tensors[name], cast)
+        # Some derivatives refuse a real number among complex ones, which the cast would hide.
+        is_made_complex = cast.is_complex() and not tensors[name].is_complex()
+        require(not (is_made_complex and batch_rules.is_differentiated({name: tensors[name]})))
         tensors[name] = cast
     if leave:
         del tensors[leave]

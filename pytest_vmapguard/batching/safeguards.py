@@ -1,5 +1,6 @@
 """What every repair goes through, so that a rule need only be right on calls that the op accepts."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,8 @@ class Repair(NamedTuple):
         if not self.is_pointwise:
             # Kernels treat empty data in ways of their own, and some divide by its size.
             require(all(each.numel() or not _is_data(each) for each in call.tensors().values()))
+            # What an option of NaN does depends on the path that a kernel takes for each shape.
+            require(not any(isinstance(each, float) and math.isnan(each) for each in call.arguments.values()))
         expected = _outputs_of_a_sample(call)
         if call.signature.in_place:
             require(expected[0].shape == call.shape("self"))

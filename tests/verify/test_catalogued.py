@@ -26,7 +26,8 @@ def test_the_catalog_agrees_with_the_installed_torch():
     wrong = wrong_results_of(version).values()
     listed = {op for found in wrong for op in found.ops()}
     # The generator has no sample without dims or elements.
-    assert listed & CORRECTIONS.keys() == set(filter(is_needed, CORRECTIONS)) - {"aten::unfold"}
+    of_scalars = {"aten::index_select", "aten::unfold"}
+    assert listed & CORRECTIONS.keys() == set(filter(is_needed, CORRECTIONS)) - of_scalars
 
 
 def test_a_prediction_needs_the_nesting_and_the_rank():

@@ -18,6 +18,7 @@ def _starts(call: BatchedCall, length: int, like: Tensor) -> Tensor:
 
 
 def _joined_offsets(call: BatchedCall, bags: int) -> Tensor:
+    require(call.rank("indices") == call.rank("offsets") == 1)
     offsets, count = call["offsets"], call.shape("indices")[0]
     # The op ignores the indices after a closing offset that comes early; joined, they would be in a bag.
     valid = (offsets[..., 0] == 0) & (offsets[..., -1] <= count) & (offsets[..., bags:] == count).all(-1)
@@ -49,7 +50,7 @@ def _dense(call: BatchedCall, name: str) -> Tensor | None:
 
 def forward(call: BatchedCall) -> tuple[Tensor, ...]:
     # Frequencies would be counted over the whole batch.
-    require(not call["scale_grad_by_freq"] and call.rank("indices") == call.rank("offsets") == 1)
+    require(not call["scale_grad_by_freq"] and call.rank("offsets") == 1)
     bags, rows = call.shape("offsets")[0] - call["include_last_offset"], call.shape("weight")[0]
     require(bags > 0)
     if call.op.name() == "aten::embedding_bag.padding_idx" and call["padding_idx"] is not None:

@@ -98,6 +98,10 @@ def is_defined(name, arguments):
     if "index_fill" in name and "Tensor" in name:
         # vmap takes a value with dims, and its derivative an index from the end. The loop refuses both.
         return arguments["value"].dim() == 0 and within("index", 0, math.inf)
+    if "addbmm_" in name:  # It grows a smaller target, over the memory of the next sample.
+        return arguments["self"].shape == arguments["batch1"].shape[1:2] + arguments["batch2"].shape[2:]
+    if "embedding_bag" in name:  # It takes a table of indices, and its derivative reads that as a list.
+        return arguments["indices"].dim() != 2
     if "ldl_solve" in name:  # It does not broadcast its pivots.
         factors, right = arguments["LD"], arguments["B"]
         return factors.shape[:-2] == right.shape[:-2] and arguments["pivots"].shape == factors.shape[:-1]
