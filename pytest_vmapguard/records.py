@@ -49,6 +49,7 @@ class Fallback(_Record):
     """The most turns that the loop took, over all the levels of vmap that it spans."""
     calls: int = 1
     seconds: float = 0.0
+    """In the loop, over all calls. On the CPU it is the CPU time of the thread that ran it."""
     backward: bool = False
     node: str | None = None
     """The autograd node whose backward pass ran the op."""

@@ -1,6 +1,6 @@
 """One call of an op under vmap, as a rule sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -136,6 +136,14 @@ class BatchedCall:
 
 Rule = Callable[[BatchedCall], Any]
 """Returns the op's outputs with the batch as dim 0, or raises `Unsupported` before it changes anything."""
+
+
+def named_arguments(signature: OpSignature, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What a kernel was given, under the names that `BatchedCall` uses."""
+    arguments = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
+    for name in signature.tensor_lists:
+        arguments |= {f"{name}[{i}]": item for i, item in enumerate(arguments[name] or ())}
+    return arguments
 
 
 def map_outputs(function: Callable[..., Any], *results: Any) -> Any:

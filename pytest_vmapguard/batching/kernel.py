@@ -1,6 +1,5 @@
 """The kernel that hands a call to its rule, and runs the loop where the rule gives up."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vmapguard.batching.call import BatchedCall, Rule, Unsupported, is_channels_last, map_outputs
+from pytest_vmapguard.batching.call import (
+    BatchedCall,
+    Rule,
+    Unsupported,
+    is_channels_last,
+    map_outputs,
+    named_arguments,
+)
 from pytest_vmapguard.dispatch import batch_rules
 from pytest_vmapguard.dispatch.arguments import tensors_in
 from pytest_vmapguard.dispatch.batch_rules import OpSignature
@@ -16,6 +22,7 @@ from pytest_vmapguard.dispatch.ops import HAS_GET_KERNEL, RULE_KEY, OpOverload, 
 from pytest_vmapguard.dispatch.patching import hidden_from_compile
 from pytest_vmapguard.monitor import looping_rules
 from pytest_vmapguard.monitor.probes import record_loop
+from pytest_vmapguard.monitor.recording import now
 
 
 def kernel_for(op: OpOverload, rule: Rule) -> Callable[..., Any]:
@@ -35,12 +42,12 @@ def kernel_for(op: OpOverload, rule: Rule) -> Callable[..., Any]:
             result, first = NotImplemented, stop.written
         # Outside the handler, so that an error of the loop does not come with the rule's attached.
         if result is NotImplemented:
-            started = time.perf_counter()
+            started = now()
             result = _loop(call, first)
             record_loop(op, args, kwargs, started)
         if signature.in_place:
             return args[0]
-        return map_outputs(lambda output: batch_rules.wrap(_as_if_stacked(output), 0, call.level), result)
+        return map_outputs(lambda output: batch_rules.wrap(as_if_stacked(output), 0, call.level), result)
 
     return kernel
 
@@ -66,9 +73,7 @@ def _unwrap(
     op: OpOverload, signature: OpSignature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> BatchedCall:
     level = batch_rules.current_level()
-    arguments = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
-    for name in signature.tensor_lists:
-        arguments |= {f"{name}[{i}]": item for i, item in enumerate(arguments[name] or ())}
+    arguments = named_arguments(signature, args, kwargs)
     batched, size = [], 0
     for name, value in arguments.items():
         if isinstance(value, Tensor):
@@ -81,7 +86,7 @@ def _unwrap(
     return BatchedCall(op, signature, level, size, arguments, frozenset(batched))
 
 
-def _as_if_stacked(output: Tensor) -> Tensor:
+def as_if_stacked(output: Tensor) -> Tensor:
     """The loop stacks its results, and code after it may rely on that layout, as `view` does."""
     output = output.resolve_conj()
     return (

@@ -1,5 +1,6 @@
 """What a repair would gain: a recorded fallback, replayed with and without it."""
 
+import bisect
 import math
 import time
 from collections.abc import Callable
@@ -10,13 +11,17 @@ import torch
 from pytest_vmapguard.batching.repairs import needs_repair, repaired
 from pytest_vmapguard.batching.replay_arguments import CannotReplay, is_tensor, one_sample
 from pytest_vmapguard.batching.table import REPAIRS
-from pytest_vmapguard.dispatch import batch_rules, ops
+from pytest_vmapguard.dispatch import batch_rules, legacy, ops
+from pytest_vmapguard.dispatch.arguments import tensors_in
+from pytest_vmapguard.monitor import probes, scopes
 from pytest_vmapguard.records import Fallback
 
 _SECONDS_PER_RUN = 0.025
-_SECONDS_PER_SIDE = 0.06
+_SECONDS_PER_SIDE = 1.0
 _MAX_ELEMENTS = 1 << 22
-_MAX_ROUNDS = 7
+# A time is trusted once this many runs are within this factor of the fastest.
+_AGREEING_RUNS, _SPREAD = 5, 1.1
+_HAS_TO_LOOP = "its repair has to loop for these arguments"
 # The work of these grows with the square of one dim of an argument.
 _PAIRWISE = {"attention": ("query", -2), "diagflat": ("self", -1)}
 
@@ -33,7 +38,7 @@ class Measurement:
 
 
 def measure(fallback: Fallback) -> Measurement:
-    """Replay the op on made-up tensors of the recorded shapes. Takes up to about 0.3 s, and never raises."""
+    """Replay the op on made-up tensors of the recorded shapes. Takes up to about 2 s, and never raises."""
     try:
         _check_replayable(fallback)
         return batch_rules.without_warnings(lambda: _replay(fallback))
@@ -45,15 +50,16 @@ def measure(fallback: Fallback) -> Measurement:
 
 
 def _check_replayable(fallback: Fallback) -> None:
-    if fallback.op not in REPAIRS:
+    if fallback.legacy and not ops.HAS_GET_KERNEL:
+        raise CannotReplay("repairs reach the legacy vmap from torch 2.9 on")
+    has_rule = fallback.legacy and ops.find(fallback.op) is not None and ops.has_batching_rule(fallback.op)
+    if fallback.op not in REPAIRS and not has_rule:
         raise CannotReplay("it has no repair")
-    if fallback.legacy:
-        raise CannotReplay("repairs do not reach the legacy vmap")
     if not fallback.batch_size or not any(_batched_names(fallback)):
         raise CannotReplay("its arguments were not recorded")
     if fallback.device not in (None, "cpu", "cuda"):
         raise CannotReplay(f"it ran on the device {fallback.device}")
-    if not needs_repair(fallback.op):
+    if probes.legacy_repair if fallback.legacy else not needs_repair(fallback.op):
         raise CannotReplay("it has a rule now, so its fallback cannot be timed")
     if _work_of_one_sample(fallback) > _MAX_ELEMENTS:
         raise CannotReplay("its tensors are too large to replay quickly")
@@ -80,7 +86,8 @@ def _replay(fallback: Fallback) -> Measurement:
     op, sample, names = ops.find(fallback.op), one_sample(fallback.arguments), _batched_names(fallback)
     if op is None:
         raise CannotReplay("this version of torch lacks it")
-    mapped = torch.vmap(lambda *rows: op(**sample | dict(zip(names, rows, strict=True))))
+    vmap = legacy.vmap if fallback.legacy else torch.vmap
+    mapped = vmap(lambda *rows: _first_tensor(op(**sample | dict(zip(names, rows, strict=True)))))
 
     def run(size: int) -> float:
         # Anew each time, as the op may write to them.
@@ -91,33 +98,45 @@ def _replay(fallback: Fallback) -> Measurement:
 
     largest = max(1, _MAX_ELEMENTS // max(1, *(sample[name].numel() for name in names)))
     size = _affordable_size(run, min(fallback.batch_size or 1, largest))
-    slow = _best_of(lambda: run(size))
-    with repaired(fallback.op), batch_rules.fallback_disabled():
-        try:
-            fast = _best_of(lambda: run(size))
-        except RuntimeError as error:
-            if "hit the vmap fallback" not in str(error):
-                raise
-            raise CannotReplay("its repair has to loop for these arguments") from None
-    return Measurement(slow, fast, size)
+    slow = _settled(lambda: run(size))
+    with repaired() if fallback.legacy else repaired(fallback.op):
+        # This run also pays for all that a repair loads at its first call.
+        with scopes.opened(loops := scopes.Capture()), batch_rules.fallback_disabled():
+            try:
+                run(size)
+            except RuntimeError as error:
+                if "hit the vmap fallback" not in str(error):
+                    raise
+                raise CannotReplay(_HAS_TO_LOOP) from None
+        if loops.seen.records():
+            raise CannotReplay(_HAS_TO_LOOP)
+        return Measurement(slow, _settled(lambda: run(size)), size)
+
+
+def _first_tensor(result: object) -> torch.Tensor:
+    """vmap refuses the None that a derivative has for each input without a gradient."""
+    return tensors_in([result], {})[0]
 
 
 def _affordable_size(run: Callable[[int], float], wanted: int) -> int:
     """Grow the batch while a run of the loop stays short."""
     size = 1
-    seconds = _best_of(lambda: run(1), rounds=2)
+    seconds = min(run(1), run(1))
     while size < wanted and seconds * 2 < _SECONDS_PER_RUN:
         size = min(wanted, size * 16, int(size * _SECONDS_PER_RUN / max(seconds, 1e-9)))
         seconds = run(size)
     return size
 
 
-def _best_of(run: Callable[[], float], rounds: int = _MAX_ROUNDS) -> float:
+def _settled(run: Callable[[], float]) -> float:
+    """The fastest run, once others bear it out. A busy machine slows runs down, but not all alike."""
     deadline = time.perf_counter() + _SECONDS_PER_SIDE
-    times = [run()]
-    while len(times) < rounds and time.perf_counter() + min(times) < deadline:
-        times.append(run())
-    return min(times)
+    times: list[float] = []
+    while len(times) < 2 * _AGREEING_RUNS or times[_AGREEING_RUNS - 1] > _SPREAD * times[0]:
+        if time.perf_counter() > deadline and len(times) >= 2 * _AGREEING_RUNS:
+            raise CannotReplay(f"the times of {len(times)} runs did not agree; the machine may be busy")
+        bisect.insort(times, run())
+    return times[0]
 
 
 def _now(device: str | None) -> float:

@@ -2,23 +2,29 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch.library import Library
 
+from pytest_vmapguard.batching import legacy
 from pytest_vmapguard.batching.before_grad import register_before_grad
 from pytest_vmapguard.batching.corrections import CORRECTIONS, correct
 from pytest_vmapguard.batching.kernel import kernel_for, only_where_it_loops
 from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import batch_rules
-from pytest_vmapguard.dispatch.ops import OpOverload, find, has_batching_rule
+from pytest_vmapguard.dispatch.ops import HAS_GET_KERNEL, OpOverload, find, has_batching_rule
+from pytest_vmapguard.dispatch.patching import around_each_vmap, patch
 from pytest_vmapguard.errors import InputError, did_you_mean
-from pytest_vmapguard.monitor import looping_rules
+from pytest_vmapguard.monitor import legacy_probes, looping_rules, probes
 
 _COND = "higher_order::cond"
-_lock = threading.Lock()
+_LEGACY = "legacy"
+"""Held for every op, and with an op's name after it for that one."""
+_ANY_LEGACY = "the legacy vmap's kernel"
+_lock = threading.RLock()
 _installed: dict[str, ExitStack] = {}
 # Blocks may nest or overlap, so a rule goes only when the last that asked for it ends.
 _holders: Counter[str] = Counter()
@@ -30,6 +36,9 @@ def repair(*ops: object) -> None:
     Without arguments, that is every op with a known repair. Otherwise name the ops: "aten::lerp_.Scalar",
     "aten::lerp_" for all its overloads, or their objects in `torch.ops.aten`. A rule of yours is never
     replaced, and one of torch's only for the calls in which it loops, or if it is wrong in this torch.
+
+    The legacy vmap, behind `vectorize=True` and `is_grads_batched=True`, gets `torch.vmap`'s rules for the
+    same ops. "legacy" names all the ops that loop there.
     """
     _hold(_select(ops))
 
@@ -46,13 +55,16 @@ def repaired(*ops: object) -> Iterator[None]:
 
 
 def _select(ops: Iterable[object]) -> set[str]:
-    names = {name for op in ops for name in _repairs_of(op)} if ops else {*REPAIRS, *CORRECTIONS}
+    names = {name for op in ops for name in _repairs_of(op)} if ops else {*REPAIRS, *CORRECTIONS, _LEGACY}
+    names |= {_ANY_LEGACY} if any(name.startswith(_LEGACY) for name in names) else set()
     return names.union(*(REPAIRS[name].needs for name in names & REPAIRS.keys()))
 
 
 def _repairs_of(op: object) -> list[str]:
     if op is torch.cond or op in ("cond", _COND):
         return [_COND]
+    if op == _LEGACY:
+        return [_LEGACY]
     try:
         names = [overload.name() for overload in batch_rules.overloads_of(op)]
     except InputError as error:
@@ -69,7 +81,7 @@ def _repairs_of(op: object) -> list[str]:
             f"There is no repair for {names[0]}. Give a pointwise op a rule with register_pointwise, "
             "and any other with torch.library.register_vmap."
         )
-    return known
+    return known + [_LEGACY + name for name in names]
 
 
 def _hold(names: set[str]) -> None:
@@ -84,6 +96,35 @@ def _hold(names: set[str]) -> None:
             op = find(name)
             if op is not None and needs_repair(name):
                 new[name].callback(batch_rules.unregister_rule, _register(op), name)
+        if _ANY_LEGACY in new and HAS_GET_KERNEL:
+            _repair_legacy_vmap(new[_ANY_LEGACY])
+
+
+def _repair_legacy_vmap(undo: ExitStack) -> None:
+    """Its thousands of kernels go in at its first use, since most programs have none."""
+    is_due = True
+
+    def on_entry(_: ExitStack) -> None:
+        nonlocal is_due
+        with _lock:
+            if _installed.get(_ANY_LEGACY) is not undo:  # A later patch has kept this one in place.
+                return
+            if is_due:
+                is_due = False
+                # Its loop is right where some of torch.vmap's rules are wrong.
+                undo.callback(_release, corrections := CORRECTIONS.keys() - {_COND})
+                _hold(corrections)
+                legacy_probes.table.hold()
+                undo.callback(legacy_probes.table.clear)
+                patch(undo, probes, "legacy_repair", _batch_if_wanted)
+            legacy_probes.table.cover_new()
+
+    around_each_vmap(undo, on_entry, legacy=True)
+
+
+def _batch_if_wanted(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    is_wanted = _holders[_LEGACY] or _holders[_LEGACY + name]
+    return legacy.batched(name, args, kwargs) if is_wanted else NotImplemented
 
 
 def needs_repair(name: str) -> bool:
@@ -107,5 +148,5 @@ def _release(names: set[str]) -> None:
     with _lock:
         _holders.subtract(names)
         for name in names & _installed.keys():
-            if not _holders[name]:
+            if not _holders[name] and name in _installed:
                 _installed.pop(name).close()

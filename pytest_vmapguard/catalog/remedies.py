@@ -13,9 +13,15 @@ from pytest_vmapguard.catalog.replacements import replacement_for
 from pytest_vmapguard.catalog.versions import catalogued
 
 LEGACY = (
-    "This is the legacy vmap, which has few batching rules. Use torch.func.vmap, jacrev, jacfwd or hessian "
-    "in place of torch._vmap_internals.vmap, vectorize=True or is_grads_batched=True."
+    "This is the legacy vmap, behind vectorize=True and is_grads_batched=True, which has few batching rules. "
+    "Keep the code, and call `pytest_vmapguard.batching.repair()` at start-up, which gives it those of "
+    "torch.vmap (from torch 2.9 on). `pytest --vmapguard-repair` tries that."
 )
+LEGACY_REFUSAL = (
+    "This is the legacy vmap, which refuses much that torch.vmap runs. Use torch.func.vmap, jacrev, jacfwd "
+    "or hessian in place of torch._vmap_internals.vmap, vectorize=True or is_grads_batched=True."
+)
+_LEGACY_TOO = " This is the legacy vmap, which needs `pytest_vmapguard.batching.repair()` as well."
 _OTHERWISE = BY_NAME["no-rule"].remedy
 _BY_PATTERN = {
     r"scaled_dot_product|_(flash|efficient|cudnn)_attention": (
@@ -46,19 +52,31 @@ def remedy(op: str, *, legacy: bool = False, derivative_of: str | None = None) -
     If the user wrote another function, whose derivative calls `op`, `derivative_of` is its bare name.
     """
     if legacy:
-        return LEGACY
+        return _for_legacy_vmap(op, derivative_of)
     if "::" not in op:
         return _for_spelling(op)
     if not op.startswith("aten::"):
         return (
-            f'Give it a batching rule with `torch.library.register_vmap("{op}", rule)`, or, '
-            f'if it is pointwise, with `pytest_vmapguard.batching.register_pointwise("{op}")`.'
+            f'Give it a batching rule with `torch.library.register_vmap("{op}", rule)`, or in one line with '
+            f'`pytest_vmapguard.batching.register_pointwise("{op}")`, `register_leading` or '
+            "`register_folded`. `pytest --vmapguard-audit` tries which of those is right."
         )
     op = op.removesuffix(".default")
     loop = loop_in_rule(op)
     return (f"The rule in torch is itself a loop {loop.in_words()}. " if loop else "") + _for_aten_op(
         op, derivative_of
     )
+
+
+def _for_legacy_vmap(op: str, derivative_of: str | None) -> str:
+    if "::" in op and not op.startswith("aten::"):
+        return LEGACY + " A custom op needs a rule from `torch.library.register_vmap` too."
+    known = load(catalogued()[-1]).op(op)
+    if known and known.legacy.outcome is Outcome.RAISES:
+        return LEGACY_REFUSAL
+    if known and known.vmap.outcome in (Outcome.FALLS_BACK, Outcome.RAISES) and not has_repair(op):
+        return remedy(op, derivative_of=derivative_of) + _LEGACY_TOO
+    return LEGACY
 
 
 def _for_aten_op(op: str, derivative_of: str | None) -> str:

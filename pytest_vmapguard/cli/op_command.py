@@ -10,7 +10,7 @@ from pytest_vmapguard.catalog.causes import BY_KIND
 from pytest_vmapguard.catalog.lookup import Catalog, load
 from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
 from pytest_vmapguard.catalog.overloads import Op
-from pytest_vmapguard.catalog.remedies import remedy
+from pytest_vmapguard.catalog.remedies import LEGACY, LEGACY_REFUSAL, remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
 from pytest_vmapguard.catalog.versions import catalogued, choose_version
 from pytest_vmapguard.catalog.wrong_remedies import wrong_remedy
@@ -126,7 +126,7 @@ def _spelling_remedies(spelling: Spelling) -> Iterator[str]:
         elif not effect.is_refined_in(current):
             yield remedy(spelling.name)
     if effects and not current:
-        yield remedy(spelling.name, legacy=True)
+        yield from (LEGACY_REFUSAL if effect.cause else LEGACY for _, effect in effects)
 
 
 def _not_found(catalog: Catalog, name: str) -> str:

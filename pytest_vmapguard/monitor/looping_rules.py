@@ -6,7 +6,6 @@ Their probes sit at a key just before the rule's, and pass the call on to whiche
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -85,7 +84,7 @@ class _Probe:
         )
         if not turns or is_replaced(self._name):
             return go_on(keyset, args, kwargs)
-        outer, started = probes.running.loop, perf_counter()
+        outer, started = probes.running.loop, recording.now()
         probes.running.loop = self._name
         try:
             result = go_on(keyset, args, kwargs)

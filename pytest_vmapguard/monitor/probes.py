@@ -1,10 +1,9 @@
 """The probe: a kernel that runs vmap's own fallback for one op, and reports that it did."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from importlib import import_module
-from time import perf_counter  # By name, so that a test which mocks it does not reach us.
 from typing import Any
 
 import torch
@@ -24,6 +23,8 @@ class _Running(threading.local):
 
 
 running = _Running()
+legacy_repair: Callable[[str, Sequence[Any], dict[str, Any]], Any] | None = None
+"""Is tried before the legacy vmap's loop, which runs if it returns NotImplemented."""
 
 
 class Probe:
@@ -44,12 +45,16 @@ class Probe:
         # Else a rule that is registered later would lose to this probe under `torch.compile`.
         ops.forget_python_dispatch(self._name)
         restored = arguments.with_numbers_wrapped(args, self._tensor_positions or ())
+        if self._legacy and (repair := legacy_repair):
+            result = repair(self._name, restored, kwargs)
+            if result is not NotImplemented:
+                return result
         if not self._starts_loop(args, kwargs):
             return self._fallback(keyset, *restored, **kwargs)
         outer, running.loop = running.loop, self._name
         try:
             with muting.muted() if self._should_mute() else nullcontext():
-                started = perf_counter()
+                started = recording.now()
                 result = self._fallback(keyset, *restored, **kwargs)
         finally:
             running.loop = outer
@@ -79,7 +84,9 @@ class Probe:
 
 
 @hidden_from_compile
-def record_loop(op: ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], started: float) -> None:
-    """Report a loop that a batching rule runs itself. `started` is from `perf_counter()`."""
+def record_loop(
+    op: ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], started: recording.Moment
+) -> None:
+    """Report a loop that a batching rule runs itself."""
     if scopes.any_open():
         recording.report_loop(op.name(), op._schema, args, kwargs, started, legacy=False)

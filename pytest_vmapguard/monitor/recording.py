@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Sequence
-from time import perf_counter
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter, thread_time  # By name, so that a test which mocks them does not reach us.
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +15,42 @@ from pytest_vmapguard.monitor import callsite, scopes
 from pytest_vmapguard.records import Fallback, Kernel
 
 
+class Moment(NamedTuple):
+    wall: float
+    cpu: float
+
+    def since(self, start: "Moment", device: str | None) -> float:
+        """CPU time on the CPU, which other processes do not add to. For another device the CPU only waits."""
+        return self.cpu - start.cpu if device == "cpu" else self.wall - start.wall
+
+
+class _Purpose(threading.local):
+    is_legacy = False
+
+
+_purpose = _Purpose()
+
+
+def now() -> Moment:
+    return Moment(perf_counter(), thread_time())
+
+
+@contextmanager
+def for_the_legacy_vmap() -> Iterator[None]:
+    """A loop of `torch.vmap`'s in this block is the legacy vmap's, whose repair has called it."""
+    before, _purpose.is_legacy = _purpose.is_legacy, True
+    try:
+        yield
+    finally:
+        _purpose.is_legacy = before
+
+
 def report_loop(
     name: str,
     schema: ops.FunctionSchema,
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    started: float,
+    started: Moment,
     legacy: bool,
     turns: int | None = None,
     result: object = None,
@@ -28,9 +59,11 @@ def report_loop(
 
     Without `turns`, it spans every vmap over an argument. An op without tensors has the device of `result`.
     """
-    seconds = perf_counter() - started
+    ended = now()
+    wall = ended.wall - started.wall
     stack = callsite.CallStack()
-    if legacy and stack.is_gradchecks_vmap():
+    is_legacy = legacy or _purpose.is_legacy
+    if is_legacy and stack.is_gradchecks_vmap():
         return
     tensors = arguments.tensors_in(args, kwargs)
     calls = 0 if callsite.is_retracing() else 1
@@ -38,15 +71,16 @@ def report_loop(
         if turns is None:
             turns = math.prod(stack.legacy_batch_sizes()) if legacy else arguments.loop_length(tensors)
         device = arguments.device_of(tensors or arguments.tensors_in([result], {}))
+        seconds = ended.since(started, device)
         found = _located(
-            name, stack, legacy=legacy, device=device, batch_size=turns, calls=calls, seconds=seconds
+            name, stack, legacy=is_legacy, device=device, batch_size=turns, calls=calls, seconds=seconds
         )
         if calls and (traces := scopes.traces()):
             shapes = tuple(map(arguments.shape_of, tensors))
             for trace in traces:
                 trace.add(
                     Kernel(
-                        name, shapes, device, found.backward, started, seconds, threading.get_ident(), turns
+                        name, shapes, device, found.backward, started.wall, wall, threading.get_ident(), turns
                     )
                 )
     scopes.deliver(found, lambda: arguments.describe(schema, args, kwargs))

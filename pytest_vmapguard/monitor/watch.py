@@ -3,7 +3,6 @@
 import atexit
 import functools
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -19,12 +18,19 @@ from pytest_vmapguard.dispatch.patching import (
     never_compiled,
     patch,
 )
-from pytest_vmapguard.monitor import backward_passes, callsite, looping_rules, scopes, selfcheck
+from pytest_vmapguard.monitor import (
+    backward_passes,
+    callsite,
+    legacy_probes,
+    looping_rules,
+    scopes,
+    selfcheck,
+)
 from pytest_vmapguard.monitor.probe_table import Probes, ProbeTable
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
 
 _C: Any = torch._C
-_lock = threading.RLock()
+_lock = legacy_probes.lock
 
 
 class _Watch:
@@ -93,7 +99,8 @@ class _Watch:
             # It needs twice as many probes as torch.vmap, and most suites never use it.
             with _lock:
                 if len(self.tables) == 1:
-                    self.tables.append(ProbeTable(legacy=True))
+                    legacy_probes.table.hold()
+                    self.tables.append(legacy_probes.table)
                     self._scanned_at = None
             self.refresh()
             return

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import chain, count
 
 import pytest
 import torch
@@ -12,12 +13,18 @@ from pytest_vmapguard.guarding import capture
 from pytest_vmapguard.records import Fallback
 from tests.batching.cases import CASES
 from tests.batching.harness import BATCHED_Q_LOOPS, over_tensors
+from tests.guard.samples import needs_legacy_probes
 
 
 def record(function, *arguments):
     with capture() as seen:
         torch.vmap(function)(*arguments)
     return Fallback.from_plain(json.loads(json.dumps(seen.fallbacks[0].to_plain())))
+
+
+@pytest.fixture(autouse=True)
+def whatever_the_machine_does(monkeypatch):
+    monkeypatch.setattr(module, "_SPREAD", float("inf"))
 
 
 @pytest.fixture
@@ -45,7 +52,7 @@ def test_it_times_both_ways_and_leaves_no_trace(isclose, capfd):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_repair_replays_unless_it_depends_on_lengths(monkeypatch):
-    monkeypatch.setattr(module, "_SECONDS_PER_SIDE", 0)
+    monkeypatch.setattr(module, "_AGREEING_RUNS", 1)
     problems = {}
     for name in CASES.keys() - {
         *(
@@ -69,7 +76,6 @@ def test_a_huge_batch_is_cut_down(isclose):
     ("change", "problem"),
     [
         (lambda each: replace(each, op="mylib::squash"), "it has no repair"),
-        (lambda each: replace(each, legacy=True), "repairs do not reach the legacy vmap"),
         (lambda each: replace(each, arguments={}), "its arguments were not recorded"),
         (lambda each: replace(each, device="meta"), "it ran on the device meta"),
         (lambda each: reshaped(each, [10**6, 10**6]), "its tensors are too large"),
@@ -91,3 +97,27 @@ def test_arguments_that_the_repair_loops_for():
 def test_while_the_repair_is_on(isclose):
     with repaired():
         assert "has a rule now" in measure(isclose).problem
+
+
+@needs_legacy_probes
+def test_the_legacy_vmap():
+    with capture() as seen:
+        torch.autograd.functional.jacobian(torch.tanh, torch.randn(8), vectorize=True)
+    (fallback,) = (each for each in seen.fallbacks if each.op == "aten::tanh_backward")
+    result = measure(fallback)
+    assert (result.problem, result.batch_size) == (None, 8)
+    assert measure(replace(fallback, op="aten::nonzero_numpy")).problem == "it has no repair"
+
+
+def test_a_slow_start_is_not_the_time(monkeypatch):
+    monkeypatch.setattr(module, "_SPREAD", 1.1)
+    times = chain([900.0, 40.0], (1.0 + step / 100 for step in count()))
+    assert module._settled(times.__next__) == 1.0
+
+
+def test_times_that_never_agree_are_no_measurement(monkeypatch, isclose):
+    monkeypatch.setattr(module, "_SPREAD", 0.5)
+    monkeypatch.setattr(module, "_SECONDS_PER_SIDE", 0)
+    assert measure(isclose) == Measurement(
+        problem="the times of 10 runs did not agree; the machine may be busy"
+    )

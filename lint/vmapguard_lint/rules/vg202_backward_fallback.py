@@ -15,7 +15,7 @@ from vmapguard_lint.rules.device_kernels import looping_kernel
     differentiated input and the output.
 
     `vectorize=True` and `is_grads_batched=True` use the legacy vmap, under which most backward formulas fall
-    back. There the finding is on the call that asks for it.
+    back. There the finding is on the call that asks for it, and `batching.repair()` removes the loop.
     """,
     examples=Example.from_diff("""
       import torch
@@ -28,9 +28,12 @@ from vmapguard_lint.rules.device_kernels import looping_kernel
 
       vmap(grad(roughness))(torch.randn(3, 8))
     @@
+    + from pytest_vmapguard import batching
+    +
       x = torch.randn(4)
     - torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True)  # VG202
-    + torch.func.jacrev(torch.tanh)(x)
+    + with batching.repaired():
+    +     torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True)
     """),
 )
 def backward_fallback(event: OpProblem, context: Context) -> Reports:

@@ -1,5 +1,6 @@
 from pytest_vmapguard.catalog import remedy
 from pytest_vmapguard.catalog.causes import BY_NAME
+from pytest_vmapguard.catalog.remedies import LEGACY_REFUSAL
 from vmapguard_lint.events import OpProblem, RefusedOperand
 from vmapguard_lint.rule import Context, Example, Report, Reports, rule
 
@@ -45,5 +46,5 @@ def unsupported(event: OpProblem | RefusedOperand, context: Context) -> Reports:
     elif event.problem == "unsupported":
         yield Report(
             f"{event.subject} has no batching rule for this call and no fallback, so it raises",
-            remedy(event.op or event.spelling, legacy=event.legacy),
+            LEGACY_REFUSAL if event.legacy else remedy(event.op or event.spelling),
         )

@@ -1,6 +1,5 @@
 """The loop over the samples, and telling the guard of it."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_vmapguard.batching.splitting import draws, hooks, running_stats
 from pytest_vmapguard.dispatch import arguments, levels
-from pytest_vmapguard.monitor import callsite, scopes
+from pytest_vmapguard.monitor import callsite, recording, scopes
 from pytest_vmapguard.records import LAST_RESORT, Fallback
 
 
@@ -61,11 +60,12 @@ def loop(
         return results + [func(sample) for sample in samples[1:]]
 
 
-def report(why: BaseException, batches: Sequence[Tensor], count: int, started: float) -> None:
+def report(why: BaseException, batches: Sequence[Tensor], count: int, started: recording.Moment) -> None:
     """Tell the open guards of a loop over `count` samples that began at `started` and has just ended."""
     if not scopes.any_open():
         return
-    seconds, caller = time.perf_counter() - started, callsite.CallStack().locate()
+    device = arguments.device_of(batches)
+    seconds, caller = recording.now().since(started, device), callsite.CallStack().locate()
     site = callsite.site_of(why)
     file, line, function = site.user or caller.user or (None, None, None)
     reason = str(why).strip().partition("\n")[0]
@@ -74,7 +74,7 @@ def report(why: BaseException, batches: Sequence[Tensor], count: int, started: f
         file,
         line,
         function,
-        device=arguments.device_of(batches),
+        device=device,
         batch_size=count,
         seconds=seconds,
         vmap_call=caller.user,

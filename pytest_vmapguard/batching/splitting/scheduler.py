@@ -1,6 +1,5 @@
 """Which samples run together, and when the loop takes over."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from pytest_vmapguard.batching.splitting.draws import Draws
 from pytest_vmapguard.batching.splitting.stops import GiveUp, Rerun, Split, Stop
 from pytest_vmapguard.dispatch import batch_rules, levels
 from pytest_vmapguard.dispatch.unwrapping import batch_sizes
+from pytest_vmapguard.monitor import recording
 
 # So many groups never count as every sample going its own way, however small the batch.
 _FEW_GROUPS = 8
@@ -159,7 +159,7 @@ class Scheduler:
         job = self._job
         if not job.may_loop:
             raise _NeedsLoop
-        started = time.perf_counter()
+        started = recording.now()
         with levels.on_plain_tensors():
             positions = range(self._size) if members is None else members.tolist()
         # `unbind` is cheaper for many samples, but autograd forbids writing to its views.

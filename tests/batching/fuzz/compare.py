@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.batching.fuzz.forms import DERIVATIVES, is_inexact
+from tests.batching.fuzz.forms import ALL_DERIVATIVES, is_inexact
 from tests.batching.fuzz.mutations import another_dtype
 from tests.batching.harness import loop
 
@@ -86,7 +86,7 @@ def noise(case, wanted, run_loop, nudge):
                 allowance += (1 + math.prod(case.sizes) ** 0.5) * coarsest * largest + allowance.nan_to_num(
                     0, 0
                 ).mean()
-    if case.form in DERIVATIVES:  # Where the loop has no finite derivative, there is none to match.
+    if case.form in ALL_DERIVATIVES:  # Where the loop has no finite derivative, there is none to match.
         for allowance, result in zip(allowances[1:], results[1:], strict=True):
             allowance.masked_fill_(~_numbers(result).isfinite(), torch.inf)
     if case.in_place and not nudge:  # The target's memory, where it was judged already as the output.

@@ -108,8 +108,28 @@ def jacobian_rows(case, over, tensors):
     return over(rows)(*tensors)
 
 
+def batched_gradients(case, over, tensors):
+    """As with `is_grads_batched=True`, for the first sample."""
+    for in_dims in over.in_dims:
+        tensors = [
+            each if dim is None else each.select(dim, 0) for each, dim in zip(tensors, in_dims, strict=True)
+        ]
+    partial, leaves = _of_some(case.pure, [each.clone() for each in tensors], case.varied)
+    outputs = partial(*(leaf.requires_grad_() for leaf in leaves))
+    tracked = [output for output in outputs if output.requires_grad]
+
+    def pull(*given):
+        return list(torch.autograd.grad(tracked, leaves, given, retain_graph=True, materialize_grads=True))
+
+    cotangents = [torch.stack([each, -2 * each, each * each]) for each in map(_direction, tracked)]
+    return [*outputs, *over.transform(pull)(*cotangents)]
+
+
 PLAIN = (*[values] * 8, without_autograd, autocast)
 DERIVATIVES = (
     *(backward_outside, backward_outside, vjp_outside, vjp_inside, vjp_inside, vjp_twice),
     *(jvp_outside, jvp_inside, jacobian_rows),
 )
+# The transforms of torch.func do not take the legacy vmap's tensors.
+WITH_PLAIN_AUTOGRAD = (*[backward_outside] * 3, *[batched_gradients] * 7)
+ALL_DERIVATIVES = (*DERIVATIVES, batched_gradients)

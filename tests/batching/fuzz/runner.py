@@ -80,7 +80,7 @@ def _work(numbers, device, only, pipe):
             if len(numbers) == 1:
                 pipe.send(str(case))
                 with repairs.off():  # If this crashes, the repairs are not to blame.
-                    Run(case, torch.vmap)
+                    Run(case, case.vmap)
             verdict, why = judge(case, repairs)
         except Exception:
             _end_if_the_gpu_failed(device)

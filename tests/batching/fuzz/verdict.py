@@ -8,7 +8,7 @@ import torch
 from pytest_vmapguard.batching import pieces
 from tests.batching.fuzz.calls import POINTWISE
 from tests.batching.fuzz.compare import difference, loop_over_dense_samples, noise
-from tests.batching.fuzz.forms import DERIVATIVES
+from tests.batching.fuzz.forms import ALL_DERIVATIVES
 from tests.batching.fuzz.memory import peak_of
 from tests.batching.harness import loop
 
@@ -62,7 +62,7 @@ def judge(case, repairs):
         return _judge_empty(case, repairs)
     wanted = Run(case, loop)
     with repairs.on(), _small_pieces() if case.takes_small_pieces else nullcontext():
-        got = Run(case, torch.vmap)
+        got = Run(case, case.vmap)
     if wanted.error and not got.error and not case.in_place:
         # Some of torch's derivatives fail on strides that are none of the caller's business.
         with torch.backends.mkldnn.flags(enabled=False):  # Its RNN has no forward mode.
@@ -78,7 +78,7 @@ def judge(case, repairs):
         return REFUSED if got.error else SAME, ""
     # A derivative also runs rules of torch's, which may be at fault with or without the repairs.
     with repairs.off():
-        unrepaired = Run(case, torch.vmap)
+        unrepaired = Run(case, case.vmap)
     if problems:
         changed = got.differences(unrepaired, allowances)
         # Where the loop raises and vmap does not, with or without the repairs, nothing is right.
@@ -86,7 +86,7 @@ def judge(case, repairs):
         # A kernel that leaves its output unwritten disagrees with itself.
         is_ours = is_ours and not Run(case, loop).differences(wanted).keys() - {None}
         return DIFFERENCE if is_ours else TORCHS, "; ".join(problems.values())
-    if case.form in DERIVATIVES:  # The inputs and outputs of its ops are not only those of the function.
+    if case.form in ALL_DERIVATIVES:  # The inputs and outputs of its ops are not only those of the function.
         allowed += 3 * unrepaired.peak
     verdict = MEMORY if got.peak > unrepaired.peak + allowed else TORCHS
     return verdict, f"{got.peak} bytes, the loop {wanted.peak}, inputs and outputs {wanted.bytes}"
@@ -95,10 +95,10 @@ def judge(case, repairs):
 def _judge_empty(case, repairs):
     """A loop over no samples has no result, so a repair may refuse, or give no samples."""
     with repairs.on():
-        got = Run(case, torch.vmap)
+        got = Run(case, case.vmap)
     if got.error:
         return REFUSED, ""
-    is_empty = case.form in DERIVATIVES or 0 in got.outputs[0].shape
+    is_empty = case.form in ALL_DERIVATIVES or 0 in got.outputs[0].shape
     return (SAME, "") if is_empty else (DIFFERENCE, "an empty batch gave samples")
 
 

@@ -60,7 +60,8 @@ def report_forward(interp: Interpreter, op: TorchCall) -> bool:
     wrong_rules.report(interp, op.spelling.name, op.call.spot, op.values, op.described)
     raises = False
     for level, effect in _forward_effects(interp.context, op):
-        if not is_remedied(interp, interp.context, effect) and not _picks_plain_attention(op, effect):
+        is_mended = is_remedied(interp, interp.context, effect, level.mode is Mode.LEGACY_VMAP)
+        if not is_mended and not _picks_plain_attention(op, effect):
             interp.emit(_event(op, effect, level), *op.values)
             raises |= effect.cause is not None
     return raises
@@ -74,7 +75,12 @@ def report_backward(interp: Interpreter, op: TorchCall, then: RunContext, backwa
         if stack is Stack.VMAP_GRAD and _is_batched_whole(interp, op, then):
             continue
         for effect in op.predict(stack, level, backward.wanted, "different"):
-            if not _is_sure(op, effect, backward) or is_remedied(interp, then, effect):
+            # What counts for the legacy vmap is whether its repair is on when the backward pass runs.
+            is_legacy = backward.legacy_at is not None
+            is_mended = is_remedied(interp, then, effect) or (
+                is_legacy and is_remedied(interp, interp.context, effect, is_legacy)
+            )
+            if is_mended or not _is_sure(op, effect, backward):
                 continue
             event = replace(_event(op, effect, level), chain=then.chain or interp.context.chain)
             if backward.legacy_at is not None and isinstance(event, events.OpProblem):

@@ -15,6 +15,7 @@ from vmapguard_lint.flow.models.declaring import gives, model, named_model
 _FUSED_ATTENTION = "scaled_dot_product"
 _FAST_PATH = "_native_multi_head_attention|_transformer_encoder_layer_fwd"
 _ANY_OP = "aten::"
+_LEGACY = "legacy"
 _REGISTRARS = ("register_vmap", "repair", "repaired", "FuncTorchBatched")
 
 
@@ -48,9 +49,11 @@ def is_exempt(interp: Interpreter, context: RunContext, op: str) -> bool:
     return any(re.search(pattern, op) for pattern in (*context.exempt_ops, *interp.exempt_ops))
 
 
-def is_remedied(interp: Interpreter, context: RunContext, effect: Effect) -> bool:
+def is_remedied(interp: Interpreter, context: RunContext, effect: Effect, is_legacy: bool = False) -> bool:
     if effect.cause not in (None, Cause.NO_RULE):
         return False
+    if is_legacy and effect.cause is None and is_exempt(interp, context, _LEGACY):
+        return True
     op = effect.op or _ANY_OP
     if is_exempt(interp, context, op):
         return True
@@ -81,10 +84,16 @@ def _enable_fast_path(interp: Interpreter, call: Invocation) -> Value:
 
 @model("pytest_vmapguard.batching", "repaired")
 def _repaired(interp: Interpreter, call: Invocation) -> Value:
-    return Manager({} if call.values else {"exempt_ops": (_ANY_OP,)})
+    exempt = _exempted_by(call)
+    return Manager({"exempt_ops": (*interp.context.exempt_ops, *exempt)} if exempt else {})
 
 
 @model("pytest_vmapguard.batching", "repair")
 def _repair(interp: Interpreter, call: Invocation) -> Value:
-    interp.exempt_ops += [] if call.values else [_ANY_OP]
+    interp.exempt_ops += _exempted_by(call)
     return interp.unknown()
+
+
+def _exempted_by(call: Invocation) -> list[str]:
+    """An op that is repaired by name is found in the project's text."""
+    return [f"^{_LEGACY}$"] * (Const(_LEGACY) in call.values) if call.values else [_ANY_OP]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from pytest_vmapguard.catalog import Outcome
+from pytest_vmapguard.catalog.spellings import Effect
 from vmapguard_lint.events import DynamicShape, HostRead, OpProblem, Spot
 from vmapguard_lint.flow.core.context import DIFFERENTIATING
 from vmapguard_lint.flow.core.copying import replace
@@ -15,6 +16,7 @@ from vmapguard_lint.flow.core.values import NONE, NUMBER, TEXT, Const, Slice, Va
 from vmapguard_lint.flow.models import effects, operands
 from vmapguard_lint.flow.models.derived import check_write, derive, rebind
 from vmapguard_lint.flow.models.effects import TorchCall
+from vmapguard_lint.flow.models.managers import is_remedied
 
 _ELLIPSIS = Const(...)
 _GETITEM = "torch.Tensor.__getitem__"
@@ -72,6 +74,8 @@ def _replay_write(interp: Interpreter, spot: Spot, backward: Backward) -> None:
     """The backward pass of a write copies a part of the gradient."""
     copy = interp.catalog.op("aten::copy_")
     if backward.legacy_at and backward.is_plain and copy and copy.legacy.outcome is Outcome.FALLS_BACK:
+        if is_remedied(interp, interp.context, Effect(None, copy.name, True), is_legacy=True):
+            return
         event = OpProblem(
             spot=spot, spelling="torch.Tensor.__setitem__", problem="backward fallback", op=copy.name
         )

@@ -1,0 +1,101 @@
+"""The repair of the legacy vmap: one kernel, which hands an op that would loop to `torch.vmap`'s rule."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.batching.call import BatchedCall, Unsupported, map_outputs, named_arguments, require
+from pytest_vmapguard.batching.kernel import as_if_stacked
+from pytest_vmapguard.batching.pieces import copies_all_but
+from pytest_vmapguard.batching.safeguards import Repair
+from pytest_vmapguard.batching.table import REPAIRS
+from pytest_vmapguard.dispatch import batch_rules, legacy, ops, unwrapping
+from pytest_vmapguard.dispatch.batch_rules import OpSignature
+from pytest_vmapguard.monitor import recording
+
+# Their rules round in other steps, and so give other integers.
+_UNLIKE_THE_LOOP = ("aten::linspace", "aten::logspace")
+_Sizes = dict[int, int]
+"""The batch size of each level, from the outermost in."""
+
+
+def batched(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The op's result, or NotImplemented where the loop has to run."""
+    # Autocast acts below vmap, so it would cast the parts of an op that torch's rule takes apart.
+    if not ops.has_batching_rule(name) or legacy.is_under_a_transform() or batch_rules.is_any_autocast_on():
+        return NotImplemented
+    # A custom op may be defined anew.
+    op, signature, repair = (_of_aten if name.startswith("aten::") else _prepare)(name)
+    if repair is None:
+        return NotImplemented
+    try:
+        with unwrapping.without_torch_function(), recording.for_the_legacy_vmap():
+            call, sizes = _as_one_batch(op, signature, named_arguments(signature, args, kwargs))
+            result = repair.run(call)
+            return args[0] if signature.in_place else map_outputs(lambda x: _wrapped(x, call, sizes), result)
+    except Unsupported:
+        return NotImplemented
+
+
+def _prepare(name: str) -> tuple[ops.OpOverload, OpSignature, Repair | None]:
+    op = ops.find(name)
+    assert op is not None
+    signature, is_pointwise = OpSignature.of(op), torch.Tag.pointwise in op.tags
+    # Attention is tagged as random for its dropout, and its repairs know when that matters.
+    if name.startswith(_UNLIKE_THE_LOOP) or (
+        torch.Tag.nondeterministic_seeded in op.tags and name not in REPAIRS
+    ):
+        return op, signature, None
+    # torch's loop starts from the first sample, so a write must not have been done in part.
+    cost = None if is_pointwise or signature.in_place else _cost
+    return op, signature, Repair(_under_vmap, cost=cost, is_pointwise=is_pointwise)
+
+
+_of_aten = cache(_prepare)
+
+
+def _cost(call: BatchedCall) -> int:
+    """torch's rules copy what the samples share, except for a weight or a matrix that they multiply by."""
+    is_product = ops.split_name(call.op.name())[1] in ("addmm", "linear", "matmul")
+    matrices = [name for name in call.tensors() if is_product and call.rank(name) <= 2]
+    return copies_all_but("weight", *matrices)(call)
+
+
+def _under_vmap(call: BatchedCall) -> Any:
+    return legacy.under_vmap(call.run, {name: call[name] for name in call.batched}, call.size)
+
+
+def _as_one_batch(
+    op: ops.OpOverload, signature: OpSignature, arguments: dict[str, Any]
+) -> tuple[BatchedCall, _Sizes]:
+    """The levels of nested vmaps become one dim."""
+    found = {
+        name: legacy.unwrap(value)
+        for name, value in arguments.items()
+        if isinstance(value, Tensor) and legacy.is_batched(value)
+    }
+    sizes = dict(
+        sorted(pair for each, levels in found.values() for pair in zip(levels, each.shape, strict=False))
+    )
+    require(found and all(sizes.values()))
+    for name, (tensor, levels) in found.items():
+        if len(sizes) > 1:
+            spread = tensor[tuple(slice(None) if level in levels else None for level in sizes)]
+            tensor = spread.expand(*sizes.values(), *tensor.shape[len(levels) :]).flatten(0, len(sizes) - 1)
+        arguments[name] = tensor
+    if signature.in_place:
+        require("self" in found and len(found["self"][1]) == len(sizes))
+        require(batch_rules.shares_storage(arguments["self"], found["self"][0]))
+    return BatchedCall(op, signature, 0, math.prod(sizes.values()), arguments, frozenset(found)), sizes
+
+
+def _wrapped(output: Tensor, call: BatchedCall, sizes: _Sizes) -> Tensor:
+    output = as_if_stacked(output)
+    # Some ops return their argument although their schema does not say so. The loop's stack is a copy.
+    if any(batch_rules.shares_storage(output, each) for each in call.tensors().values()):
+        output = output.clone()
+    return legacy.wrap(output.unflatten(0, list(sizes.values())) if len(sizes) > 1 else output, sizes)
