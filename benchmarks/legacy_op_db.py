@@ -17,7 +17,7 @@ from contextlib import nullcontext
 import torch
 from torch.autograd.functional import jacobian
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pytest_vmapguard.batching import repaired
 from pytest_vmapguard.dispatch import legacy
@@ -30,7 +30,9 @@ MOST_ELEMENTS = 400
 
 def calls(info, sample):
     def function(first):
-        outputs = tree_leaves(info.op(first, *sample.args, **sample.kwargs))
+        # Copies, since some ops write to their running statistics.
+        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (sample.args, sample.kwargs))
+        outputs = tree_leaves(info.op(first, *args, **kwargs))
         return tuple(each for each in outputs if isinstance(each, torch.Tensor))
 
     def inexact(first):

@@ -55,7 +55,11 @@ class Fallback(_Record):
     """The autograd node whose backward pass ran the op."""
     forward_located: bool = False
     """Whether a backward fallback's line is the forward line that caused it."""
+    by_autograd: bool = False
+    """Whether autograd itself called the op, and no `backward` method of the project's."""
     legacy: bool = False
+    rule_declined: bool = False
+    """Whether the op has a repair or a one-line rule, which left this call to the loop."""
     vmap_call: Location | None = None
     inside: Location | None = None
     """The line of library code that called the op, if the user's line did not call it directly."""

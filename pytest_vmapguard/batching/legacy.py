@@ -1,6 +1,7 @@
 """The repair of the legacy vmap: one kernel, which hands an op that would loop to `torch.vmap`'s rule."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -17,8 +18,8 @@ from pytest_vmapguard.dispatch import batch_rules, legacy, ops, unwrapping
 from pytest_vmapguard.dispatch.batch_rules import OpSignature
 from pytest_vmapguard.monitor import recording
 
-# Their rules round in other steps, and so give other integers.
-_UNLIKE_THE_LOOP = ("aten::linspace", "aten::logspace")
+# The rules of the first two round to other integers. Norms write to statistics, which no schema tells.
+_UNLIKE_THE_LOOP = re.compile(r"::linspace|::logspace|(batch|instance)_norm(?!.*backward)")
 _Sizes = dict[int, int]
 """The batch size of each level, from the outermost in."""
 
@@ -26,7 +27,7 @@ _Sizes = dict[int, int]
 def batched(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The op's result, or NotImplemented where the loop has to run."""
     # Autocast acts below vmap, so it would cast the parts of an op that torch's rule takes apart.
-    if not ops.has_batching_rule(name) or legacy.is_under_a_transform() or batch_rules.is_any_autocast_on():
+    if batch_rules.is_any_transform_on() or batch_rules.is_any_autocast_on():
         return NotImplemented
     # A custom op may be defined anew.
     op, signature, repair = (_of_aten if name.startswith("aten::") else _prepare)(name)
@@ -46,7 +47,7 @@ def _prepare(name: str) -> tuple[ops.OpOverload, OpSignature, Repair | None]:
     assert op is not None
     signature, is_pointwise = OpSignature.of(op), torch.Tag.pointwise in op.tags
     # Attention is tagged as random for its dropout, and its repairs know when that matters.
-    if name.startswith(_UNLIKE_THE_LOOP) or (
+    if _UNLIKE_THE_LOOP.search(name) or (
         torch.Tag.nondeterministic_seeded in op.tags and name not in REPAIRS
     ):
         return op, signature, None

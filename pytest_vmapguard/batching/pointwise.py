@@ -1,44 +1,13 @@
 """The rule for pointwise ops: line up the ranks, and call the op once."""
 
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import Library
 
 from pytest_vmapguard.batching.call import BatchedCall, map_outputs, require
-from pytest_vmapguard.batching.kernel import kernel_for
 from pytest_vmapguard.dispatch import batch_rules
-from pytest_vmapguard.dispatch.ops import has_batching_rule
-from pytest_vmapguard.errors import InputError
-
-Op = TypeVar("Op")
-
-# torch drops a library's kernels when the library is collected.
-_lasting_libraries: list[Library] = []
-
-
-def register_pointwise(op: Op, *, lib: Library | None = None) -> Op:
-    """Give a pointwise custom op a batching rule, and return `op`, so that this also decorates.
-
-    `op` is a `torch.library.custom_op`, a `torch.ops.namespace.name` or a "namespace::name". Each element
-    of its outputs must depend only on the matching elements of its tensor arguments, which it broadcasts
-    as torch's own ops do. The rule lasts as long as `lib`, if that is given, and otherwise as the op.
-    """
-    overloads = batch_rules.overloads_of(op)
-    if len(overloads) > 1:
-        names = ", ".join(overload.name() for overload in overloads)
-        raise InputError(f"{op} has several overloads ({names}). Pass one of them, such as `.default`.")
-    (overload,) = overloads
-    if has_batching_rule(overload.name()):
-        raise InputError(f"{overload.name()} has a batching rule already, and it will not be replaced.")
-    lib = lib or batch_rules.library_of(op)
-    if lib is None:
-        lib = Library(overload.namespace, "IMPL")
-        _lasting_libraries.append(lib)
-    batch_rules.register_rule(lib, overload, kernel_for(overload, _custom_pointwise))
-    return op
 
 
 def pointwise(call: BatchedCall, leave: str | None = None) -> Any:
@@ -57,7 +26,7 @@ def pointwise(call: BatchedCall, leave: str | None = None) -> Any:
     return call.run(**tensors)
 
 
-def _custom_pointwise(call: BatchedCall) -> Any:
+def custom_pointwise(call: BatchedCall) -> Any:
     """A custom kernel may assume equal shapes or dense memory, so keep what each sample had of those."""
     shape = torch.broadcast_shapes(*map(call.shape, call.tensors()))
     full = (call.size, *shape)

@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
 
 import torch
 from torch.library import Library
@@ -116,15 +116,15 @@ def _repair_legacy_vmap(undo: ExitStack) -> None:
                 _hold(corrections)
                 legacy_probes.table.hold()
                 undo.callback(legacy_probes.table.clear)
-                patch(undo, probes, "legacy_repair", _batch_if_wanted)
+                patch(undo, probes, "legacy_repair", _legacy_repair)
             legacy_probes.table.cover_new()
 
     around_each_vmap(undo, on_entry, legacy=True)
 
 
-def _batch_if_wanted(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _legacy_repair(name: str) -> probes.LegacyRepair | None:
     is_wanted = _holders[_LEGACY] or _holders[_LEGACY + name]
-    return legacy.batched(name, args, kwargs) if is_wanted else NotImplemented
+    return partial(legacy.batched, name) if is_wanted and has_batching_rule(name) else None
 
 
 def needs_repair(name: str) -> bool:

@@ -312,7 +312,8 @@ CAUSES = (
         "custom-op-autograd",
         "VG205",
         "a custom op's register_autograd, which torch.func's derivatives cannot use",
-        "Call the op in the `forward` of an `autograd.Function` that has `setup_context`, `backward` and "
+        "Call `pytest_vmapguard.batching.transformable(op)` in place of the op. Or call the op in the "
+        "`forward` of an `autograd.Function` that has `setup_context`, `backward` and "
         "`generate_vmap_rule = True`.",
         """
           @torch.library.custom_op("example::double", mutates_args=())
@@ -322,14 +323,8 @@ CAUSES = (
           double.register_vmap(lambda info, in_dims, x: (double(x), in_dims[0]))
           double.register_autograd(lambda ctx, grad: 2 * grad)
 
-        + class Double(torch.autograd.Function):
-        +     generate_vmap_rule = True
-        +     forward = staticmethod(lambda x: double(x))
-        +     setup_context = staticmethod(lambda ctx, inputs, output: None)
-        +     backward = staticmethod(lambda ctx, grad: 2 * grad)
-        +
         - f = double
-        + f = Double.apply
+        + f = pytest_vmapguard.batching.transformable(double)
         """,
         (_NO_SETUP_CONTEXT,),
         passes=r"torch\._library\.autograd\.",

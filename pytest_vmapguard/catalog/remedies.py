@@ -68,6 +68,11 @@ def remedy(op: str, *, legacy: bool = False, derivative_of: str | None = None) -
     )
 
 
+def rewrite_of(op: str) -> str:
+    """What to write in place of one of torch's ops, where its repair does not help."""
+    return _rewrite(op) or "Write the call with other ops, or accept the loop."
+
+
 def _for_legacy_vmap(op: str, derivative_of: str | None) -> str:
     if "::" in op and not op.startswith("aten::"):
         return LEGACY + " A custom op needs a rule from `torch.library.register_vmap` too."

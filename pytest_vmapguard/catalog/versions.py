@@ -24,20 +24,38 @@ def nearest(version: str) -> str:
     return min(reversed(catalogued()), key=lambda known: abs(_position(known) - wanted))
 
 
+def newer_than_catalog(version: str | None) -> str | None:
+    """A sentence for a version that came after all that have data."""
+    newest = catalogued()[-1]
+    if not (version and _VERSION.fullmatch(version)) or _position(version) <= _position(newest):
+        return None
+    return (
+        f"torch {version} is newer than the catalog, so what is known of its ops is from torch {newest}, "
+        "and a new rule that loops or is wrong is not known; upgrade pytest-vmapguard"
+    )
+
+
 def choose_version(flag: str | None, settings: "Table") -> str:
-    """The catalogued version for the flag, else the config, the installed torch, the required, the newest."""
+    """The catalogued version that is nearest to `wanted_version`."""
+    return nearest(wanted_version(flag, settings))
+
+
+def wanted_version(flag: str | None, settings: "Table") -> str:
+    """That of the flag, else the config, the installed torch, the required one, or the newest with data."""
     if flag is not None:
         try:
-            return nearest(flag)
+            _position(flag)
         except InputError as error:
             raise InputError(f"--torch-version: {error}") from None
+        return flag
     if (configured := settings.text("torch-version")) is not None:
         try:
-            return nearest(configured)
+            _position(configured)
         except InputError as error:
             raise settings.error("torch-version", str(error)) from None
+        return configured
     found = _installed() or _required(settings.root)
-    return nearest(found) if found and _VERSION.fullmatch(found) else catalogued()[-1]
+    return found if found and _VERSION.fullmatch(found) else catalogued()[-1]
 
 
 # These two import what they need only when asked: it costs several times what the catalog does.

@@ -15,8 +15,8 @@ _BY_OP = {
 }
 _BY_OWNER = {
     "torch": "Compute this call in a loop, or with other ops, and report the fault to PyTorch.",
-    "vmapguard": "If the op is yours, it is not pointwise: give it a rule with `torch.library.register_vmap` "
-    "in place of `register_pointwise`. If it is torch's, leave it out of `repair(...)` and report the fault "
+    "vmapguard": "If the op is yours, its one-line rule does not fit it: write one with "
+    "`torch.library.register_vmap`. If it is torch's, leave it out of `repair(...)` and report the fault "
     "to pytest-vmapguard.",
     "user": "In the rule, move each batch dim to the front (an in_dim may be None), align the ranks behind "
     "it, shift non-negative dim arguments by one, reduce over no batch dim, and return where the batch dim "

@@ -21,7 +21,7 @@ from pytest_vmapguard.errors import InputError
 
 _SHARED_LIBRARY = re.compile(r"\.(so(\.\d+)*|dylib|dll|pyd)$")
 _HEADINGS = ("op", "batching rule", "pointwise tag", "mutates")
-_ADD_A_RULE = "Add one with torch.library.register_vmap, or pytest_vmapguard.batching.register_pointwise."
+_ADD_A_RULE = "Add one with torch.library.register_vmap. `pytest --vmapguard-audit` tries the one-line rules."
 _ONLY_DECLARED = "This is what is declared. check_op or pytest --vmapguard-audit tests that it is true."
 
 

@@ -1,6 +1,7 @@
 """`vmapguard op NAME`: what vmap does with an op or a public spelling, and the remedy."""
 
 import argparse
+import sys
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,7 +13,7 @@ from pytest_vmapguard.catalog.outcomes import Cause, Outcome, Stack
 from pytest_vmapguard.catalog.overloads import Op
 from pytest_vmapguard.catalog.remedies import LEGACY, LEGACY_REFUSAL, remedy
 from pytest_vmapguard.catalog.spellings import Effect, Spelling
-from pytest_vmapguard.catalog.versions import catalogued, choose_version
+from pytest_vmapguard.catalog.versions import catalogued, newer_than_catalog, wanted_version
 from pytest_vmapguard.catalog.wrong_remedies import wrong_remedy
 from pytest_vmapguard.catalog.wrong_results import WrongResults, compared_versions
 from pytest_vmapguard.common import config
@@ -46,7 +47,10 @@ def main(argv: Sequence[str]) -> int:
         "--torch-version", metavar="X.Y", help="default: the configured, installed or required one"
     )
     options = parser.parse_args(argv)
-    catalog = load(choose_version(options.torch_version, config.load(Path.cwd())))
+    version = wanted_version(options.torch_version, config.load(Path.cwd()))
+    if note := newer_than_catalog(version):
+        show([f"warning: {note}"], sys.stderr)
+    catalog = load(version)
     name = _expand(options.name.strip())
     entries = _find(catalog, name)
     if not entries:

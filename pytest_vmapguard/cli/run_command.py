@@ -201,9 +201,8 @@ class _Observer:
         else:
             before = f" Until then, {found}:" if hotspots else ""
             yield f"vmapguard: an error ended the program after {calls}, so the rest is unchecked.{before}"
-        yield from summary.lines(hotspots, measure=self._options.measure)
-        if blind := watch.blind_spots():
-            yield f"vmapguard: {blind}"
+        yield from summary.lines(summary.by_cause(hotspots), measure=self._options.measure)
+        yield from (f"vmapguard: {note}" for note in install.blind_spots())
         if self._options.verify:
             mismatches = self._verifier.mismatches()
             if failing := [each for each in mismatches if not each.allowed]:

@@ -10,7 +10,7 @@ from pytest_vmapguard.common.files import parse_versioned_json, read_text, write
 from pytest_vmapguard.common.locking import locked
 from pytest_vmapguard.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Entry = tuple[str, ...]
 """One value for each of the baseline's fields. Line numbers and counts have no place in it."""
@@ -21,24 +21,29 @@ class Baseline:
     kind: str
     fields: tuple[str, ...]
     by_torch: Mapping[str, frozenset[Entry]] = field(default_factory=dict)
+    newer_fields: tuple[str, ...] = ()
+    """Those that came with format 2. An entry has either none of them, or only the fields that it needs."""
 
     @classmethod
-    def load(cls, path: Path, kind: str, fields: tuple[str, ...]) -> "Baseline":
+    def load(
+        cls, path: Path, kind: str, fields: tuple[str, ...], newer_fields: tuple[str, ...] = ()
+    ) -> "Baseline":
         """The baseline at `path`. A missing or blank file is an empty one."""
         text = read_text(path) if path.exists() else ""
         if not text.strip():
-            return cls(kind, fields)
-        document = parse_versioned_json(path, text, "baseline", FORMAT_VERSION)
+            return cls(kind, fields, {}, newer_fields)
+        document = parse_versioned_json(path, text, "baseline", FORMAT_VERSION if newer_fields else 1)
         if document.get("kind") != kind:
             raise InputError(f'{path} is not a baseline of {kind}: its "kind" is {document.get("kind")!r}')
         if not _is_text_list(document.get("torch")) or not isinstance(document.get("entries"), list):
             raise InputError(f'{path}: a baseline needs the lists "torch" and "entries"')
         by_torch: dict[str, set[Entry]] = {version: set() for version in document["torch"]}
         for number, row in enumerate(document["entries"], 1):
-            entry = _parse_entry(row, fields, f"{path}: entry {number}")
+            entry = _parse_entry(row, fields, newer_fields, f"{path}: entry {number}")
             for version in row["torch"]:
                 by_torch.setdefault(version, set()).add(entry)
-        return cls(kind, fields, {version: frozenset(entries) for version, entries in by_torch.items()})
+        frozen = {version: frozenset(entries) for version, entries in by_torch.items()}
+        return cls(kind, fields, frozen, newer_fields)
 
     def known(self, torch_version: str) -> frozenset[Entry]:
         """The entries for this version. A version that was never recorded borrows from all the others."""
@@ -59,7 +64,7 @@ class Baseline:
         """
         seen = frozenset(seen)
         with locked(path):
-            current = self.load(path, self.kind, self.fields)
+            current = self.load(path, self.kind, self.fields, self.newer_fields)
             before = current.known(torch_version)
             theirs = current.by_torch.get(torch_version, frozenset()) - self.known(torch_version)
             gone = current.gone(torch_version, seen | theirs, checked)
@@ -72,14 +77,16 @@ class Baseline:
         versions = sorted(self.by_torch, key=lambda version: [part.zfill(4) for part in version.split(".")])
         rows = [
             {
-                **dict(zip(self.fields, entry, strict=True)),
+                **self._row(entry),
                 "torch": [v for v in versions if entry in self.by_torch[v]],
             }
             for entry in sorted(frozenset().union(*self.by_torch.values()))
         ]
+        # A file that needs nothing newer stays one that older releases read.
+        is_newer = any(name in row for row in rows for name in self.newer_fields)
         lines = [
             "{",
-            f'  "version": {FORMAT_VERSION},',
+            f'  "version": {FORMAT_VERSION if is_newer else 1},',
             f'  "kind": {json.dumps(self.kind)},',
             f'  "torch": {json.dumps(versions)},',
             '  "entries": [',
@@ -89,6 +96,12 @@ class Baseline:
         ]
         write_text(path, "".join(f"{line}\n" for line in lines if line))
 
+    def _row(self, entry: Entry) -> dict[str, str]:
+        row = dict(zip(self.fields, entry, strict=True))
+        if any(row[name] for name in self.newer_fields):
+            return {name: value for name, value in row.items() if value}
+        return {name: value for name, value in row.items() if name not in self.newer_fields}
+
 
 @dataclass(frozen=True)
 class Update:
@@ -97,9 +110,10 @@ class Update:
     removed: int
 
 
-def _parse_entry(row: Any, fields: tuple[str, ...], where: str) -> Entry:
+def _parse_entry(row: Any, fields: tuple[str, ...], newer_fields: tuple[str, ...], where: str) -> Entry:
     if not isinstance(row, dict):
         raise InputError(f"{where} must be an object, not {row!r}")
+    row = dict.fromkeys(fields if any(map(row.get, newer_fields)) else newer_fields, "") | row
     for name in fields:
         if not isinstance(row.get(name), str):
             raise InputError(f'{where} needs a string for "{name}"')

@@ -25,6 +25,8 @@ KEYS = (
     "allow-mismatch",
     "devices",
     "baseline",
+    "baseline-by",
+    "coverage-min",
     "torch-version",
     "lint",
     "audit",

@@ -1,9 +1,12 @@
 """GitHub Actions' workflow commands, which put a message on a line of a pull request."""
 
 import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
+_MOST_OF_A_LEVEL = 10
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTY = {**_IN_MESSAGE, **str.maketrans({":": "%3A", ",": "%2C"})}
 
@@ -17,6 +20,18 @@ def annotation(
         f"{key}={str(value).translate(_IN_PROPERTY)}" for key, value in named.items() if value is not None
     )
     return f"::{level} {listed}::{message.translate(_IN_MESSAGE)}"
+
+
+def within_limit(annotations: Iterable[str]) -> Iterator[str]:
+    """GitHub shows ten of a level for a step, and drops others without a word. The first ones stay."""
+    counts: Counter[str] = Counter()
+    for line in annotations:
+        counts[level := line.partition(" ")[0]] += 1
+        if counts[level] <= _MOST_OF_A_LEVEL:
+            yield line
+    if left_out := sum(max(0, number - _MOST_OF_A_LEVEL) for number in counts.values()):
+        message = f"{left_out} more did not fit GitHub's limit on annotations. The step's log has them."
+        yield annotation("notice", message, None, title="vmapguard")
 
 
 def _in_workspace(file: Path) -> str:

@@ -5,17 +5,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _functorch
-from torch._library.custom_ops import CustomOpDef
+from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.library import Library
 
 from pytest_vmapguard.dispatch.muting import with_python_warnings
-from pytest_vmapguard.dispatch.ops import forget_python_dispatch, resolve
+from pytest_vmapguard.dispatch.ops import RULE_KEY, forget_python_dispatch, register_kernel, resolve
 from pytest_vmapguard.errors import InputError
 
 Result = TypeVar("Result")
@@ -70,6 +70,30 @@ def overloads_of(op: object) -> list[OpOverload]:
     )
 
 
+def one_overload(op: object) -> OpOverload:
+    overloads = overloads_of(op)
+    if len(overloads) > 1:
+        names = ", ".join(overload.name() for overload in overloads)
+        raise InputError(f"{op} has several overloads ({names}). Pass one of them, such as `.default`.")
+    return overloads[0]
+
+
+class Derivative(NamedTuple):
+    """What a `custom_op` has been given."""
+
+    kernel: Callable[..., Any]
+    setup_context: Callable[..., Any] | None
+    backward: Callable[..., Any] | None
+
+
+def derivative_of(op: OpOverload) -> Derivative | None:
+    """None for an op that is no `custom_op`. torch keeps no list of the others' derivatives."""
+    custom = OPDEFS.get(op.name())
+    return (
+        None if custom is None else Derivative(custom._init_fn, custom._setup_context_fn, custom._backward_fn)
+    )
+
+
 def library_of(op: object) -> Library | None:
     """The library that defines a `custom_op`, and goes when the op is defined anew."""
     return op._lib if isinstance(op, CustomOpDef) else None
@@ -85,6 +109,21 @@ def register_rule(library: Library, op: OpOverload, kernel: Callable[..., Any]) 
     torch.library._impls.difference_update(ours)
     forget_python_dispatch(op.name())
     _registered[op.name()] = weakref.ref(kernel)
+
+
+@contextmanager
+def rule_on_trial(op: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
+    """Put `kernel` over whatever rule the op has, which is back when the block ends."""
+    name = op.name()
+    library = without_warnings(
+        lambda: register_kernel(name, RULE_KEY, lambda _, /, *args, **kwargs: kernel(*args, **kwargs))
+    )
+    forget_python_dispatch(name)
+    try:
+        yield
+    finally:
+        library.reset()
+        forget_python_dispatch(name)
 
 
 def has_our_rule(name: str) -> bool:
@@ -119,6 +158,7 @@ def call_composite(op: OpOverload, /, **arguments: Any) -> Any:
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, **arguments)
 
 
+is_any_transform_on: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 

@@ -48,7 +48,3 @@ def under_vmap(function: Callable[..., Any], batches: Mapping[str, Tensor], size
         )
     finally:
         _C._vmap_decrement_nesting()
-
-
-def is_under_a_transform() -> bool:
-    return _functorch.peek_interpreter_stack() is not None

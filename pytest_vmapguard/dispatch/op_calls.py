@@ -33,7 +33,7 @@ def is_custom(name: str) -> bool:
 
 
 @contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: Observer, *, also_in_traces: bool = False) -> Iterator[None]:
     """A dispatch mode would see the calls too, but it changes what `torch.compile` compiles."""
     hidden = hidden_from_compile(observer)
     hidden_confirm = hidden_from_compile(lambda confirm: confirm())
@@ -42,7 +42,7 @@ def observing(observer: Observer) -> Iterator[None]:
         @never_compiled
         def call(op: Op, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            is_wanted = is_custom(name_of(op)) and not _is_tracing()
+            is_wanted = is_custom(name_of(op)) and (also_in_traces or not _is_tracing())
             confirm = hidden(op, args, kwargs) if is_wanted else None
             result = original(op, *args, **kwargs)
             if confirm:

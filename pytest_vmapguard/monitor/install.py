@@ -25,7 +25,7 @@ def install_probes() -> None:
         raise BlindGuardError(
             f"the guard cannot see vmap's fallbacks on torch {torch.__version__}, so it would pass "
             f"everything. Its self-check failed with {type(error).__name__}: {error}. torch's private API "
-            "has probably moved: upgrade pytest-vmapguard, or use a torch from 2.6 to 2.14."
+            "has probably moved: upgrade pytest-vmapguard, or use a torch from 2.6 to 2.16."
         ) from error
 
 
@@ -34,10 +34,13 @@ def remove_probes() -> None:
         watch.stop()
 
 
-def blind_spots() -> str | None:
-    """What the guard cannot see on this version of torch, if its probes are in."""
+def blind_spots() -> list[str]:
+    """What the guard cannot see or does not know on this version of torch, if its probes are in."""
+    from pytest_vmapguard.catalog.versions import newer_than_catalog
+
     watch = sys.modules.get(_WATCH)
-    return watch.blind_spots() if watch else None
+    notes = (watch.blind_spots(), newer_than_catalog(torch_version())) if watch else ()
+    return [note for note in notes if note]
 
 
 def torch_version() -> str | None:

@@ -23,8 +23,10 @@ class _Running(threading.local):
 
 
 running = _Running()
-legacy_repair: Callable[[str, Sequence[Any], dict[str, Any]], Any] | None = None
-"""Is tried before the legacy vmap's loop, which runs if it returns NotImplemented."""
+LegacyRepair = Callable[[Sequence[Any], dict[str, Any]], Any]
+"""Takes an op's args and kwargs. If it returns NotImplemented, the legacy vmap's loop runs."""
+legacy_repair: Callable[[str], LegacyRepair | None] | None = None
+"""Gives the repair of the op that has this name."""
 
 
 class Probe:
@@ -45,10 +47,9 @@ class Probe:
         # Else a rule that is registered later would lose to this probe under `torch.compile`.
         ops.forget_python_dispatch(self._name)
         restored = arguments.with_numbers_wrapped(args, self._tensor_positions or ())
-        if self._legacy and (repair := legacy_repair):
-            result = repair(self._name, restored, kwargs)
-            if result is not NotImplemented:
-                return result
+        repair = legacy_repair(self._name) if self._legacy and legacy_repair else None
+        if repair and (result := repair(restored, kwargs)) is not NotImplemented:
+            return result
         if not self._starts_loop(args, kwargs):
             return self._fallback(keyset, *restored, **kwargs)
         outer, running.loop = running.loop, self._name
@@ -58,7 +59,9 @@ class Probe:
                 result = self._fallback(keyset, *restored, **kwargs)
         finally:
             running.loop = outer
-        recording.report_loop(self._name, self._schema, args, kwargs, started, self._legacy)
+        recording.report_loop(
+            self._name, self._schema, args, kwargs, started, self._legacy, rule_declined=bool(repair)
+        )
         return result
 
     def _prepare(self) -> None:
@@ -89,4 +92,4 @@ def record_loop(
 ) -> None:
     """Report a loop that a batching rule runs itself."""
     if scopes.any_open():
-        recording.report_loop(op.name(), op._schema, args, kwargs, started, legacy=False)
+        recording.report_loop(op.name(), op._schema, args, kwargs, started, legacy=False, rule_declined=True)

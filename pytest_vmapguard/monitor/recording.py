@@ -4,6 +4,8 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from time import perf_counter, thread_time  # By name, so that a test which mocks them does not reach us.
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import torch
 
 from pytest_vmapguard.dispatch import arguments, ops
 from pytest_vmapguard.dispatch.patching import hidden_from_compile
-from pytest_vmapguard.monitor import callsite, scopes
+from pytest_vmapguard.monitor import callsite, compiled_loops, scopes
 from pytest_vmapguard.records import Fallback, Kernel
 
 
@@ -54,6 +56,7 @@ def report_loop(
     legacy: bool,
     turns: int | None = None,
     result: object = None,
+    rule_declined: bool = False,
 ) -> None:
     """Tell the open guards and traces of a loop that began at `started` and has just ended.
 
@@ -83,7 +86,10 @@ def report_loop(
                         name, shapes, device, found.backward, started.wall, wall, threading.get_ident(), turns
                     )
                 )
-    scopes.deliver(found, lambda: arguments.describe(schema, args, kwargs))
+    found = replace(found, rule_declined=True) if rule_declined else found
+    described = partial(arguments.describe, schema, args, kwargs)
+    compiled_loops.report_at_each_run(found, described)
+    scopes.deliver(found, described)
 
 
 @hidden_from_compile
@@ -105,6 +111,7 @@ def _located(name: str, stack: callsite.CallStack, **facts: Any) -> Fallback:
         function,
         backward=site.backward,
         node=site.node,
+        by_autograd=site.backward and site.under_engine,
         forward_located=site.forward_located,
         vmap_call=site.vmap_call,
         inside=site.inside,

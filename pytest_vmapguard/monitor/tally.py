@@ -9,7 +9,9 @@ from typing import Any
 from pytest_vmapguard.records import Fallback
 
 DescribeArguments = Callable[[], Mapping[str, Any]]
-_key = attrgetter("op", "file", "line", "backward", "legacy", "device", "allowed_by", "phase", "fixture")
+_key = attrgetter(
+    "op", "file", "line", "backward", "node", "legacy", "device", "allowed_by", "phase", "fixture"
+)
 
 
 @dataclass
@@ -21,7 +23,7 @@ class _Count:
 
 
 class Tally:
-    """One record for each op, line, direction, device and verdict, in the order of their first calls."""
+    """One record for each op, line, autograd node, device and verdict, in the order of their first calls."""
 
     def __init__(self) -> None:
         self._counts: dict[Hashable, _Count] = {}

@@ -17,6 +17,7 @@ from pytest_vmapguard.plugin.unsupported import UnsupportedMarker
 from pytest_vmapguard.plugin.verifying import VerifyPlugin
 
 _COLLECTION = pytest.StashKey[Collection]()
+_COVERAGE = "vmapguard-coverageplugin"
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -32,7 +33,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     collection = _collection(early_config)
     # A bad setting is reported by `pytest_configure`, which `--help` gets past.
     with suppress(InputError):
-        collection.watch_imports(options.resolve(early_config, early_config.known_args_namespace))
+        _watch_imports(early_config, options.resolve(early_config, early_config.known_args_namespace))
     with collection.recording_warnings():
         return (yield)
 
@@ -48,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
         session = Session(config, settings, collection, verifying)
     except InputError as error:
         raise pytest.UsageError(f"vmapguard: {error}") from None
-    collection.watch_imports(settings)
+    _watch_imports(config, settings)
     parts = [
         collection,
         Devices(settings),
@@ -71,6 +72,15 @@ def pytest_configure(config: pytest.Config) -> None:
         parts.append(RecordPlugin(config))
     for part in parts:
         config.pluginmanager.register(part, f"vmapguard-{type(part).__name__.lower()}")
+
+
+def _watch_imports(config: pytest.Config, settings: options.PluginSettings) -> None:
+    """Before conftest.py is imported where that can be, and else once the options are final."""
+    _collection(config).watch_imports(settings)
+    if settings.coverage and not config.pluginmanager.has_plugin(_COVERAGE):
+        from pytest_vmapguard.plugin.vmap_coverage import CoveragePlugin
+
+        config.pluginmanager.register(CoveragePlugin(config, settings.coverage_min), _COVERAGE)
 
 
 def _collection(config: pytest.Config) -> Collection:

@@ -34,7 +34,7 @@ class Collection:
     def stop_watching(self) -> None:
         self._watching.close()
 
-    def recording_warnings(self) -> AbstractContextManager[None]:
+    def recording_warnings(self) -> AbstractContextManager[object]:
         return nullcontext() if self._recorder is None else recording_warnings()
 
     def facts(self) -> CollectionFacts:

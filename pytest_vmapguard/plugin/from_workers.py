@@ -21,6 +21,8 @@ class PhaseFacts(TypedDict):
     entered_vmap: bool
     used: list[PlainAllowance]
     failing: list[Place]
+    spared: bool
+    """Whether a filter for warnings would have failed it, had the guard not taken torch's warning."""
     problem: str | None
     ran_through: bool
 

@@ -24,6 +24,7 @@ _FLAGS = {
     "repair": "run with batching rules for the built-in ops that vmapguard can repair",
     "measure": "replay each fallback, and print the speed-up of its repair",
     "verify": "check each batching rule that runs against single samples, and fail on a wrong result",
+    "coverage": "list the vmap calls, vmappable functions and custom ops that no test runs under vmap",
     "audit": "run check_op on each custom op that the tests call",
 }
 _PATHS = {
@@ -41,6 +42,9 @@ class PluginSettings:
     allowances: tuple[Allowance, ...]
     devices: tuple[str, ...] | None
     baseline: Path
+    baseline_by: str
+    coverage: bool
+    coverage_min: float | None
     report: Path | None
     trace_dir: Path | None
     annotations: str
@@ -80,6 +84,12 @@ def add_to(parser: pytest.Parser) -> None:
         default="auto",
         help="print GitHub annotations (default: when running in GitHub Actions)",
     )
+    add(
+        "--vmapguard-coverage-min",
+        type=float,
+        metavar="PERCENT",
+        help="fail the run if a smaller share of what --vmapguard-coverage counts has run under vmap",
+    )
     for name, description in _FLAGS.items():
         add(f"--vmapguard-{name}", action="store_true", help=description)
     for name, description in _PATHS.items():
@@ -88,9 +98,9 @@ def add_to(parser: pytest.Parser) -> None:
 
 def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSettings:
     implied = _implied_mode(given)
-    table = _load_table(
-        pytest_config.rootpath, wanted=bool(implied or given.vmapguard or given.vmapguard_verify)
-    )
+    coverage = given.vmapguard_coverage or given.vmapguard_coverage_min is not None
+    wanted = bool(implied or given.vmapguard or given.vmapguard_verify or coverage)
+    table = _load_table(pytest_config.rootpath, wanted=wanted)
     configured_mode, configured_legacy = table.text("mode", MODES), table.text("legacy-mode", MODES)
     mode = given.vmapguard or configured_mode or implied or "off"
     if given.vmapguard_update_baseline and mode == "off":
@@ -105,6 +115,9 @@ def resolve(pytest_config: pytest.Config, given: argparse.Namespace) -> PluginSe
         allowances=allowances.from_config(table),
         devices=_devices(given.vmapguard_devices, table),
         baseline=_baseline(path(given.vmapguard_baseline), table, may_be_new=given.vmapguard_update_baseline),
+        baseline_by=table.text("baseline-by", ("place", "test")) or "place",
+        coverage=coverage,
+        coverage_min=_minimum(given.vmapguard_coverage_min, table),
         report=path(given.vmapguard_report),
         trace_dir=path(given.vmapguard_trace_dir),
         annotations=given.vmapguard_annotations,
@@ -158,6 +171,15 @@ def _devices(option: str | None, table: config.Table) -> tuple[str, ...] | None:
         if option is None
         else InputError("--vmapguard-devices names no device")
     )
+
+
+def _minimum(option: float | None, table: config.Table) -> float | None:
+    configured = table.values.get("coverage-min")
+    if configured is not None and not (type(configured) in (int, float) and 0 <= configured <= 100):
+        raise table.error("coverage-min", f"must be a number from 0 to 100, not {configured!r}")
+    if option is not None and not 0 <= option <= 100:
+        raise InputError(f"--vmapguard-coverage-min must be a number from 0 to 100, not {option:g}")
+    return configured if option is None else option
 
 
 def _baseline(option: Path | None, table: config.Table, *, may_be_new: bool) -> Path:

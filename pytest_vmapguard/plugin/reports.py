@@ -21,8 +21,9 @@ class EndedPhase(NamedTuple):
 ENDED_PHASE = pytest.StashKey[EndedPhase]()
 
 
-def failure_text(fallbacks: Sequence[Fallback], test: scopes.Recorder) -> str:
-    return f"{text.failure(fallbacks, test.allowances, test.last_trace)}\n\n{text.marker_hint(fallbacks)}"
+def failure_text(fallbacks: Sequence[Fallback], test: scopes.Recorder, baseline_hint: str | None) -> str:
+    failure = text.failure(fallbacks, test.allowances, test.last_trace)
+    return "\n\n".join(filter(None, [failure, text.marker_hint(fallbacks), baseline_hint]))
 
 
 def properties(fallbacks: Iterable[Fallback]) -> list[tuple[str, object]]:

@@ -16,6 +16,7 @@ class RunResults:
         self.extent = Extent(config)
         self.fallbacks: list[Fallback] = []
         self.in_vmap: set[str] = set()
+        self.spared_by_the_guard: set[str] = set()
         self.used: set[Allowance] = set()
         self.tests_of: dict[Allowance, list[str]] = {}
         self._failed_places: set[Place] = set()
@@ -24,6 +25,8 @@ class RunResults:
         self.extent.note(facts["test"], report.when, facts["ran_through"])
         if facts["entered_vmap"]:
             self.in_vmap.add(facts["test"])
+        if facts["spared"] and report.passed:
+            self.spared_by_the_guard.add(facts["test"])
         if report.failed:
             self._failed_places.update((op, file, line) for op, file, line in facts["failing"])
         self._add(facts)

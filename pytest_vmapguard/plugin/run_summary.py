@@ -1,16 +1,20 @@
 """The guard's lines in pytest's header and summary."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from pytest_vmapguard.common.wording import count, listed
+from pytest_vmapguard.common import github
+from pytest_vmapguard.common.wording import count, listed, printable
 from pytest_vmapguard.monitor import install
 from pytest_vmapguard.plugin.known_fallbacks import KnownFallbacks
 from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.plugin.results import RunResults
-from pytest_vmapguard.report import summary
+from pytest_vmapguard.records import Mismatch
+from pytest_vmapguard.report import mismatch_text, summary
 
-_PLACES_WITHOUT_V = 20
+_CAUSES_WITHOUT_V = 20
+_PLACES_WITHOUT_V = 5
+"""For each cause."""
 
 
 def header(settings: PluginSettings, baseline: KnownFallbacks) -> Iterator[str]:
@@ -21,8 +25,7 @@ def header(settings: PluginSettings, baseline: KnownFallbacks) -> Iterator[str]:
         settings.repair and "repairs on",
         baseline.header(),
     )
-    if blind := install.blind_spots():
-        yield f"vmapguard: {blind}"
+    yield from (f"vmapguard: {note}" for note in install.blind_spots())
 
 
 def run_summary(results: RunResults, *, verbose: bool, measure: bool) -> Iterator[str]:
@@ -38,26 +41,31 @@ def run_summary(results: RunResults, *, verbose: bool, measure: bool) -> Iterato
     yield f"{len(results.in_vmap)} of {guarded} entered vmap. {verdict}"
 
     in_full = verbose or measure
-    shown = found if in_full else found[:_PLACES_WITHOUT_V]
-    yield from summary.lines(shown, measure=measure)
-    if len(shown) < len(found):
-        yield f"... and {len(found) - len(shown)} more, which -v lists."
+    causes = summary.by_cause(found)
+    shown = causes if in_full else causes[:_CAUSES_WITHOUT_V]
+    yield from summary.lines(shown, measure=measure, most=None if in_full else _PLACES_WITHOUT_V)
+    if len(shown) < len(causes):
+        yield f"... and {len(found) - sum(len(cause.hotspots) for cause in shown)} more, which -v lists."
     if allowed:
         spent = summary.duration(sum(hotspot.seconds for hotspot in allowed))
         ending = ":" if in_full else "; -v lists them."
         yield f"Allowed fallbacks at {count(len(allowed), 'place')} took {spent}{ending}"
-        yield from summary.lines(allowed if in_full else [], measure=measure)
+        yield from summary.lines(summary.by_cause(allowed) if in_full else [], measure=measure)
+    if tests := sorted(results.spared_by_the_guard):
+        named = printable(listed(*tests[:3])) + ", ..." * (len(tests) > 3)
+        yield (
+            f"Note: the project's own filterwarnings = error would have failed {count(len(tests), 'test')} "
+            f"for a fallback, which warn mode let pass: {named}. --vmapguard=fail fails them again."
+        )
     # Again, since -q hides the header.
-    if blind := install.blind_spots():
-        yield f"Note: {blind}."
+    yield from (f"Note: {note}." for note in install.blind_spots())
 
 
-def wants_annotations(wanted: str) -> bool:
-    return wanted == "always" or (wanted == "auto" and os.environ.get("GITHUB_ACTIONS") == "true")
-
-
-def annotations(results: RunResults, wanted: str) -> Iterator[str]:
-    if wants_annotations(wanted):
-        for hotspot in summary.rank(fallback for fallback in results.fallbacks if not fallback.allowed):
-            failed = results.has_failed_a_test(hotspot.costliest)
-            yield summary.annotation(hotspot, "error" if failed else "warning")
+def annotations(results: RunResults, mismatches: Iterable[Mismatch], wanted: str) -> Iterator[str]:
+    """Wrong results first, and then the loops that took longest."""
+    if wanted == "always" or (wanted == "auto" and os.environ.get("GITHUB_ACTIONS") == "true"):
+        found = list(mismatch_text.annotations(mismatches))
+        for cause in summary.by_cause(summary.rank(each for each in results.fallbacks if not each.allowed)):
+            failed = any(results.has_failed_a_test(hotspot.costliest) for hotspot in cause.hotspots)
+            found.append(summary.annotation(cause, "error" if failed else "warning"))
+        yield from github.within_limit(found)

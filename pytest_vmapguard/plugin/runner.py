@@ -45,6 +45,7 @@ class _GuardedTest(scopes.Recorder):
         self.opted_in = _opts_in(item)
         self.undo = ExitStack()
         self.entries_before = 0
+        self.spared: set[str] = set()
         self._baseline = baseline
 
     def label(self, fallback: Fallback) -> Fallback:
@@ -154,7 +155,7 @@ class Runner:
         if self._settings.trace:
             test.trace = test.last_trace = Trace()
             test.undo.enter_context(trace.tracing())
-        test.undo.enter_context(recording_warnings())
+        test.spared = test.undo.enter_context(recording_warnings())
         test.undo.enter_context(scopes.opened(test))
         self._test = test
         return test
@@ -176,7 +177,10 @@ class Runner:
         failing = [
             found for found in test.take_failing() if self._settings.fails(found, opted_in=test.opted_in)
         ]
-        failure = _PhaseFailed(reports.failure_text(failing, test), failing) if failing else None
+        failure = None
+        if failing:
+            failure = _PhaseFailed(reports.failure_text(failing, test, self._baseline.hint()), failing)
+        unfailed = [each for each in seen if each.phase == phase and not each.allowed and not failing]
         if phase == "teardown":
             item.user_properties.extend(reports.properties(seen))
         facts: PhaseFacts = {
@@ -185,6 +189,7 @@ class Runner:
             "entered_vmap": bool(seen) or watch.vmap_entries() > test.entries_before,
             "used": [astuple(allowance) for allowance in test.used],
             "failing": [(found.op, found.file, found.line) for found in failing],
+            "spared": any(each.op in test.spared for each in unfailed),
             "problem": self._save_trace(test) if phase == "teardown" else None,
             "ran_through": False,  # Until the phase's report says otherwise.
         }

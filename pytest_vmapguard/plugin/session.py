@@ -92,8 +92,15 @@ class Session:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        if self._is_worker or not (self._is_active() or self._errors):
+        if self._is_worker:
             return
+        if self._is_active() or self._errors:
+            self._summarize(terminalreporter)
+        mismatches = self._verifying.mismatches if self._verifying else ()
+        for line in run_summary.annotations(self._results, mismatches, self._settings.annotations):
+            terminalreporter.line(line)
+
+    def _summarize(self, terminalreporter: "pytest.TerminalReporter") -> None:
         results = self._results
         # Whoever accepts fallbacks should see which.
         verbose = self._config.get_verbosity() > 0 or self._settings.update_baseline
@@ -105,8 +112,6 @@ class Session:
             terminalreporter.line(line)
         for error in dict.fromkeys(self._errors):
             terminalreporter.line(f"ERROR: vmapguard: {error}", red=True)
-        for line in run_summary.annotations(results, self._settings.annotations):
-            terminalreporter.line(line)
 
     def _is_active(self) -> bool:
         settings = self._settings

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_vmapguard.common import config as project_config
+from pytest_vmapguard.common.targets import Target
 from pytest_vmapguard.common.wording import count, printable
 from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.plugin.project_targets import targets_in
 from pytest_vmapguard.records import AuditedCall
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class AuditPlugin:
         self._recording: Recording | None = None
         self._records: list[AuditedCall] = []
         self._gaps: list[str] = []
+        self._is_cut_short = False
         self._undo = ExitStack()
         config.add_cleanup(self._undo.close)
 
@@ -52,6 +55,7 @@ class AuditPlugin:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         self._undo.close()
         if exitstatus not in _FINISHED and self._recording:
+            self._is_cut_short = True
             self._gaps.append("the run was cut short, so no op was audited")
         elif self._recording:
             self._records += self._recording.audit(self._skipped)
@@ -61,6 +65,8 @@ class AuditPlugin:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if hasattr(self._config, "workerinput"):
+            return
         by_op = defaultdict(list)
         for record in sorted(self._records, key=lambda record: (record.op, record.test or "")):
             by_op[record.op].append(record)
@@ -70,12 +76,37 @@ class AuditPlugin:
             terminalreporter.line(printable(op), bold=True, red=op in failed)
             for line in _describe(records):
                 terminalreporter.line(indent(line, "  "))
+        if unseen := self._never_seen():
+            terminalreporter.line("Not audited, since no test called them from Python:", yellow=True)
+        for target in unseen:
+            terminalreporter.line(f"  {printable(target.name)}, defined at {target.place}")
         for gap in self._gaps:
             terminalreporter.line(gap, yellow=True)
-        audited = {record.op for record in self._records if not record.missed}
+        audited = {record.op for record in self._records if record.passed or record.findings}
         totals = f"{count(len(audited), 'custom op')} audited, {len(failed)} with errors"
-        missed = len(by_op) - len(audited)
+        missed = len(by_op) - len(audited) + len(unseen)
         terminalreporter.line(totals + f", {missed} not audited" * bool(missed), red=bool(failed))
+
+    def _never_seen(self) -> list[Target]:
+        """The ops that the project's source defines, and that no test has called."""
+        if self._is_cut_short or self._config.option.collectonly:
+            return []
+        try:
+            defined = [each for each in targets_in(self._config.rootpath) if each.kind == "custom op"]
+        except InputError as error:
+            self._gaps.append(f"ops that no test called are not listed, as {error}")
+            return []
+        unseen = {
+            each.name: each
+            for each in reversed(defined)
+            if not any(each.names(record.op) for record in self._records) and not self._is_left_out(each.name)
+        }
+        return sorted(unseen.values())
+
+    def _is_left_out(self, op: str) -> bool:
+        from pytest_vmapguard.audit.findings import CHECKS
+
+        return self._skipped(op) >= set(CHECKS)
 
     def _start(self) -> "Recording":
         try:
@@ -139,8 +170,12 @@ def _describe(records: list[AuditedCall]) -> Iterator[str]:
                 yield f"{severity} [{check}] {printable(first)}"
                 yield from (f"  {printable(line)}" for line in rest)
     reasons = {check: why for record in reversed(audited) for check, why in record.undecided.items()}
+    by_reason = defaultdict(list)
     for check, reason in reasons.items():
         if check not in told and check not in passed:
-            yield f"undecided [{check}] {printable(reason)}"
+            by_reason[reason].append(check)
+    verdict = "undecided" if passed or told else "not audited: undecided"
+    for reason, checks in by_reason.items():
+        yield f"{verdict} [{', '.join(checks)}] {printable(reason)}"
     if clean := [check for check in passed if check not in told]:
         yield f"passed: {', '.join(clean)}"

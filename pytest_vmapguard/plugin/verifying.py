@@ -11,7 +11,7 @@ from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.guarding import MismatchError
 from pytest_vmapguard.monitor.verification.switching import rules_hooked, verifying
 from pytest_vmapguard.monitor.verification.verifier import Schedule, Verifier
-from pytest_vmapguard.plugin import markers, reports, run_summary
+from pytest_vmapguard.plugin import markers, reports
 from pytest_vmapguard.plugin.from_workers import VERIFY_KEY, VerifyFacts
 from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.records import Coverage, Mismatch
@@ -92,10 +92,7 @@ class VerifyPlugin:
         if self._is_worker:
             return
         terminalreporter.section("vmapguard verify", red=not all(each.allowed for each in self.mismatches))
-        lines = list(mismatch_text.summary_lines(self.mismatches, self.coverage))
-        if run_summary.wants_annotations(self._settings.annotations):
-            lines += mismatch_text.annotations(self.mismatches)
-        for line in lines:
+        for line in mismatch_text.summary_lines(self.mismatches, self.coverage):
             terminalreporter.line(line)
 
     def _verify_phase(self, item: pytest.Item, phase: str) -> Generator[None, None, None]:

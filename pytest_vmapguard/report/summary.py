@@ -1,4 +1,4 @@
-"""A run's fallbacks, grouped by op and line and ranked by the time spent in them."""
+"""A run's fallbacks, grouped by their cause and ranked by the time spent in them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +8,10 @@ from typing import Literal
 from pytest_vmapguard.common import github
 from pytest_vmapguard.common.ownership import project_root
 from pytest_vmapguard.common.wording import count, listed
-from pytest_vmapguard.records import LAST_RESORT, Fallback
+from pytest_vmapguard.records import LAST_RESORT, Fallback, Location
 from pytest_vmapguard.report import text
+
+_INDENT = " " * 12
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,27 @@ class Hotspot:
         )
 
 
+@dataclass(frozen=True)
+class Cause:
+    """The hotspots under the same calls of vmap that one remedy removes, the costliest first."""
+
+    vmap_calls: tuple[Location, ...]
+    remedy: str
+    hotspots: tuple[Hotspot, ...]
+
+    @property
+    def seconds(self) -> float:
+        return sum(hotspot.seconds for hotspot in self.hotspots)
+
+    @property
+    def whole(self) -> Hotspot:
+        return Hotspot(tuple(fallback for hotspot in self.hotspots for fallback in hotspot.fallbacks))
+
+    @property
+    def ops(self) -> list[str]:
+        return list(dict.fromkeys(hotspot.costliest.op for hotspot in self.hotspots))
+
+
 def rank(fallbacks: Iterable[Fallback]) -> list[Hotspot]:
     groups = defaultdict(list)
     for fallback in fallbacks:
@@ -61,38 +84,78 @@ def rank(fallbacks: Iterable[Fallback]) -> list[Hotspot]:
     return sorted(hotspots, key=lambda hotspot: -hotspot.seconds)
 
 
+def by_cause(hotspots: Sequence[Hotspot]) -> list[Cause]:
+    groups = defaultdict(list)
+    for hotspot in hotspots:
+        calls = tuple(sorted({each.vmap_call for each in hotspot.fallbacks if each.vmap_call}))
+        groups[calls, text.remedy(hotspot.costliest)].append(hotspot)
+    causes = [Cause(calls, remedy, tuple(members)) for (calls, remedy), members in groups.items()]
+    return sorted(causes, key=lambda cause: -cause.seconds)
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.2f} ms"
 
 
-def lines(hotspots: Sequence[Hotspot], *, measure: bool = False) -> Iterator[str]:
-    """With `measure`, replays each fallback, so no guard or repair may be active."""
-    advised = set()
-    for hotspot in hotspots:
-        fallback = hotspot.costliest
-        yield f"{duration(hotspot.seconds):>10}  {fallback.op} at {hotspot.place}"
-        indent = " " * 12
-        if code := text.source_line(fallback.file, fallback.line):
-            yield f"{indent}| {code}"
-        yield f"{indent}{hotspot.facts()}"
-        if measure:
-            yield f"{indent}{_measurement(fallback)}"
-        if (fallback.op, fallback.legacy) not in advised:
-            advised.add((fallback.op, fallback.legacy))
-            yield from text.wrapped("remedy", text.remedy(fallback), indent).splitlines()
-            yield from text.definition_lines(fallback.op, indent)
+def lines(causes: Sequence[Cause], *, measure: bool = False, most: int | None = None) -> Iterator[str]:
+    """`most` places are listed for a cause. With `measure`, no guard or repair may be active."""
+    advised: dict[str, str] = {}
+    for cause in causes:
+        first = cause.hotspots[0]
+        if len(cause.hotspots) == 1:
+            title = f"{first.costliest.op} at {first.place}"
+            yield from _heading(title, cause, first.costliest.file, first.costliest.line)
+            yield from [f"{_INDENT}{_measurement(first.costliest)}"] if measure else []
+        else:
+            title = f"{count(len(cause.hotspots), 'place')} under {_vmap_calls(cause)}"
+            file, line, _ = cause.vmap_calls[0] if cause.vmap_calls else (None, None, None)
+            yield from _heading(title, cause, file, line)
+            for hotspot in cause.hotspots[:most]:
+                yield f"{_INDENT}{duration(hotspot.seconds):>10}  {hotspot.costliest.op} at {hotspot.place}"
+                yield from [f"{_INDENT * 2}{_measurement(hotspot.costliest)}"] if measure else []
+            if most is not None and len(cause.hotspots) > most:
+                yield f"{_INDENT * 2}... and {len(cause.hotspots) - most} more, which -v lists."
+        if cause.remedy in advised:
+            yield f"{_INDENT}remedy: as for {advised[cause.remedy]}"
+        else:
+            advised[cause.remedy] = title
+            yield from text.wrapped("remedy", cause.remedy, _INDENT).splitlines()
+            yield from (line for op in cause.ops for line in text.definition_lines(op, _INDENT))
 
 
-def annotation(hotspot: Hotspot, level: Literal["error", "warning"]) -> str:
-    fallback = hotspot.costliest
-    cause = "has a batching rule that loops" if text.is_in_a_rule(fallback) else "has no batching rule"
-    subject = "The function cannot be batched" if fallback.op == LAST_RESORT else f"{fallback.op} {cause}"
-    message = f"{subject}, so vmap runs a loop ({hotspot.facts()}).\n"
-    message += text.remedy(fallback)
-    if tests := hotspot.tests:
+def _heading(title: str, cause: Cause, file: str | None, line: int | None) -> Iterator[str]:
+    yield f"{duration(cause.seconds):>10}  {title}"
+    if code := text.source_line(file, line):
+        yield f"{_INDENT}| {code}"
+    yield f"{_INDENT}{cause.whole.facts()}"
+
+
+def _vmap_calls(cause: Cause) -> str:
+    if not cause.vmap_calls:
+        return "a vmap call outside the project"
+    first, *others = cause.vmap_calls
+    return f"the vmap call at {text.place(first.file, first.line)}" + f" and {len(others)} more" * bool(
+        others
+    )
+
+
+def annotation(cause: Cause, level: Literal["error", "warning"]) -> str:
+    """At the op's line, or at the call of vmap if the cause has several."""
+    whole, fallback = cause.whole, cause.hotspots[0].costliest
+    file, line = fallback.file, fallback.line
+    if len({hotspot.place for hotspot in cause.hotspots}) > 1 and cause.vmap_calls:
+        file, line, _ = cause.vmap_calls[0]
+    named = listed(*cause.ops[:3]) + f" and {len(cause.ops) - 3} more" * (len(cause.ops) > 3)
+    lack = "a batching rule that loops" if text.is_in_a_rule(fallback) else "no batching rule"
+    subject = f"{named} {'has' if len(cause.ops) == 1 else 'have'} {lack}"
+    subject = "The function cannot be batched" if fallback.op == LAST_RESORT else subject
+    message = f"{subject}, so vmap runs a loop ({whole.facts()}).\n{cause.remedy}"
+    if len(cause.hotspots) > 1:
+        message += "\nAt " + listed(*list(dict.fromkeys(each.place for each in cause.hotspots))[:10])
+    if tests := whole.tests:
         message += f"\nSeen in {tests[0]}" + (f" and {len(tests) - 1} more" if len(tests) > 1 else "")
-    file = project_root() / fallback.file if fallback.file else None
-    return github.annotation(level, message, file, line=fallback.line, title=f"vmap fallback: {fallback.op}")
+    path = project_root() / file if file else None
+    return github.annotation(level, message, path, line=line, title=f"vmap fallback: {named}")
 
 
 def _measurement(fallback: Fallback) -> str:
@@ -102,7 +165,8 @@ def _measurement(fallback: Fallback) -> str:
     if found.fallback_seconds is None or found.repaired_seconds is None:
         return f"not measured: {found.problem}"
     before, after = found.fallback_seconds, found.repaired_seconds
+    verdict = f"{before / after:.1f}x" if before >= after else f"none, it is {after / before:.1f}x slower"
     return (
-        f"measured speed-up of its repair: {before / after:.1f}x at batch size {found.batch_size} "
+        f"measured speed-up of its repair: {verdict} at batch size {found.batch_size} "
         f"({duration(before)} -> {duration(after)} a call)"
     )

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_vmapguard import catalog
+from pytest_vmapguard.catalog.remedies import rewrite_of
 from pytest_vmapguard.common.ownership import shown
 from pytest_vmapguard.common.terminal import wrapped as wrapped
 from pytest_vmapguard.common.wording import count, listed, printable
@@ -35,6 +36,17 @@ def remedy(fallback: Fallback) -> str:
         return (
             f"batching.vmap ran the function in a loop: {reason}. Keep this line's values in tensors of one "
             "shape, and use torch's ops on them. `pytest_vmapguard.diagnose` lists all that blocks it."
+        )
+    if fallback.rule_declined and not fallback.op.startswith("aten::"):
+        return (
+            "Its rule cannot batch this call. For `register_leading` and `register_folded`, name each "
+            "tensor that is batched here. If the op cannot take a batch of those, write the rule "
+            "with `torch.library.register_vmap`."
+        )
+    if fallback.rule_declined:
+        return (
+            "Its repair is on, but leaves these arguments to the loop: it could not promise the loop's "
+            f"result or memory. {rewrite_of(fallback.op)}"
         )
     # Autograd names the node of `index_select` IndexSelectBackward0.
     written = (

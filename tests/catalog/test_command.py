@@ -70,7 +70,7 @@ def test_a_bare_name_shows_each_spelling_that_behaves_differently(op):
         ("torch.one_hot", "2.13", "Did you mean torch.nn.functional.one_hot"),
         ("iscloze", "2.13", "Did you mean torch.isclose"),
         ("mylib::squash", "2.13", "`vmapguard audit MODULE`"),
-        ("torch.hash_tensor", "2.6", "2.13, 2.14, but not for 2.6"),
+        ("torch.hash_tensor", "2.6", "2.13, 2.14, 2.15, 2.16, but not for 2.6"),
         ("torch.histc vmap", "2.13", "has no 'torch.histc vmap'"),
         ("", "2.13", "has no ''"),
         ("histc", "new", "--torch-version: 'new' is not a version"),

@@ -36,7 +36,7 @@ def test_a_version_adds_lines_only_for_what_changed():
 def test_both_tables_have_the_required_versions():
     versions = data_files.read(data_files.OPS).versions
     assert data_files.read(data_files.SPELLINGS).versions == versions
-    assert {"2.6", "2.9", "2.13", "2.14"} <= set(versions)
+    assert {"2.6", "2.9", "2.13", "2.14", "2.15", "2.16"} <= set(versions)
 
 
 @pytest.mark.parametrize("version", data_files.read(data_files.OPS).versions)

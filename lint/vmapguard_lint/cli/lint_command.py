@@ -25,7 +25,7 @@ _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{]*\})")
 
 
 def main(argv: Sequence[str]) -> int:
-    args = _parse(argv)
+    args = parse(argv)
     registry = load_registry()
     results = with_room_for_trees(lambda: _lint(args, registry))
     if not results.file_count and not args.force_exclude:
@@ -90,7 +90,7 @@ def _show_findings(args: argparse.Namespace, results: LintResults, registry: Reg
         write_text(args.output_file, cast(io.StringIO, stream).getvalue())
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="vmapguard lint",
         description="Find vmap faults in source files, without running them.",

@@ -8,7 +8,7 @@ from vmapguard_lint.project import Module, Project, lexing
 DECORATORS = ("custom_op", "triton_op")
 KERNEL_WORDS = ("impl", "register_kernel", "py_impl")
 VMAP_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "Vmap")
-VMAP_REGISTRARS = ("register_vmap", "register_pointwise")
+VMAP_REGISTRARS = ("register_vmap", "register_pointwise", "register_leading", "register_folded")
 FAKE_REGISTRARS = ("register_fake", "impl_abstract")
 
 _COMPILE = re.compile(r"\.(?<!\bre\.)compile\b|from torch import (?:\([^)]*|.*)\bcompile\b")

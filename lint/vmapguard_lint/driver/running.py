@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_vmapguard.catalog.versions import newer_than_catalog
 from pytest_vmapguard.common.baseline import Entry
 from vmapguard_lint.driver.engine import lint
 from vmapguard_lint.driver.jobs import Job
@@ -62,6 +63,8 @@ def run_job(job: Job, registry: Registry, results: LintResults, *, fix: bool, up
     results.findings = in_order([*results.findings, *new])
     results.sites += outcome.sites
     results.remarks += outcome.remarks
+    if note := newer_than_catalog(settings.wanted_torch):
+        results.remarks.append(f"warning: {note}.")
     results.sources.update((module.path, module.source) for module in project.modules)
     results.rewrites += rewrites.files.values()
     results.file_count += len(job.targets)

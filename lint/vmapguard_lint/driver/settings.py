@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_vmapguard import catalog
+from pytest_vmapguard.catalog.versions import nearest, wanted_version
 from pytest_vmapguard.common.config import Table
 from pytest_vmapguard.common.record_file import load_record, record_path
 from pytest_vmapguard.errors import InputError, did_you_mean
@@ -22,7 +22,8 @@ class LintSettings:
         table = config.table("lint")
         table.refuse_unknown([name for name, option in OPTIONS.items() if option.where != "command"])
         self.root = root
-        self.torch_version = catalog.choose_version(args.torch_version, config)
+        self.wanted_torch = wanted_version(args.torch_version, config)
+        self.torch_version = nearest(self.wanted_torch)
         self.enabled = _enabled(table, args, codes)
         self.per_file_ignores = tuple(_per_file_ignores(table.table("per-file-ignores"), args, codes))
         self.exclude = tuple(_excludes(table, args))

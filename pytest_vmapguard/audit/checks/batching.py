@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from pytest_vmapguard.audit import derivatives
-from pytest_vmapguard.audit.checks import jacobians
+from pytest_vmapguard.audit.checks import jacobians, one_liners
 from pytest_vmapguard.audit.findings import Finding, Undecided, Verdict, brief
 from pytest_vmapguard.audit.mappings import Mapping, VmapLevel, extremes, mappings
 from pytest_vmapguard.audit.subject import Subject
@@ -30,30 +30,28 @@ _BACKWARD_REMEDY = "Keep the rule differentiable, and let the op's backward take
 _NOISE_REMEDY = 'When info.randomness is "different", let the rule draw anew for each sample.'
 # So many that the draws of a sound rule do not all agree by chance.
 _DRAWS = 16
-_POINTWISE_REMEDY = (
-    "The op behaves pointwise: let pytest_vmapguard.batching.register_pointwise(op) be its rule."
-)
+_OWN_RULE_REMEDY = 'Give it a batching rule with `torch.library.register_vmap("{}", rule)`.'
 
 
 def check_batching(
     target: Target, subject: Subject, is_pointwise: bool, forward_mode: bool
 ) -> Iterator[Verdict]:
     """`is_pointwise` is what the op has been seen to do, whatever its tag says."""
-    has_shortcut = is_pointwise and not target.is_builtin and not subject.written
-    for verdict in _verdicts(target, subject, forward_mode):
-        yield (
-            replace(verdict, remedy=_POINTWISE_REMEDY)
-            if has_shortcut and isinstance(verdict, Finding) and verdict.remedy != _BACKWARD_REMEDY
-            else verdict
-        )
-
-
-def _verdicts(target: Target, subject: Subject, forward_mode: bool) -> Iterator[Verdict]:
     tried = mappings(subject.sample, range(len(subject.sample)), subject.written, for_a_rule=True)
     comparison = replace(subject.comparison, values=subject.is_repeatable)
     run = partial(subject.call.run, watch=subject.declared)
     randomness = "different" if subject.is_random else "error"
     trial = Trial(run, subject.samples, comparison, randomness, read_only=subject.read_only)
+    one_liner = cache(partial(one_liners.advice, target, subject, trial, tried, is_pointwise))
+    for verdict in list(_verdicts(target, subject, trial, tried, forward_mode)):
+        if isinstance(verdict, Finding) and verdict.remedy != _BACKWARD_REMEDY and not target.is_builtin:
+            verdict = replace(verdict, remedy=one_liner() or verdict.remedy)
+        yield verdict
+
+
+def _verdicts(
+    target: Target, subject: Subject, trial: Trial, tried: Sequence[Mapping], forward_mode: bool
+) -> Iterator[Verdict]:
     has_rule = ops.has_batching_rule(target.name)
     missing = None
     compared = False
@@ -101,7 +99,11 @@ def _missing_rule(target: Target, subject: Subject, attempt: Attempt, has_rule: 
         message = "vmap has no rule for the op, and runs it as a loop over the batch"
     else:
         message = f"{where}, the op reaches {culprit}, which vmap runs as a loop over the batch"
-    return Finding("batching-rule", message, remedy(culprit))
+    # The usual remedy offers the one-line rules, of which the caller names one only if it is right.
+    is_custom = culprit == target.name and not target.is_builtin
+    return Finding(
+        "batching-rule", message, _OWN_RULE_REMEDY.format(culprit) if is_custom else remedy(culprit)
+    )
 
 
 def _wrong_values(target: Target, subject: Subject, attempt: Attempt, through: str = "") -> Finding:
