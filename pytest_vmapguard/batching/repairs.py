@@ -24,7 +24,7 @@ _COND = "higher_order::cond"
 _LEGACY = "legacy"
 """Held for every op, and with an op's name after it for that one."""
 _ANY_LEGACY = "the legacy vmap's kernel"
-_lock = threading.RLock()
+_lock = threading.Lock()
 _installed: dict[str, ExitStack] = {}
 # Blocks may nest or overlap, so a rule goes only when the last that asked for it ends.
 _holders: Counter[str] = Counter()
@@ -64,7 +64,8 @@ def _repairs_of(op: object) -> list[str]:
     if op is torch.cond or op in ("cond", _COND):
         return [_COND]
     if op == _LEGACY:
-        return [_LEGACY]
+        # Its loop is right where some of torch.vmap's rules are wrong.
+        return [_LEGACY, *CORRECTIONS.keys() - {_COND}]
     try:
         names = [overload.name() for overload in batch_rules.overloads_of(op)]
     except InputError as error:
@@ -111,9 +112,6 @@ def _repair_legacy_vmap(undo: ExitStack) -> None:
                 return
             if is_due:
                 is_due = False
-                # Its loop is right where some of torch.vmap's rules are wrong.
-                undo.callback(_release, corrections := CORRECTIONS.keys() - {_COND})
-                _hold(corrections)
                 legacy_probes.table.hold()
                 undo.callback(legacy_probes.table.clear)
                 patch(undo, probes, "legacy_repair", _legacy_repair)
@@ -148,5 +146,5 @@ def _release(names: set[str]) -> None:
     with _lock:
         _holders.subtract(names)
         for name in names & _installed.keys():
-            if not _holders[name] and name in _installed:
+            if not _holders[name]:
                 _installed.pop(name).close()

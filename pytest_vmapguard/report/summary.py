@@ -40,6 +40,10 @@ class Hotspot:
     def place(self) -> str:
         return text.place(self.costliest.file, self.costliest.line)
 
+    @property
+    def vmap_calls(self) -> tuple[Location, ...]:
+        return tuple(sorted({fallback.vmap_call for fallback in self.fallbacks if fallback.vmap_call}))
+
     def facts(self) -> str:
         batch_size = max(fallback.batch_size or 0 for fallback in self.fallbacks)
         return listed(
@@ -57,9 +61,8 @@ class Hotspot:
 
 @dataclass(frozen=True)
 class Cause:
-    """The hotspots under the same calls of vmap that one remedy removes, the costliest first."""
+    """The hotspots under one call of vmap that one remedy removes, the costliest first."""
 
-    vmap_calls: tuple[Location, ...]
     remedy: str
     hotspots: tuple[Hotspot, ...]
 
@@ -70,6 +73,10 @@ class Cause:
     @property
     def whole(self) -> Hotspot:
         return Hotspot(tuple(fallback for hotspot in self.hotspots for fallback in hotspot.fallbacks))
+
+    @property
+    def vmap_calls(self) -> tuple[Location, ...]:
+        return self.whole.vmap_calls
 
     @property
     def ops(self) -> list[str]:
@@ -85,11 +92,11 @@ def rank(fallbacks: Iterable[Fallback]) -> list[Hotspot]:
 
 
 def by_cause(hotspots: Sequence[Hotspot]) -> list[Cause]:
+    """A place that several calls of vmap reach is listed once, under the first of them."""
     groups = defaultdict(list)
     for hotspot in hotspots:
-        calls = tuple(sorted({each.vmap_call for each in hotspot.fallbacks if each.vmap_call}))
-        groups[calls, text.remedy(hotspot.costliest)].append(hotspot)
-    causes = [Cause(calls, remedy, tuple(members)) for (calls, remedy), members in groups.items()]
+        groups[hotspot.vmap_calls[:1], text.remedy(hotspot.costliest)].append(hotspot)
+    causes = [Cause(remedy, tuple(members)) for (_, remedy), members in groups.items()]
     return sorted(causes, key=lambda cause: -cause.seconds)
 
 

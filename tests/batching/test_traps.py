@@ -239,3 +239,21 @@ def test_layers_and_ensembles_of_them(make, shape):
 
     assert_like_loop(models[0], randn(3, *shape))
     assert_like_loop(run, randn(shape), *stacked.values(), in_dims=(None, *[0] * len(stacked)))
+
+
+@pytest.mark.parametrize("derivative", [jacrev, jacfwd])
+def test_a_batched_index_keeps_the_derivative_of_a_shared_fill_value(derivative):
+    rows, indices = randn(3, 4), tensor([[0], [2], [3]])
+
+    def filled(over):
+        return derivative(lambda value: over(lambda x, index: x.index_fill(0, index, value))(rows, indices))
+
+    assert_same(filled(torch.vmap)(tensor(2.0)), F.one_hot(indices[:, 0], 4).float())
+
+
+def test_the_derivative_of_index_reduce_at_an_index_without_dims():
+    def total(source, x):
+        return x.index_reduce(0, tensor(1), source, "mean").sum()
+
+    got = torch.vmap(grad(total))(randn(3, 1), randn(3, 8))
+    assert_same(got, torch.full((3, 1), 0.5))

@@ -163,9 +163,13 @@ def test_remedy(op, words):
     assert all(word in remedy(op) for word in words), remedy(op)
 
 
-def test_the_legacy_vmap_is_sent_to_torch_func_and_never_to_a_repair():
-    assert "torch.func" in remedy("aten::isclose", legacy=True)
-    assert "repair" not in remedy("aten::isclose", legacy=True)
+def test_the_legacy_vmap_is_sent_to_its_repair_unless_it_raises():
+    assert remedy("aten::isclose", legacy=True) == remedy("aten::tanh_backward", legacy=True)
+    assert "batching.repair()" in remedy("aten::isclose", legacy=True)
+    assert "jacrev" not in remedy("aten::isclose", legacy=True)
+    assert remedy("aten::argwhere", legacy=True).startswith(remedy("aten::argwhere"))
+    assert "register_vmap" in remedy("mylib::squash", legacy=True)
+    assert "Use torch.func.vmap" in remedy("aten::alias", legacy=True)
 
 
 def test_a_remedy_names_a_repair_exactly_where_there_is_one():

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.func import grad, vmap
 
 from pytest_vmapguard import guard
+from pytest_vmapguard.dispatch.ops import HAS_GET_KERNEL
 from pytest_vmapguard.errors import BlindGuardError
 from pytest_vmapguard.guarding import capture
 from pytest_vmapguard.monitor import install, watch
@@ -91,7 +92,7 @@ def test_a_pytest_run_undoes_everything(suite):
     before = torch_state()
     suite.run(
         "-p", "vmapguard", "--vmapguard-trace", "--vmapguard-repair", keep_probes=False
-    ).assert_outcomes(failed=1)
+    ).assert_outcomes(passed=int(HAS_GET_KERNEL), failed=int(not HAS_GET_KERNEL))
     assert torch_state() == before
 
 

@@ -30,7 +30,12 @@ def store(suite, *rows, versions=(TORCH,)):
 
 
 @pytest.fixture
-def recorded(suite):
+def by_test(suite):
+    suite.configure('baseline-by = "test"')
+
+
+@pytest.fixture
+def recorded(suite, by_test):
     suite.tests(TWO_SLOW)
     result = suite.run(UPDATE)
     result.assert_outcomes(passed=2)
@@ -122,7 +127,7 @@ def test_run_of_one_file_keeps_the_other_files_entries_until_the_file_is_gone(re
     assert [name for name, _ in entries(recorded)] == ["test_c"]
 
 
-def test_other_versions_and_absent_devices_keep_their_entries(suite):
+def test_other_versions_and_absent_devices_keep_their_entries(suite, by_test):
     suite.tests("def test_a(): fast()\ndef test_b(): slow()")
     old = {"test": "test_it.py::test_b", "torch": ["1.13"]}
     store(
@@ -147,7 +152,8 @@ def test_version_that_was_never_recorded_borrows_the_others_entries(suite):
     assert "(1 entry, from other versions of torch)" in result.text
 
 
-def test_entries_hold_for_any_test_order_and_with_the_trace(suite):
+@pytest.mark.parametrize("kind", ["place", "test"])
+def test_entries_hold_for_any_test_order_and_with_the_trace(suite, kind):
     suite.tests("""
         @pytest.fixture(scope="module")
         def shared(): yield slow(); other_slow()
@@ -155,7 +161,7 @@ def test_entries_hold_for_any_test_order_and_with_the_trace(suite):
         def test_a(shared): pass
         def test_b(shared): jacrev(windows)(X[0])
     """)
-    suite.configure('baseline = "ci/known.json"')
+    suite.configure(f'baseline = "ci/known.json"\nbaseline-by = "{kind}"')
     suite.run(UPDATE)
     assert len(suite.json("ci/known.json")["entries"]) == 3
     suite.run(*GUARD, "-k", "test_b", "--vmapguard-trace").assert_outcomes(passed=1, deselected=1)
@@ -180,7 +186,7 @@ def test_empty_file_is_an_empty_baseline(suite):
     ("content", "named"),
     [
         ('{\n<<<<<<< HEAD\n"version": 1\n=======\n>>>>>>> main\n}', ":2: unresolved merge conflict"),
-        ('{"version": 2}', "format version 2, and this release reads up to 1"),
+        ('{"version": 3}', "format version 3, and this release reads up to 2"),
         ('{"version": 1, "kind": "fall', "is not valid JSON"),
         ("[]", "is not a vmapguard baseline"),
         ('{"version": 1, "kind": "findings"}', "is not a baseline of fallbacks"),
@@ -197,7 +203,7 @@ def test_bad_file_is_named_and_left_as_it_is(suite, content, named):
     assert named in result.text
 
 
-def test_shards_that_end_together_keep_each_others_entries(suite):
+def test_shards_that_end_together_keep_each_others_entries(suite, by_test):
     shards = ["test_a.py", "test_b.py", "test_c.py"]
     # A long file takes long to read and write, so the updates overlap.
     store(suite, *({"test": f"test_old.py::test_old[{number}]"} for number in range(20_000)))

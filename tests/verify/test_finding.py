@@ -40,6 +40,10 @@ TORCHS = {
             X, torch.tensor([[0], [-1], [1], [-3]])
         ),
     ),
+    "index_select": (
+        "aten::index_select",
+        lambda over: over(lambda x: x.index_select(0, torch.tensor(1)), (0,))(X[:, 0]),
+    ),
     "unfold": ("aten::unfold", lambda over: over(lambda x: x.unfold(0, 0, 1), (0,))(X[:, 0, 0])),
     "cond": ("higher_order::cond", lambda over: over(over(pair, (None, 0)), (0, None))(X, X.flip(0) * 2 - 1)),
 }
