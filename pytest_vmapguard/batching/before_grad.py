@@ -31,8 +31,10 @@ def register_before_grad(library: Library, op: ops.OpOverload) -> None:
     def kernel(keys: torch.DispatchKeySet, /, *args: Any) -> Any:
         is_under_grad = levels.innermost_level() not in batch_sizes()
         is_batched = any(map(levels.levels_of, tensors_in(args, {})))
-        # Some of the ops broadcast a state of another rank.
-        is_usual = all(each.dim() == 3 for each in tensors_in(args[:2], {}))
+        # Some of the ops broadcast a state of another rank, and plain ops would promote mixed dtypes.
+        is_usual = all(each.dim() == 3 for each in tensors_in(args[:2], {})) and all(
+            each.dtype == args[0].dtype for each in tensors_in(args, {})
+        )
         if is_under_grad and is_batched and is_usual and not batch_rules.is_autocast_on(args[0].device):
             _raise_what_the_op_would(op, *args)
             return in_plain_ops(*args)

@@ -39,6 +39,49 @@ def _index_select(rule: Rule, self: Tensor, dim: int, index: Tensor) -> Any:
     return rule(self, dim, index.unsqueeze(0) if self.dim() and not index.dim() else index)
 
 
+def _masks_as_indices(rule: Rule, self: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Any:
+    """Among other indices, torch counts the dims of a mask as if it gave that many, and not one."""
+    if sum(each is not None for each in indices) < 2:
+        return rule(self, indices, *rest)
+    spelled: list[Tensor | None] = []
+    for each in indices:
+        covered = self.shape[len(spelled) : len(spelled) + (0 if each is None else each.dim())]
+        # torch refuses a mask that is batched or has the wrong shape, and should go on doing so.
+        if each is not None and _is_shared_mask(each) and each.shape == covered:
+            spelled += each.nonzero().unbind(1)
+        else:
+            spelled.append(each)
+    return rule(self, spelled, *rest)
+
+
+def _indexed_dims_first(
+    rule: Rule, self: Tensor, indices: Sequence[Tensor | None], values: Tensor, *rest: Any
+) -> Any:
+    """In place, torch lines the values up with the batch only if no slice comes before an index."""
+    used = {dim: each for dim, each in enumerate(indices) if each is not None}
+    is_plain = all(each.dim() == 1 or each.dtype not in (torch.bool, torch.uint8) for each in used.values())
+    if list(used) == list(range(len(used))) or not is_plain or len(indices) > self.dim():
+        return rule(self, indices, values, *rest)
+    first, index_rank = min(used), max(each.dim() for each in used.values())
+    # The dims of adjacent indices stay in their place. Those of others are in front already.
+    if max(used) - first < len(used):
+        missing = self.dim() - len(used) + index_rank - values.dim()
+        if missing < 0:
+            return rule(self, indices, values, *rest)
+        own_dims = list(range(first, first + index_rank))
+        values = values[(None,) * missing].movedim(own_dims, list(range(index_rank)))
+    rule(self.movedim(list(used), list(range(len(used)))), list(used.values()), values, *rest)
+    return self
+
+
+def _index_put_(rule: Rule, *args: Any) -> Any:
+    return _masks_as_indices(partial(_indexed_dims_first, rule), *args)
+
+
+def _is_shared_mask(index: Tensor) -> bool:
+    return index.dtype == torch.bool and index.dim() > 1 and not arguments.any_batched(index)
+
+
 def _unfold(rule: Rule, self: Tensor, dim: int, size: int, step: int) -> Any:
     result = rule(self, dim, size, step)
     return self.unsqueeze(0)[:size] if self.dim() == 0 else result
@@ -68,7 +111,20 @@ class Correction(NamedTuple):
     """Calls that show whether the installed torch needs it."""
 
 
+_OF_MASKS = _before_rule(_masks_as_indices)
 CORRECTIONS = {
+    "aten::index.Tensor": Correction(_OF_MASKS, [faults.read_through_a_mask]),
+    "aten::index_put": Correction(_OF_MASKS, [partial(faults.write_through_a_mask, name="index_put")]),
+    **{
+        f"aten::{name}": Correction(
+            _before_rule(_index_put_),
+            [
+                partial(fault, name=name)
+                for fault in (faults.write_through_a_mask, faults.write_after_a_slice)
+            ],
+        )
+        for name in ("index_put_", "_index_put_impl_")
+    },
     "aten::_cdist_backward": Correction(_before_rule(_every_tensor_dense), [faults.cdist_backward]),
     "aten::index_fill.int_Scalar": Correction(_before_rule(_index_fill), [faults.fill_at_negative_index]),
     "aten::index_fill.int_Tensor": Correction(

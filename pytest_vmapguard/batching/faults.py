@@ -64,6 +64,27 @@ def select_with_a_scalar(over: Over) -> Tensor:
     return over(lambda x: x.index_select(0, torch.tensor(1, device="cpu")), (0,))(_numbers(2, 3))
 
 
+def _mask_slice_and_index() -> list[Tensor | None]:
+    mask = torch.tensor([[True, True], [False, True]], device="cpu")
+    return [mask, None, torch.tensor([0, 2, 1], device="cpu")]
+
+
+def read_through_a_mask(over: Over) -> Tensor:
+    return over(lambda x: torch.ops.aten.index(x, _mask_slice_and_index()), (0,))(_numbers(3, 2, 2, 3, 3))
+
+
+def write_through_a_mask(over: Over, name: str) -> Tensor:
+    op = getattr(torch.ops.aten, name)
+    put = over(lambda x, values: op(x.clone(), _mask_slice_and_index(), values), (0, 0))
+    return put(_numbers(3, 2, 2, 3, 3), _numbers(3, 3, 3))
+
+
+def write_after_a_slice(over: Over, name: str) -> Tensor:
+    op = getattr(torch.ops.aten, name)
+    put = over(lambda x, index: op(x.clone(), [None, index], _numbers(2, 2)), (0, 0))
+    return put(_numbers(2, 2, 3), torch.tensor([[0, 1], [2, 0]], device="cpu"))
+
+
 def unfold_of_a_scalar(over: Over) -> Tensor:
     return over(lambda x: x.unfold(0, 0, 1), (0,))(_numbers(2))
 

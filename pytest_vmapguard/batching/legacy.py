@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pytest_vmapguard.batching.call import BatchedCall, Unsupported, map_outputs, named_arguments, require
 from pytest_vmapguard.batching.kernel import as_if_stacked
-from pytest_vmapguard.batching.pieces import copies_all_but
+from pytest_vmapguard.batching.pieces import chunked, copies_all_but
 from pytest_vmapguard.batching.safeguards import Repair
 from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import batch_rules, legacy, ops, unwrapping
@@ -53,7 +53,8 @@ def _prepare(name: str) -> tuple[ops.OpOverload, OpSignature, Repair | None]:
         return op, signature, None
     # torch's loop starts from the first sample, so a write must not have been done in part.
     cost = None if is_pointwise or signature.in_place else _cost
-    return op, signature, Repair(_under_vmap, cost=cost, is_pointwise=is_pointwise)
+    rule = _matmul if name == "aten::matmul" else _under_vmap
+    return op, signature, Repair(rule, cost=cost, is_pointwise=is_pointwise)
 
 
 _of_aten = cache(_prepare)
@@ -63,11 +64,21 @@ def _cost(call: BatchedCall) -> int:
     """torch's rules copy what the samples share, except for a weight or a matrix that they multiply by."""
     is_product = ops.split_name(call.op.name())[1] in ("addmm", "linear", "matmul")
     matrices = [name for name in call.tensors() if is_product and call.rank(name) <= 2]
-    return copies_all_but("weight", *matrices)(call)
+    # A sum of integers first copies them to int64.
+    counted = (
+        name for name in call.batched if not (call[name].is_floating_point() or call[name].is_complex())
+    )
+    return copies_all_but("weight", *matrices)(call) + sum(8 * call.shape(name).numel() for name in counted)
 
 
 def _under_vmap(call: BatchedCall) -> Any:
     return legacy.under_vmap(call.run, {name: call[name] for name in call.batched}, call.size)
+
+
+def _matmul(call: BatchedCall) -> Any:
+    """Its rule copies a shared stack of matrices for each sample, which is fast only within the cache."""
+    copies = any(call.rank(name) > 2 for name in call.tensors().keys() - call.batched)
+    return (chunked(_under_vmap) if copies else _under_vmap)(call)
 
 
 def _as_one_batch(

@@ -81,7 +81,8 @@ _add_pointwise("gelu_", arithmetic.gelu_)
 _add_pointwise("ldexp_", arithmetic.ldexp_)
 
 # Ops that torch defines in other ops.
-_add("diagflat linalg_tensorsolve matrix_exp norm_except_dim", chunked(composite))
+_add("diagflat linalg_tensorsolve norm_except_dim", chunked(composite))
+_add("matrix_exp", chunked(composite), cost=linalg.matrix_exp_cost)
 _add("kl_div margin_ranking_loss triplet_margin_loss", chunked(composite), cost=broadcast)
 _add("stft.,center", chunked(statistics.stft))
 _add("fft_ihfft2 fft_ihfftn", chunked(composite), needs="_conj_physical")

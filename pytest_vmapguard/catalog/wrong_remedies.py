@@ -9,6 +9,11 @@ _BY_OP = {
     "aten::_cdist_backward": "Or write the distances out: "
     "`torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], ord=p, dim=-1)`.",
     "aten::index_fill": "Or write `torch.where(mask, value, x)`.",
+    "aten::index": "Or index with `*mask.nonzero(as_tuple=True)` in place of the mask.",
+    **dict.fromkeys(
+        ("aten::index_put", "aten::_index_put_impl"),
+        "Or move the indexed dims to the front with `movedim`, so that no slice comes before an index.",
+    ),
     "aten::index_select": "Or give the index a dim: `index.reshape(1)`.",
     "aten::unfold": "Or give the sample a dim first: `x.reshape(1).unfold(...)`.",
     "higher_order::cond": "Or compute both branches, and choose with `torch.where(pred, a, b)`.",

@@ -82,7 +82,7 @@ def failure(
     named = listed(*ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")
     parts = [
         f"vmap ran a loop over the batch for {named}."
-        if any(map(is_in_a_rule, fallbacks)) or LAST_RESORT in ops
+        if any(is_in_a_rule(each) or each.rule_declined for each in fallbacks) or LAST_RESORT in ops
         else f"vmap has no batching rule for {named}, and ran a loop over the batch instead.",
         describe(fallbacks),
     ]

@@ -257,3 +257,41 @@ def test_the_derivative_of_index_reduce_at_an_index_without_dims():
 
     got = torch.vmap(grad(total))(randn(3, 1), randn(3, 8))
     assert_same(got, torch.full((3, 1), 0.5))
+
+
+MASK = tensor([[True, True, False], [False, True, False], [False, False, False]])
+PLACES = {"m": MASK, "i": tensor([0, 2, 1]), ":": slice(None)}
+
+
+@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("is_index_batched", [False, True])
+@pytest.mark.parametrize("order", ["m:i", "i:m", "mi:", ":mi", ":im", "m:m"])
+def test_a_mask_of_several_dims_among_other_indices(order, is_index_batched, size):
+    def read_and_write(x, index):
+        where = tuple((PLACES | {"i": index})[each] for each in order)
+        written = x.clone()
+        written[where] = 2 * x[where]
+        return written, x[where], grad(lambda x: x[where].square().sum())(x)
+
+    index = torch.stack([PLACES["i"].roll(n) for n in range(size)]) if is_index_batched else PLACES["i"]
+    x = randn(size, 3, 3, 3, 3, 3)
+    assert_like_loop(read_and_write, x, index, in_dims=(0, 0 if is_index_batched else None))
+
+
+@pytest.mark.parametrize("order", [":i", ":ii", "i:i", ":i:i", "::i"])
+def test_a_write_at_indices_after_a_slice(order):
+    def write(x, values, index):
+        where = [tensor([[0], [2]]) if each == "i" else None for each in order[:-1]]
+        return torch.ops.aten.index_put_(x.clone(), [*where, index], values, True)
+
+    for size, dims, cut in itertools.product((3, 4), itertools.product((0, None), repeat=2), (0, 1, None)):
+        x, indices = randn(size, 3, 3, 3, 3), torch.stack([PLACES["i"].roll(n) for n in range(size)])
+        where = [tensor([[0], [2]]) if each == "i" else slice(None) for each in order[:-1]]
+        shape = () if cut is None else x[0][(*where, indices[0])].shape[cut:]
+        given = [
+            each if dim == 0 else each[0]
+            for each, dim in zip((randn(size, *shape), indices), dims, strict=True)
+        ]
+        assert_like_loop(write, x, *given, in_dims=(0, *dims))
+        both = grad(lambda *inputs: write(*inputs).square().sum(), (0, 1))
+        assert_like_loop(both, x, *given, in_dims=(0, *dims))

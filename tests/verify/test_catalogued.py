@@ -1,5 +1,6 @@
 """The catalog's wrong results, and the audits' Jacobians."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -25,9 +26,16 @@ def test_the_catalog_agrees_with_the_installed_torch():
         pytest.skip(f"the catalog has not compared torch {version}")
     wrong = wrong_results_of(version).values()
     listed = {op for found in wrong for op in found.ops()}
-    # The generator has no sample without dims or elements.
-    of_scalars = {"aten::index_select", "aten::unfold"}
-    assert listed & CORRECTIONS.keys() == set(filter(is_needed, CORRECTIONS)) - of_scalars
+    needed = set(filter(is_needed, CORRECTIONS))
+    assert listed & CORRECTIONS.keys() <= needed
+    # No sample of the generator's lacks dims, or has a slice before a batched index.
+    unsampled = {
+        name for name in CORRECTIONS if re.search("unfold|index_select|index_put|index.Tensor", name)
+    }
+    # From torch 2.15 on, the derivatives of det and solve avoid the calls that its rule gets wrong.
+    assert needed - listed <= unsampled | (
+        {"aten::linalg_lu_solve"} if torch.__version__ >= "2.15" else set()
+    )
 
 
 def test_a_prediction_needs_the_nesting_and_the_rank():

@@ -23,7 +23,27 @@ def pair(a, b):
     return cond_op(b.sum() > 2, lambda a, b: (a - b,), lambda a, b: (a * b,), (a, b))[0]
 
 
+def through_a_mask(name):
+    """The mask, the slice and the batch are all of size 3, so a mix-up of their dims raises nothing."""
+    op, where = ops.find(name), [torch.tensor([[True, True], [False, True]]), None, torch.tensor([0, 2, 1])]
+    x = torch.arange(108.0).view(3, 2, 2, 3, 3)
+    values = [-x[:, 0, 0]] * ("put" in name)
+    return name, lambda over: over(lambda x, *v: op(x.clone(), where, *v), (0,) * (1 + len(values)))(
+        x, *values
+    )
+
+
 TORCHS = {
+    **{
+        name: through_a_mask(f"aten::{name}")
+        for name in ("index.Tensor", "index_put", "index_put_", "_index_put_impl_")
+    },
+    "x[:, index] = values": (
+        "aten::index_put_",
+        lambda over: over(lambda x, i: ops.find("aten::index_put_")(x.clone(), [None, i], X[0]), (0, 0))(
+            X, torch.tensor([[0, 2, 1]] * 4)
+        ),
+    ),
     "jacfwd": ("aten::linalg_lu_solve", lambda over: over(jacfwd(volume), (0,))(X)),
     "hessian": ("aten::linalg_lu_solve", lambda over: over(hessian(volume), (0,))(X)),
     "cdist": (

@@ -153,3 +153,8 @@ def renorm(call: BatchedCall) -> Tensor:
     dim = call.dim("self", call["dim"])
     slices = call.replaced(self=call["self"].movedim(dim, 1))
     return call.unfold(call.run(self=slices.folded("self"), dim=0)).movedim(1, dim)
+
+
+def matrix_exp_cost(call: BatchedCall) -> int:
+    """Its derivative takes several powers of a matrix of twice the side."""
+    return ALL_ARGUMENTS(call) * (16 if is_differentiated(call.tensors()) else 1)
