@@ -15,7 +15,7 @@ _VERSION = re.compile(r"(\d{1,4})\.(\d{1,4})(?!\d)[\w.+-]*", re.ASCII)
 
 def catalogued() -> tuple[str, ...]:
     """The versions that have data, oldest first."""
-    return data_files.read(data_files.OPS).versions
+    return data_files.read(data_files.LOOPS).versions  # The shortest table.
 
 
 def nearest(version: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
 _TENSOR = torch.TensorType.get()
 _TENSORS = torch.ListType.ofTensors()
 _OPTIONAL_TENSORS = torch.ListType(torch.OptionalType.ofTensor())
+_parsed_key = cache(torch._C._dispatch_key_parse)
 
 probed: dict[str, set[str]] = defaultdict(set)
 """For each dispatch key, the ops whose kernel there only watches, and is no batching rule."""
@@ -36,9 +38,9 @@ def split_name(name: str) -> tuple[str, str, str]:
 
 
 def schema(name: str) -> FunctionSchema | None:
-    namespace, op, overload = split_name(name)
+    op, _, overload = name.partition(".")
     try:
-        return torch._C._dispatch_find_schema_or_throw(f"{namespace}::{op}", overload).schema()
+        return torch._C._dispatch_find_schema_or_throw(op, overload).schema()
     except RuntimeError:
         return None
 
@@ -85,7 +87,7 @@ def name_of(op: object) -> str | None:
 def has_kernel(name: str, key: str) -> bool:
     """Whether torch or the user has registered a kernel at exactly this dispatch key."""
     return name not in probed.get(key, ()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, torch._C._dispatch_key_parse(key)
+        name, _parsed_key(key)
     )
 
 
@@ -112,35 +114,35 @@ def can_loop(schema: FunctionSchema, legacy: bool = False) -> bool:
     tensors, and let pass any type that merely holds one, such as `Tensor[]?`.
     """
     results = schema.returns
-    if not results or any(result.type != _TENSOR for result in results):
+    if not results or [result.type for result in results] != [_TENSOR] * len(results):
         return False
     parameters = schema.arguments
     types = [parameter.type for parameter in parameters]
-    if not any("Tensor" in str(each) for each in types):
+    if _TENSOR not in types and "Tensor" not in "".join(map(str, types)):
         return False
-    first, *others, last = (value.alias_info for value in (*parameters, *results))
-    in_place = len(results) == 1 and all(end and end.is_write for end in (first, last)) and not any(others)
+    first, *others, last = [value.alias_info for value in parameters + results]
+    in_place = len(results) == 1 and first and first.is_write and last and last.is_write and not any(others)
     if not in_place and (first or last or any(others)):
         return False
     if legacy:
-        return in_place or _TENSORS not in types
+        return bool(in_place) or _TENSORS not in types
     return _TENSORS not in types and _OPTIONAL_TENSORS not in types
 
 
 def forget_python_dispatch(name: str) -> None:
     """Clear the Python dispatcher's memory of which key serves the op, without creating its objects."""
-    namespace, packet, overload = split_name(name)
+    packet, _, overload = name.partition(".")
     found: Any = torch.ops
-    for attribute in (namespace, packet, overload or "default"):
-        found = vars(found).get(attribute)
-        if found is None:
+    for attribute in (*packet.split("::"), overload or "default"):
+        if attribute not in found.__dict__:
             return
+        found = found.__dict__[attribute]
     found._dispatch_cache.clear()
 
 
 def current_kernel(name: str, key: str) -> Callable[..., Any]:
     """What the dispatcher now runs at the key. Before torch 2.9, only if a probe goes to an alias of it."""
-    parsed = torch._C._dispatch_key_parse(key)
+    parsed = _parsed_key(key)
     if HAS_GET_KERNEL:
         kernel: Callable[..., Any] = torch.library.get_kernel(name, parsed).call_boxed
         return kernel
@@ -157,8 +159,8 @@ def current_kernel(name: str, key: str) -> Callable[..., Any]:
 def register_kernel(name: str, key: str, kernel: object) -> Any:
     """Returns a library, whose `reset()` takes the kernel out again. The kernel gets the keyset first."""
     # Not `torch.library.Library`, whose bookkeeping would refuse a user's kernel for the same key.
-    library: Any = torch._C._dispatch_library("IMPL", split_name(name)[0], "", "pytest_vmapguard", 0)
-    library.impl(name, torch._C._dispatch_key_parse(key), kernel, True)
+    library: Any = torch._C._dispatch_library("IMPL", name.partition("::")[0], "", "pytest_vmapguard", 0)
+    library.impl(name, _parsed_key(key), kernel, True)
     return library
 
 

@@ -1,5 +1,6 @@
 """Keeping a probe on every op that would fall back, as ops and rules come and go."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -8,6 +9,10 @@ import torch
 from pytest_vmapguard.dispatch import before_rules, ops
 from pytest_vmapguard.dispatch.ops import can_loop, forget_python_dispatch
 from pytest_vmapguard.monitor.probes import Probe
+
+_ALIAS_LAGS = tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 9)
+# A third of torch's ops, which need no look at their schemas.
+_TAKES_OUT = re.compile(r"aten::\w+\.(\w+_)?(out|grad_input)$")
 
 
 class Probes(ABC):
@@ -40,7 +45,8 @@ class Probes(ABC):
     def _publish(self, name: str) -> None:
         forget_python_dispatch(name)
         # Up to torch 2.9, a change at the alias key shows only after one at the key that it stands for.
-        if self.key == ops.DECOMPOSITION_KEY and ops.schema(name) and not ops.has_kernel(name, ops.RULE_KEY):
+        is_hidden = _ALIAS_LAGS and self.key == ops.DECOMPOSITION_KEY
+        if is_hidden and ops.schema(name) and not ops.has_kernel(name, ops.RULE_KEY):
             ops.register_kernel(name, ops.RULE_KEY, torch.library.fallthrough_kernel).reset()
 
 
@@ -78,13 +84,14 @@ class ProbeTable(Probes):
         self._never_loop: set[str] = set()
 
     def cover_all(self) -> None:
-        for name in [name for name in self._libraries if not name.startswith("aten::")]:
+        for name in [name for name in self._libraries if name[:6] != "aten::"]:
             if ops.schema(name) is None:
                 self.remove(name)
         names = set(ops.all_names()).difference(self._libraries, self._never_loop)
         for key in self._rule_keys:
             names.difference_update(torch._C._dispatch_get_registrations_for_dispatch_key(key))
-        for name in names:
+        self._never_loop.update(filter(_TAKES_OUT.match, names))
+        for name in names - self._never_loop:
             self._add(name)
 
     def cover(self, name: str) -> None:

@@ -25,7 +25,8 @@ class Scope:
         self.allowances = tuple(allowances)
         self.used: set[Allowance] = set()
         self.trace = trace
-        self.thread = threading.current_thread()
+        self.thread: threading.Thread | None = None
+        """Set when it opens."""
 
     def allowed_by(self, fallback: Fallback) -> str | None:
         """What allows the fallback, if anything here does."""
@@ -66,17 +67,26 @@ _open: tuple[Scope, ...] = ()
 _lock = threading.Lock()
 
 
-@contextmanager
-def opened(scope: Scope) -> Iterator[None]:
+def enter(scope: Scope) -> None:
     global _open
     scope.thread = acting_thread()
     with _lock:
         _open = (scope, *_open)
+
+
+def leave(scope: Scope) -> None:
+    global _open
+    with _lock:
+        _open = tuple([other for other in _open if other is not scope])
+
+
+@contextmanager
+def opened(scope: Scope) -> Iterator[None]:
+    enter(scope)
     try:
         yield
     finally:
-        with _lock:
-            _open = tuple(other for other in _open if other is not scope)
+        leave(scope)
 
 
 def suspended() -> AbstractContextManager[None]:

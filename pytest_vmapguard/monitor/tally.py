@@ -13,6 +13,8 @@ _key = attrgetter(
     "op", "file", "line", "backward", "node", "legacy", "device", "allowed_by", "phase", "fixture"
 )
 
+_lock = threading.RLock()
+
 
 @dataclass
 class _Count:
@@ -27,21 +29,22 @@ class Tally:
 
     def __init__(self) -> None:
         self._counts: dict[Hashable, _Count] = {}
-        self._lock = threading.Lock()
+        self.is_empty = True
 
     def add(self, seen: Fallback, arguments: DescribeArguments) -> None:
         key = _key(seen)
-        with self._lock:
+        with _lock:
             count = self._counts.get(key)
             if count is None:
                 count = self._counts[key] = _Count(replace(seen, arguments=arguments()))
+            self.is_empty = False
             count.calls += seen.calls
             count.seconds += seen.seconds
             if seen.batch_size is not None:
                 count.batch_size = max(seen.batch_size, count.batch_size or 0)
 
     def records(self) -> list[Fallback]:
-        with self._lock:
+        with _lock:
             return [
                 replace(
                     count.first, calls=count.calls or 1, seconds=count.seconds, batch_size=count.batch_size

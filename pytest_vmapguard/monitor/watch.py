@@ -183,6 +183,10 @@ def start() -> None:
         _watch.refresh()
 
 
+def is_started() -> bool:
+    return _watch is not None
+
+
 @atexit.register
 def stop() -> None:
     """Leave torch as it was, unless a guard is still open."""

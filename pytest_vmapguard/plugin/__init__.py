@@ -13,8 +13,7 @@ from pytest_vmapguard.plugin.collection import Collection
 from pytest_vmapguard.plugin.devices import Devices
 from pytest_vmapguard.plugin.runner import Runner
 from pytest_vmapguard.plugin.session import Session
-from pytest_vmapguard.plugin.unsupported import UnsupportedMarker
-from pytest_vmapguard.plugin.verifying import VerifyPlugin
+from pytest_vmapguard.plugin.unsupported import UnsupportedSummary
 
 _COLLECTION = pytest.StashKey[Collection]()
 _COVERAGE = "vmapguard-coverageplugin"
@@ -45,7 +44,11 @@ def pytest_configure(config: pytest.Config) -> None:
     collection = _collection(config)
     try:
         settings = options.resolve(config, config.option)
-        verifying = VerifyPlugin(config, settings) if settings.verify else None
+        verifying = None
+        if settings.verify:
+            from pytest_vmapguard.plugin.verifying import VerifyPlugin
+
+            verifying = VerifyPlugin(config, settings)
         session = Session(config, settings, collection, verifying)
     except InputError as error:
         raise pytest.UsageError(f"vmapguard: {error}") from None
@@ -54,7 +57,7 @@ def pytest_configure(config: pytest.Config) -> None:
         collection,
         Devices(settings),
         Runner(settings, collection.markers, session.baseline),
-        UnsupportedMarker(),
+        UnsupportedSummary(),
         session,
     ]
     parts += [verifying] if verifying else []

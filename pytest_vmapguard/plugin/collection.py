@@ -12,7 +12,7 @@ from pytest_vmapguard.monitor import install, scopes
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.monitor.torch_warning import recording_warnings
 from pytest_vmapguard.plugin.from_workers import CollectionFacts
-from pytest_vmapguard.plugin.markers import Markers, accepted_mismatches, unsupported_reason
+from pytest_vmapguard.plugin.markers import Markers, accepted_mismatches, may_be_marked, unsupported_reason
 from pytest_vmapguard.plugin.options import PluginSettings
 
 
@@ -57,6 +57,8 @@ class Collection:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._tests.append(item.nodeid)
+        if not may_be_marked(item):
+            return
         try:
             unsupported_reason(item)
             accepted_mismatches(item)

@@ -2,8 +2,6 @@
 
 from typing import Any, TypedDict
 
-import pytest
-
 PlainFallback = dict[str, Any]
 """From `Fallback.to_plain`."""
 PlainAllowance = tuple[str, str | None, str | None, str, str]
@@ -15,15 +13,19 @@ KEY = "vmapguard"
 VERIFY_KEY = "vmapguard_verify"
 
 
-class PhaseFacts(TypedDict):
-    test: str
+class PhaseFindings(TypedDict):
     fallbacks: list[PlainFallback]
-    entered_vmap: bool
     used: list[PlainAllowance]
     failing: list[Place]
     spared: bool
     """Whether a filter for warnings would have failed it, had the guard not taken torch's warning."""
     problem: str | None
+
+
+class PhaseFacts(TypedDict):
+    test: str
+    entered_vmap: bool
+    findings: PhaseFindings | None
     ran_through: bool
 
 
@@ -40,7 +42,3 @@ class VerifyFacts(TypedDict):
     """From `Mismatch.to_plain`."""
     coverage: dict[str, Any]
     """From `Coverage.to_plain`."""
-
-
-def facts_on(report: pytest.TestReport) -> PhaseFacts | None:
-    return getattr(report, KEY, None)

@@ -1,14 +1,19 @@
 """The markers, and the allowances that they give a test."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import pytest
 
-from pytest_vmapguard import decorators
 from pytest_vmapguard.errors import InputError
 from pytest_vmapguard.monitor import allowances
 from pytest_vmapguard.monitor.allowances import Allowance
+
+_NAMES = ("allow_fallback", "allow_mismatch", "vmap_unsupported")
+# Until something has imported them, no test has a decorator.
+_DECORATORS = "pytest_vmapguard.decorators"
 
 
 def register(config: pytest.Config) -> None:
@@ -20,9 +25,20 @@ def register(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
 
 
+def may_be_marked(item: pytest.Item) -> bool:
+    """False if none of our markers and decorators is on the test. Most tests pay only for this."""
+    node: Any = item
+    while node is not None:
+        for mark in node.own_markers:
+            if mark.name in _NAMES:
+                return True
+        node = node.parent
+    return _DECORATORS in sys.modules
+
+
 def opts_in(item: pytest.Item) -> bool:
     """Whether `no_fallback` is on the test or its class."""
-    return any(decorators.is_guarded(holder) for holder in _holders(item))
+    return _DECORATORS in sys.modules and any(map(sys.modules[_DECORATORS].is_guarded, _holders(item)))
 
 
 def unsupported_reason(item: pytest.Item) -> str | None:
@@ -73,8 +89,9 @@ def _declarations(item: pytest.Item) -> Iterator[tuple[pytest.Mark | Allowance, 
     for node, mark in item.iter_markers_with_node("allow_fallback"):
         on_function = node is item and not any(mark is other for other in parameters_marks)
         yield mark, function if on_function else node.nodeid
-    for holder, owner in zip(_holders(item), (function, function.rpartition("::")[0]), strict=False):
-        for allowance in decorators.decorated_allowances(holder):
+    holders = _holders(item) if _DECORATORS in sys.modules else []
+    for holder, owner in zip(holders, (function, function.rpartition("::")[0]), strict=False):
+        for allowance in sys.modules[_DECORATORS].decorated_allowances(holder):
             yield allowance, owner
 
 

@@ -1,16 +1,20 @@
-"""What the guard adds to pytest's report of a test phase."""
+"""What the guard adds to pytest's report of a test phase.
+
+The wording and the catalog are imported only once there is something to say, which most runs have not.
+"""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.guarding import FallbackError
 from pytest_vmapguard.monitor import scopes
 from pytest_vmapguard.plugin.from_workers import KEY, PhaseFacts
 from pytest_vmapguard.records import Fallback, Mismatch
-from pytest_vmapguard.report import error_text, text
+
+if TYPE_CHECKING:
+    from pytest_vmapguard.catalog.recognizing import Recognized
 
 
 class EndedPhase(NamedTuple):
@@ -18,16 +22,17 @@ class EndedPhase(NamedTuple):
     failure: FallbackError | None
 
 
-ENDED_PHASE = pytest.StashKey[EndedPhase]()
-
-
 def failure_text(fallbacks: Sequence[Fallback], test: scopes.Recorder, baseline_hint: str | None) -> str:
+    from pytest_vmapguard.report import text
+
     failure = text.failure(fallbacks, test.allowances, test.last_trace)
     return "\n\n".join(filter(None, [failure, text.marker_hint(fallbacks), baseline_hint]))
 
 
 def properties(fallbacks: Iterable[Fallback]) -> list[tuple[str, object]]:
     """One for each record. JUnit XML shows them, also for tests that pass."""
+    from pytest_vmapguard.report import text
+
     return [
         ("vmap_fallback", f"{text.headline(found)} at {text.place(found.file, found.line)}")
         for found in fallbacks
@@ -58,8 +63,16 @@ def show_failure(
         crash.path, crash.lineno = first.file or report.location[0], first.line or 0
 
 
+def recognized(error: BaseException) -> "Recognized | None":
+    from pytest_vmapguard.catalog.recognizing import recognize
+
+    return recognize(error)
+
+
 def explain_error(report: pytest.TestReport, error: BaseException) -> None:
-    if report.failed and (found := recognize(error)):
+    if report.failed and (found := recognized(error)):
+        from pytest_vmapguard.report import error_text
+
         lines = [error_text.explanation(found)]
         if found.cause and found.cause.is_refusal:
             lines.append('To expect this for now:\n  @pytest.mark.vmap_unsupported("...")')
@@ -81,5 +94,11 @@ def fail(failure: AssertionError) -> NoReturn:
 
 def stable_id(item: pytest.Item) -> str:
     """The node id without the group that xdist's `--dist loadgroup` appends."""
-    grouped = getattr(item.config.option, "loadgroup", False) and item.get_closest_marker("xdist_group")
-    return item.nodeid.rpartition("@")[0] or item.nodeid if grouped else item.nodeid
+    name = item.nodeid
+    if (
+        "@" in name
+        and getattr(item.config.option, "loadgroup", False)
+        and item.get_closest_marker("xdist_group")
+    ):
+        return name.rpartition("@")[0] or name
+    return name

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.plugin.extent import Extent
-from pytest_vmapguard.plugin.from_workers import CollectionFacts, PhaseFacts, Place
+from pytest_vmapguard.plugin.from_workers import CollectionFacts, PhaseFacts, PhaseFindings, Place
 from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.records import Fallback
 
@@ -17,6 +17,7 @@ class RunResults:
         self.fallbacks: list[Fallback] = []
         self.in_vmap: set[str] = set()
         self.spared_by_the_guard: set[str] = set()
+        self.problems: list[str] = []
         self.used: set[Allowance] = set()
         self.tests_of: dict[Allowance, list[str]] = {}
         self._failed_places: set[Place] = set()
@@ -25,11 +26,14 @@ class RunResults:
         self.extent.note(facts["test"], report.when, facts["ran_through"])
         if facts["entered_vmap"]:
             self.in_vmap.add(facts["test"])
-        if facts["spared"] and report.passed:
+        if (findings := facts["findings"]) is None:
+            return
+        if findings["spared"] and report.passed:
             self.spared_by_the_guard.add(facts["test"])
         if report.failed:
-            self._failed_places.update((op, file, line) for op, file, line in facts["failing"])
-        self._add(facts)
+            self._failed_places.update((op, file, line) for op, file, line in findings["failing"])
+        self.problems += filter(None, [findings["problem"]])
+        self._add(findings)
 
     def add_collection(self, facts: CollectionFacts) -> None:
         self.extent.collected.update(facts["tests"])
@@ -39,7 +43,7 @@ class RunResults:
     def has_failed_a_test(self, fallback: Fallback) -> bool:
         return (fallback.op, fallback.file, fallback.line) in self._failed_places
 
-    def _add(self, facts: PhaseFacts | CollectionFacts) -> None:
+    def _add(self, facts: PhaseFindings | CollectionFacts) -> None:
         self.used.update(Allowance(*fields) for fields in facts["used"])
         for fallback in filter(self._settings.counts, map(Fallback.from_plain, facts["fallbacks"])):
             self.fallbacks.append(fallback)

@@ -1,7 +1,7 @@
 """The guard's lines in pytest's header and summary."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_vmapguard.common import github
 from pytest_vmapguard.common.wording import count, listed, printable
@@ -10,7 +10,6 @@ from pytest_vmapguard.plugin.known_fallbacks import KnownFallbacks
 from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.plugin.results import RunResults
 from pytest_vmapguard.records import Mismatch
-from pytest_vmapguard.report import mismatch_text, summary
 
 _CAUSES_WITHOUT_V = 20
 _PLACES_WITHOUT_V = 5
@@ -29,28 +28,12 @@ def header(settings: PluginSettings, baseline: KnownFallbacks) -> Iterator[str]:
 
 
 def run_summary(results: RunResults, *, verbose: bool, measure: bool) -> Iterator[str]:
-    found = summary.rank(fallback for fallback in results.fallbacks if not fallback.allowed)
-    allowed = summary.rank(fallback for fallback in results.fallbacks if fallback.allowed)
-    if found:
-        verdict = f"Fallbacks at {count(len(found), 'place')}, by the time spent in them:"
-    elif not results.extent.started:
-        verdict = "Nothing was checked."
-    else:
-        verdict = "All fallbacks are allowed." if allowed else "No fallback."
     guarded = count(len(results.extent.started), "guarded test")
-    yield f"{len(results.in_vmap)} of {guarded} entered vmap. {verdict}"
-
-    in_full = verbose or measure
-    causes = summary.by_cause(found)
-    shown = causes if in_full else causes[:_CAUSES_WITHOUT_V]
-    yield from summary.lines(shown, measure=measure, most=None if in_full else _PLACES_WITHOUT_V)
-    if len(shown) < len(causes):
-        yield f"... and {len(found) - sum(len(cause.hotspots) for cause in shown)} more, which -v lists."
-    if allowed:
-        spent = summary.duration(sum(hotspot.seconds for hotspot in allowed))
-        ending = ":" if in_full else "; -v lists them."
-        yield f"Allowed fallbacks at {count(len(allowed), 'place')} took {spent}{ending}"
-        yield from summary.lines(summary.by_cause(allowed) if in_full else [], measure=measure)
+    entered = f"{len(results.in_vmap)} of {guarded} entered vmap."
+    if results.fallbacks:
+        yield from _fallbacks(results, entered, in_full=verbose or measure, measure=measure)
+    else:
+        yield f"{entered} {'No fallback.' if results.extent.started else 'Nothing was checked.'}"
     if tests := sorted(results.spared_by_the_guard):
         named = printable(listed(*tests[:3])) + ", ..." * (len(tests) > 3)
         yield (
@@ -61,9 +44,34 @@ def run_summary(results: RunResults, *, verbose: bool, measure: bool) -> Iterato
     yield from (f"Note: {note}." for note in install.blind_spots())
 
 
-def annotations(results: RunResults, mismatches: Iterable[Mismatch], wanted: str) -> Iterator[str]:
+def _fallbacks(results: RunResults, entered: str, *, in_full: bool, measure: bool) -> Iterator[str]:
+    from pytest_vmapguard.report import summary
+
+    found = summary.rank(fallback for fallback in results.fallbacks if not fallback.allowed)
+    allowed = summary.rank(fallback for fallback in results.fallbacks if fallback.allowed)
+    if found:
+        yield f"{entered} Fallbacks at {count(len(found), 'place')}, by the time spent in them:"
+    else:
+        verdict = "All fallbacks are allowed." if results.extent.started else "Nothing was checked."
+        yield f"{entered} {verdict}"
+    causes = summary.by_cause(found)
+    shown = causes if in_full else causes[:_CAUSES_WITHOUT_V]
+    yield from summary.lines(shown, measure=measure, most=None if in_full else _PLACES_WITHOUT_V)
+    if len(shown) < len(causes):
+        yield f"... and {len(found) - sum(len(cause.hotspots) for cause in shown)} more, which -v lists."
+    if allowed:
+        spent = summary.duration(sum(hotspot.seconds for hotspot in allowed))
+        ending = ":" if in_full else "; -v lists them."
+        yield f"Allowed fallbacks at {count(len(allowed), 'place')} took {spent}{ending}"
+        yield from summary.lines(summary.by_cause(allowed) if in_full else [], measure=measure)
+
+
+def annotations(results: RunResults, mismatches: Sequence[Mismatch], wanted: str) -> Iterator[str]:
     """Wrong results first, and then the loops that took longest."""
-    if wanted == "always" or (wanted == "auto" and os.environ.get("GITHUB_ACTIONS") == "true"):
+    is_wanted = wanted == "always" or (wanted == "auto" and os.environ.get("GITHUB_ACTIONS") == "true")
+    if is_wanted and (results.fallbacks or mismatches):
+        from pytest_vmapguard.report import mismatch_text, summary
+
         found = list(mismatch_text.annotations(mismatches))
         for cause in summary.by_cause(summary.rank(each for each in results.fallbacks if not each.allowed)):
             failed = any(results.has_failed_a_test(hotspot.costliest) for hotspot in cause.hotspots)

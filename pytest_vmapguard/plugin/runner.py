@@ -3,6 +3,8 @@
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, replace
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -16,6 +18,7 @@ from pytest_vmapguard.plugin import markers, reports
 from pytest_vmapguard.plugin.from_workers import PhaseFacts
 from pytest_vmapguard.plugin.known_fallbacks import KnownFallbacks
 from pytest_vmapguard.plugin.options import PluginSettings
+from pytest_vmapguard.plugin.unsupported import UnsupportedMarker
 from pytest_vmapguard.records import Fallback, Trace
 
 _ReadAllowances = Callable[[pytest.Item], tuple[Allowance, ...]]
@@ -34,40 +37,47 @@ class _GuardedTest(scopes.Recorder):
     inherits = False
 
     def __init__(self, item: pytest.Item, baseline: KnownFallbacks, read_allowances: _ReadAllowances) -> None:
-        super().__init__(read_allowances(item))
+        super().__init__()
         self._item = item
+        self._baseline = baseline
         self._read_allowances = read_allowances
-        self._markers_read = len(item.own_markers)
+        self._markers_read: int | None = None
         self.test = reports.stable_id(item)
         self.phase = "setup"
         self.fixture: str | None = None
-        self.replaces_decorators = markers.opts_in(item)
-        self.opted_in = _opts_in(item)
-        self.undo = ExitStack()
+        self.opted_in = False
+        self.warnings = recording_warnings()
+        self.tracing: ExitStack | None = None
         self.entries_before = 0
-        self.spared: set[str] = set()
-        self._baseline = baseline
+
+    def read_markers(self) -> None:
+        self._markers_read = len(self._item.own_markers)
+        self.allowances = self._read_allowances(self._item)
 
     def label(self, fallback: Fallback) -> Fallback:
         return replace(fallback, test=self.test, phase=self.phase, fixture=self.fixture)
 
     def allowed_by(self, fallback: Fallback) -> str | None:
-        if self._markers_read != len(self._item.own_markers):  # A fixture or the test has added one.
-            self._markers_read = len(self._item.own_markers)
+        if self._markers_read != len(self._item.own_markers):  # A fixture or the test may add one.
             with suppress(InputError):
-                self.allowances = self._read_allowances(self._item)
+                self.read_markers()
         return super().allowed_by(fallback) or (
             "baseline" if self._baseline.accepts(self.label(fallback)) else None
         )
 
 
 class Runner:
+    """Every test of a suite runs through these hooks, so a quiet one takes the shortest way."""
+
     def __init__(self, settings: PluginSettings, marks: markers.Markers, baseline: KnownFallbacks) -> None:
         self._settings = settings
         self._markers = marks
         self._baseline = baseline
         self._test: _GuardedTest | None = None
         self._phase = "setup"
+        self._ended: reports.EndedPhase | None = None
+        self._knows_markers = False
+        self._watch: ModuleType | None = None
 
     @pytest.fixture
     def vmap_guard(self, request: pytest.FixtureRequest) -> Guard:
@@ -79,18 +89,38 @@ class Runner:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        yield from self._run_phase(item, "setup")
+        self._phase = "setup"
+        if self._settings.mode != "off" or _opts_in(item):
+            self._begin(item)
+        try:
+            yield
+        except BaseException:
+            self._end_phase(item, "setup", has_raised=True)
+            raise
+        self._end_phase(item, "setup")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        yield from self._run_phase(item, "call")
+        self._phase = "call"
+        try:
+            yield
+        except BaseException:
+            self._end_phase(item, "call", has_raised=True)
+            raise
+        self._end_phase(item, "call")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
+        self._phase = "teardown"
         try:
-            yield from self._run_phase(item, "teardown")
+            yield
+        except BaseException:
+            self._end_phase(item, "teardown", has_raised=True)
+            raise
+        else:
+            self._end_phase(item, "teardown")
         finally:
             self._end()
 
@@ -114,14 +144,14 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
+        self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if self._test is not None and call.excinfo is not None:
             reports.explain_error(report, call.excinfo.value)
         # A subtest's report comes before its phase has ended, and finds nothing here.
-        if ended := item.stash.get(reports.ENDED_PHASE, None):
-            del item.stash[reports.ENDED_PHASE]
+        if ended := self._ended:
+            self._ended = None
             reports.complete(report, call, ended)
         return report
 
@@ -129,34 +159,28 @@ class Runner:
     def pytest_sessionfinish(self) -> None:
         self._end()  # After Ctrl-C, the test's teardown has not run.
 
-    def _run_phase(self, item: pytest.Item, phase: str) -> Generator[None, None, None]:
-        __tracebackhide__ = True
-        self._phase = phase
-        if phase == "setup" and (self._settings.guards_all or _opts_in(item)):
-            self._begin(item)
-        try:
-            yield
-        finally:
-            # With the phase's own error, the fallbacks become a section of its report.
-            failure = self._end_phase(item, phase)
-        if failure is not None:
-            reports.fail(failure)
-
     def _begin(self, item: pytest.Item) -> _GuardedTest:
+        test = _GuardedTest(item, self._baseline, self._allowances)
         try:
-            install.install_probes()
-            test = _GuardedTest(item, self._baseline, self._allowances)
+            if self._watch is None or not self._watch.is_started():
+                install.install_probes()
+                self._watch = import_module("pytest_vmapguard.monitor.watch")
+            if markers.may_be_marked(item):
+                test.read_markers()
+                test.replaces_decorators = markers.opts_in(item)
         except (BlindGuardError, InputError) as error:
             raise pytest.fail.Exception(f"vmapguard: {error}", pytrace=False) from None
-        from pytest_vmapguard.monitor import trace, watch
-
+        test.opted_in = test.replaces_decorators or "vmap_guard" in getattr(item, "fixturenames", ())
         test.phase = self._phase
-        test.entries_before = watch.vmap_entries()
+        test.entries_before = self._watch.vmap_entries()
         if self._settings.trace:
+            from pytest_vmapguard.monitor import trace
+
             test.trace = test.last_trace = Trace()
-            test.undo.enter_context(trace.tracing())
-        test.spared = test.undo.enter_context(recording_warnings())
-        test.undo.enter_context(scopes.opened(test))
+            test.tracing = ExitStack()
+            test.tracing.enter_context(trace.tracing())
+        test.warnings.__enter__()
+        scopes.enter(test)
         self._test = test
         return test
 
@@ -167,34 +191,54 @@ class Runner:
         if self._test is not None:
             self._test.fixture = name
 
-    def _end_phase(self, item: pytest.Item, phase: str) -> _PhaseFailed | None:
-        if (test := self._test) is None:
-            return None
-        from pytest_vmapguard.monitor import watch
-
+    def _end_phase(self, item: pytest.Item, phase: str, has_raised: bool = False) -> None:
+        """With the phase's own error, the fallbacks become a section of its report."""
+        __tracebackhide__ = True
+        if not self._knows_markers and phase != "teardown" and markers.may_be_marked(item):
+            self._knows_markers = True
+            item.config.pluginmanager.register(UnsupportedMarker(), "vmapguard-unsupportedmarker")
+        if (test := self._test) is None or self._watch is None:
+            return
         test.phase = _NEXT_PHASE[phase]
+        entries = self._watch.vmap_entries()
+        # The call phase speaks for a setup and a teardown in which nothing has happened.
+        is_quiet = test.seen.is_empty and test.failing.is_empty and test.trace is None
+        if is_quiet and phase != "call" and entries == test.entries_before and not has_raised:
+            return
+        facts: PhaseFacts = {
+            "test": test.test,
+            "entered_vmap": entries > test.entries_before,
+            "findings": None,
+            "ran_through": False,  # Until the phase's report says otherwise.
+        }
+        test.entries_before = entries
+        failure = None if is_quiet else self._judge(item, test, phase, facts)
+        self._ended = reports.EndedPhase(facts, failure)
+        if failure is not None and not has_raised:
+            reports.fail(failure)
+
+    def _judge(
+        self, item: pytest.Item, test: _GuardedTest, phase: str, facts: PhaseFacts
+    ) -> _PhaseFailed | None:
         seen = [fallback for fallback in test.seen.records() if self._settings.counts(fallback)]
         failing = [
             found for found in test.take_failing() if self._settings.fails(found, opted_in=test.opted_in)
         ]
-        failure = None
-        if failing:
-            failure = _PhaseFailed(reports.failure_text(failing, test, self._baseline.hint()), failing)
-        unfailed = [each for each in seen if each.phase == phase and not each.allowed and not failing]
         if phase == "teardown":
             item.user_properties.extend(reports.properties(seen))
-        facts: PhaseFacts = {
-            "test": test.test,
-            "fallbacks": [fallback.to_plain() for fallback in seen if fallback.phase == phase],
-            "entered_vmap": bool(seen) or watch.vmap_entries() > test.entries_before,
+        own = [fallback for fallback in seen if fallback.phase == phase]
+        facts["entered_vmap"] |= bool(seen)
+        facts["findings"] = {
+            "fallbacks": [fallback.to_plain() for fallback in own],
             "used": [astuple(allowance) for allowance in test.used],
             "failing": [(found.op, found.file, found.line) for found in failing],
-            "spared": any(each.op in test.spared for each in unfailed),
+            "spared": not failing
+            and any(each.op in test.warnings.spared for each in own if not each.allowed),
             "problem": self._save_trace(test) if phase == "teardown" else None,
-            "ran_through": False,  # Until the phase's report says otherwise.
         }
-        item.stash[reports.ENDED_PHASE] = reports.EndedPhase(facts, failure)
-        return failure
+        if not failing:
+            return None
+        return _PhaseFailed(reports.failure_text(failing, test, self._baseline.hint()), failing)
 
     def _save_trace(self, test: _GuardedTest) -> str | None:
         if self._settings.trace_dir is not None and test.trace is not None and test.trace.kernels:
@@ -207,9 +251,12 @@ class Runner:
         return None
 
     def _end(self) -> None:
-        if self._test is not None:
-            self._test.undo.close()
+        if (test := self._test) is not None:
             self._test = None
+            scopes.leave(test)
+            test.warnings.__exit__()
+            if test.tracing is not None:
+                test.tracing.close()
 
 
 def _opts_in(item: pytest.Item) -> bool:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -11,12 +11,13 @@ from pytest_vmapguard.errors import BlindGuardError, InputError
 from pytest_vmapguard.monitor import install
 from pytest_vmapguard.plugin import run_summary, unused
 from pytest_vmapguard.plugin.collection import Collection
-from pytest_vmapguard.plugin.from_workers import KEY, CollectionFacts, facts_on
+from pytest_vmapguard.plugin.from_workers import KEY, CollectionFacts
 from pytest_vmapguard.plugin.known_fallbacks import KnownFallbacks
 from pytest_vmapguard.plugin.options import PluginSettings
 from pytest_vmapguard.plugin.results import RunResults
-from pytest_vmapguard.plugin.verifying import VerifyPlugin
-from pytest_vmapguard.report.json_report import RunReport
+
+if TYPE_CHECKING:
+    from pytest_vmapguard.plugin.verifying import VerifyPlugin
 
 
 class Session:
@@ -25,7 +26,7 @@ class Session:
         config: pytest.Config,
         settings: PluginSettings,
         collection: Collection,
-        verifying: VerifyPlugin | None,
+        verifying: "VerifyPlugin | None",
     ) -> None:
         self._verifying = verifying
         self._config = config
@@ -62,10 +63,9 @@ class Session:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._is_worker:
             return
-        if facts := facts_on(report):
-            self._results.add_phase(report, facts)
-            self._errors += filter(None, [facts["problem"]])
-        elif report.failed or report.skipped:  # A subtest, whose failure its test goes on after.
+        if KEY in report.__dict__:
+            self._results.add_phase(report, report.__dict__[KEY])
+        elif report.outcome != "passed":  # A subtest, whose failure its test goes on after.
             self._results.extent.cut_short(report.nodeid)
 
     @pytest.hookimpl(optionalhook=True)
@@ -81,7 +81,7 @@ class Session:
             self._config.workeroutput[KEY] = self._collection.facts()  # type: ignore[attr-defined]
             return
         collection = self._workers_collection or self._collection.facts()
-        self._errors += collection["bad_markers"][:1]
+        self._errors += self._results.problems + collection["bad_markers"][:1]
         stopped = session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._results.extent.interrupted |= bool(stopped or session.shouldfail or session.shouldstop)
         if self._is_active() and not collection["bad_markers"]:
@@ -129,6 +129,8 @@ class Session:
         results, extent = self._results, self._results.extent
         try:
             if self._settings.report:
+                from pytest_vmapguard.report.json_report import RunReport
+
                 report = RunReport(
                     results.fallbacks, install.torch_version(), len(extent.started), len(results.in_vmap)
                 )

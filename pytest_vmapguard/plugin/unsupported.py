@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import pytest
 
-from pytest_vmapguard.catalog.recognizing import recognize
 from pytest_vmapguard.common.wording import printable
 from pytest_vmapguard.errors import InputError
+from pytest_vmapguard.plugin import reports
 from pytest_vmapguard.plugin.markers import unsupported_reason
 
 _VERDICT = "not vmappable yet"
@@ -15,9 +15,10 @@ _REFUSED = pytest.StashKey[str]()
 
 
 class UnsupportedMarker:
+    """It is registered when the first test with any marker of ours runs, so that other suites do not pay."""
+
     def __init__(self) -> None:
         self._in_call = False
-        self._refused: dict[str, str] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
@@ -38,7 +39,7 @@ class UnsupportedMarker:
             reason = unsupported_reason(item)
         if reason is None or call.when == "teardown":
             return report
-        found = recognize(call.excinfo.value) if call.excinfo else None
+        found = reports.recognized(call.excinfo.value) if call.excinfo else None
         # A report made during the call is a subtest's: some of those may pass.
         test_passed = report.passed and call.when == "call" and not self._in_call
         if found and found.cause and found.cause.is_refusal:
@@ -54,14 +55,18 @@ class UnsupportedMarker:
             )
         return report
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if getattr(report, "wasxfail", "").startswith(_VERDICT):
-            self._refused[report.nodeid] = report.wasxfail
 
+class UnsupportedSummary:
     # Last, so that it follows pytest-benchmark's table, from which these tests are missing.
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        if self._refused:
+        verdicts = {
+            report.nodeid: report.wasxfail
+            for kind, group in terminalreporter.stats.items()
+            for report in (group if "xfail" in kind else ())
+            if getattr(report, "wasxfail", "").startswith(_VERDICT)
+        }
+        if verdicts:
             terminalreporter.section(f"vmapguard: {_VERDICT}", sep="-", yellow=True)
-        for test, verdict in sorted(self._refused.items()):
+        for test, verdict in sorted(verdicts.items()):
             terminalreporter.line(printable(f"{test}: {verdict}"))

@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch.func import grad, vmap
 
 from pytest_vmapguard import guard
+from pytest_vmapguard.dispatch import ops
 from pytest_vmapguard.dispatch.ops import HAS_GET_KERNEL
 from pytest_vmapguard.errors import BlindGuardError
 from pytest_vmapguard.guarding import capture
-from pytest_vmapguard.monitor import install, watch
+from pytest_vmapguard.monitor import install, probe_table, watch
 from tests.guard.samples import X, histogram, slow, windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -161,3 +162,19 @@ def test_guard_says_so_when_torchs_private_api_has_moved(monkeypatch, suite):
 
 def test_blind_spots_are_named_exactly_on_an_old_torch():
     assert (watch.blind_spots() is None) == hasattr(torch.library, "get_kernel")
+
+
+def test_the_ops_that_are_passed_over_by_name_could_not_loop():
+    skipped = [ops.schema(name) for name in ops.all_names() if probe_table._TAKES_OUT.match(name)]
+    assert len(skipped) > 500
+    assert [
+        each for each in skipped if each and (ops.can_loop(each) or ops.can_loop(each, legacy=True))
+    ] == []
+
+
+def test_a_run_without_a_fallback_loads_no_wording_and_little_of_the_catalog(suite):
+    suite.write("conftest.py", "import atexit, sys\natexit.register(lambda: print(*sys.modules))")
+    suite.write("test_it.py", "import torch\ndef test_it(): torch.vmap(torch.sin)(torch.ones(2))")
+    loaded = suite.spawn("-p", "vmapguard").text.split()
+    assert "pytest_vmapguard.monitor.watch" in loaded
+    assert not {"pytest_vmapguard.report.text", "pytest_vmapguard.catalog.causes"} & set(loaded)
