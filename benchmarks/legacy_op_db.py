@@ -89,7 +89,10 @@ def main():
     results = []
     for repairs in (nullcontext(), repaired()):
         with repairs, capture():
-            results.append([outcome(call) for *_, call in planned])
+            # Every other call runs twice, since the repair has a shortcut for one that it has seen.
+            results.append(
+                [[outcome(call) for _ in range(1 + at % 2)][-1] for at, (*_, call) in enumerate(planned)]
+            )
     tally = Counter()
     for (info, sample, kind, _), (wanted, loops), (got, left) in zip(planned, *results, strict=True):
         tally["calls that torch runs"] += not isinstance(wanted, Exception)

@@ -2,8 +2,9 @@
 
 import math
 import re
+import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from pytest_vmapguard.batching.call import BatchedCall, Unsupported, map_outputs, named_arguments, require
 from pytest_vmapguard.batching.kernel import as_if_stacked
+from pytest_vmapguard.batching.legacy_shortcut import PlainCall, plain_call
 from pytest_vmapguard.batching.pieces import chunked, copies_all_but
 from pytest_vmapguard.batching.safeguards import Repair
 from pytest_vmapguard.batching.table import REPAIRS
@@ -24,22 +26,54 @@ _Sizes = dict[int, int]
 """The batch size of each level, from the outermost in."""
 
 
+class _Last(threading.local):
+    call = 0
+    """The id of the call that a rule has last run. It is another if a safeguard has cut or copied it."""
+
+
+_last = _Last()
+
+
 def batched(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The op's result, or NotImplemented where the loop has to run."""
     # Autocast acts below vmap, so it would cast the parts of an op that torch's rule takes apart.
     if batch_rules.is_any_transform_on() or batch_rules.is_any_autocast_on():
         return NotImplemented
-    # A custom op may be defined anew.
-    op, signature, repair = (_of_aten if name.startswith("aten::") else _prepare)(name)
+    is_aten = name.startswith("aten::")  # Nothing is remembered of a custom op, which may be defined anew.
+    op, signature, repair = (_of_aten if is_aten else _prepare)(name)
     if repair is None:
         return NotImplemented
+    with unwrapping.without_torch_function(), recording.for_the_legacy_vmap():
+        plain = plain_call(name, args, kwargs) if is_aten else None
+        try:
+            if (
+                plain
+                and plain.has_passed()
+                and not (signature.in_place and plain.shares_memory(plain.args[0], 1))
+            ):
+                result = _directly(op, plain, kwargs, signature.in_place)
+            else:
+                call, sizes = _as_one_batch(op, signature, named_arguments(signature, args, kwargs))
+                result = repair.run(call)
+                if plain and _last.call == id(call):
+                    plain.note_passed()
+                if not signature.in_place:
+                    result = map_outputs(lambda output: _wrapped(output, call, sizes), result)
+        except Unsupported:
+            return NotImplemented
+    return args[0] if signature.in_place else result
+
+
+def _directly(op: ops.OpOverload, call: PlainCall, kwargs: dict[str, Any], in_place: bool) -> Any:
+    def wrapped(output: Tensor) -> Tensor:
+        output = as_if_stacked(output)
+        return legacy.wrap(output.clone() if call.shares_memory(output) else output, [call.level])
+
     try:
-        with unwrapping.without_torch_function(), recording.for_the_legacy_vmap():
-            call, sizes = _as_one_batch(op, signature, named_arguments(signature, args, kwargs))
-            result = repair.run(call)
-            return args[0] if signature.in_place else map_outputs(lambda x: _wrapped(x, call, sizes), result)
-    except Unsupported:
-        return NotImplemented
+        result = legacy.under_vmap(partial(op, **kwargs), call.args, call.batched)
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        raise Unsupported from error
+    return None if in_place else map_outputs(wrapped, result)
 
 
 def _prepare(name: str) -> tuple[ops.OpOverload, OpSignature, Repair | None]:
@@ -72,7 +106,14 @@ def _cost(call: BatchedCall) -> int:
 
 
 def _under_vmap(call: BatchedCall) -> Any:
-    return legacy.under_vmap(call.run, {name: call[name] for name in call.batched}, call.size)
+    names = list(call.batched)
+    result = legacy.under_vmap(
+        lambda *samples: call.run(**dict(zip(names, samples, strict=True))),
+        [call[name] for name in names],
+        range(len(names)),
+    )
+    _last.call = id(call)
+    return result
 
 
 def _matmul(call: BatchedCall) -> Any:

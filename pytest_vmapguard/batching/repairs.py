@@ -28,6 +28,7 @@ _lock = threading.Lock()
 _installed: dict[str, ExitStack] = {}
 # Blocks may nest or overlap, so a rule goes only when the last that asked for it ends.
 _holders: Counter[str] = Counter()
+_with_torchs_rule: set[str] = set()
 
 
 def repair(*ops: object) -> None:
@@ -122,7 +123,17 @@ def _repair_legacy_vmap(undo: ExitStack) -> None:
 
 def _legacy_repair(name: str) -> probes.LegacyRepair | None:
     is_wanted = _holders[_LEGACY] or _holders[_LEGACY + name]
-    return partial(legacy.batched, name) if is_wanted and has_batching_rule(name) else None
+    return partial(legacy.batched, name) if is_wanted and _has_rule(name) else None
+
+
+def _has_rule(name: str) -> bool:
+    """A rule of torch's stays, so the dispatcher is asked only once."""
+    if name in _with_torchs_rule:
+        return True
+    has_rule = has_batching_rule(name)
+    if has_rule and name.startswith("aten::") and name not in REPAIRS:
+        _with_torchs_rule.add(name)
+    return has_rule
 
 
 def needs_repair(name: str) -> bool:

@@ -1,6 +1,6 @@
 """The batched tensors of the legacy vmap, and running a function on plain ones under `torch.vmap`'s rules."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -36,11 +36,14 @@ def wrap(tensor: Tensor, levels: Iterable[int]) -> Tensor:
     return tensor
 
 
-def under_vmap(function: Callable[..., Any], batches: Mapping[str, Tensor], size: int) -> Any:
-    """`torch.vmap(function)` over dim 0 of keyword arguments. Outputs may be None. No hook sees it."""
+def under_vmap(function: Callable[..., Any], args: Sequence[Any], batched: Sequence[int]) -> Any:
+    """`torch.vmap` over dim 0 of the arguments at these positions. Outputs may be None. No hook sees it."""
+    size, samples = args[batched[0]].shape[0], list(args)
     level = _C._vmap_increment_nesting(size, "error")
     try:
-        result = function(**{name: _C._add_batch_dim(each, 0, level) for name, each in batches.items()})
+        for at in batched:
+            samples[at] = _C._add_batch_dim(args[at], 0, level)
+        result = function(*samples)
         if isinstance(result, Tensor):
             return _C._remove_batch_dim(result, level, size, 0)
         return tree_map(

@@ -44,12 +44,12 @@ class Probe:
     def __call__(self, keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
         if self._tensor_positions is None:
             self._prepare()
-        # Else a rule that is registered later would lose to this probe under `torch.compile`.
-        ops.forget_python_dispatch(self._name)
         restored = arguments.with_numbers_wrapped(args, self._tensor_positions or ())
         repair = legacy_repair(self._name) if self._legacy and legacy_repair else None
         if repair and (result := repair(restored, kwargs)) is not NotImplemented:
             return result
+        # Else a rule that is registered later would lose to this probe under `torch.compile`.
+        ops.forget_python_dispatch(self._name)
         if not self._starts_loop(args, kwargs):
             return self._fallback(keyset, *restored, **kwargs)
         outer, running.loop = running.loop, self._name

@@ -2,8 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter, thread_time  # By name, so that a test which mocks them does not reach us.
@@ -37,14 +36,14 @@ def now() -> Moment:
     return Moment(perf_counter(), thread_time())
 
 
-@contextmanager
-def for_the_legacy_vmap() -> Iterator[None]:
+class for_the_legacy_vmap:
     """A loop of `torch.vmap`'s in this block is the legacy vmap's, whose repair has called it."""
-    before, _purpose.is_legacy = _purpose.is_legacy, True
-    try:
-        yield
-    finally:
-        _purpose.is_legacy = before
+
+    def __enter__(self) -> None:
+        self._before, _purpose.is_legacy = _purpose.is_legacy, True
+
+    def __exit__(self, *_: object) -> None:
+        _purpose.is_legacy = self._before
 
 
 def report_loop(

@@ -99,7 +99,8 @@ def test_a_write_reaches_the_callers_tensor_and_a_shared_target_is_still_refused
 def test_an_op_that_returns_its_argument_gives_a_copy_as_the_loop_does():
     x = randn(3, 4)
     with repaired():
-        vmap(lambda row: torch.dropout(row, 0.5, False))(x).zero_()
+        for _ in range(2):
+            vmap(lambda row: torch.dropout(row, 0.5, False))(x).zero_()
     assert x.ne(0).all()
 
 
@@ -177,3 +178,18 @@ def test_the_guard_still_sees_after_the_repair_has_gone():
         vmap(torch.erfc)(randn(2, 3))
     assert [each.op for each in seen.fallbacks] == ["aten::erfc"]
     assert "aten::erfc" in ops.probed[ops.LEGACY_KEY]
+
+
+def test_a_repeated_kind_of_call_still_minds_memory_that_its_arguments_share():
+    def shift(target, source):
+        return vmap(torch.Tensor.add_)(target[1:], source[:-1])
+
+    def chained():
+        x = torch.ones(4, 3)
+        return shift(x, x)
+
+    with repaired():
+        for _ in range(2):
+            assert_close(shift(torch.ones(4, 3), torch.ones(4, 3)), torch.full((3, 3), 2.0))
+        got = chained()
+    assert_close(got, chained())

@@ -129,7 +129,11 @@ def under_grad(layer, *shape):
         ("recurrent-layer", under_grad(nn.GRU(1, 2), 3, 1, 1)),
         ("sparse", sparse_backward),
         ("sparse", lambda: vmap(lambda x: x.to_sparse())(BATCH)),
-        ("compiler-inside", lambda: vmap(lambda x: torch.jit.trace(torch.sin, x)(x))(BATCH)),
+        pytest.param(
+            "compiler-inside",
+            lambda: vmap(lambda x: torch.jit.trace(torch.sin, x)(x))(BATCH),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
+        ),
     ],
 )
 def test_other_wordings_of_a_cause(name, program):

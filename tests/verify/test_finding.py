@@ -7,6 +7,7 @@ import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
 from pytest_vmapguard import MismatchError, batching, guard, verify
+from pytest_vmapguard.batching.faults import lu_solve, shows
 from pytest_vmapguard.dispatch import before_rules, ops
 from pytest_vmapguard.dispatch.cond_rule import cond_op
 from tests.verify.common import mismatches, needs_fault, op_with_rule
@@ -112,6 +113,8 @@ def test_only_rules_that_are_wrong_get_a_correction():
         for op, work in TORCHS.values()
         if not torch.equal(work(vmap).round(decimals=2), work(loop).round(decimals=2))
     }
+    if shows(lu_solve):
+        wrong.add("aten::linalg_lu_solve")
     assert corrected == wrong
 
 

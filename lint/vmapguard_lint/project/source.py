@@ -89,11 +89,13 @@ def decode(data: bytes, encoding: str | None = None) -> Source:
 
 def _declared_encoding(data: bytes) -> str:
     # Bytes that do not decode are reported later, with their line.
-    head = b"\n".join(data[:4096].splitlines()[:2]).decode("utf-8", "replace").encode()
+    head = b"\n".join(data[:4096].splitlines()[:2]).decode("utf-8", "replace").encode().replace(b"\0", b" ")
     try:
         return tokenize.detect_encoding(io.BytesIO(head).readline)[0]
     except SyntaxError as error:
         raise Unreadable(f"Cannot decode the file: {error.msg}") from None
+    except LookupError:
+        raise Unreadable("Cannot decode the file: its coding line is not an encoding for text") from None
 
 
 def with_plain_line_ends(text: str) -> str:

@@ -11,7 +11,7 @@ from vmapguard_lint.rule import Context, Example, Report, Reports, rule
     why="""
     Every sample's result must have the same shape. `nonzero`, `unique`, `masked_select`, one-argument
     `where`, `one_hot` without a class count and boolean masks give as many elements as the data say, so vmap
-    refuses them. It also refuses to assign through a batched mask.
+    refuses them. It also refuses to assign through a batched mask, except for a number from torch 2.15 on.
 
     A mask that is the same for every sample is fine.
     """,

@@ -63,6 +63,8 @@ def judge(case, repairs):
     wanted = Run(case, loop)
     with repairs.on(), _small_pieces() if case.takes_small_pieces else nullcontext():
         got = Run(case, case.vmap)
+        if case.runs_twice:
+            got = Run(case, case.vmap)
     if wanted.error and not got.error and not case.in_place:
         # Some of torch's derivatives fail on strides that are none of the caller's business.
         with torch.backends.mkldnn.flags(enabled=False):  # Its RNN has no forward mode.

@@ -82,6 +82,11 @@ def _enable_fast_path(interp: Interpreter, call: Invocation) -> Value:
     return NONE
 
 
+@model("pytest_vmapguard.batching", "transformable")
+def _transformable(interp: Interpreter, call: Invocation) -> Value:
+    return call.get(0, "op")
+
+
 @model("pytest_vmapguard.batching", "repaired")
 def _repaired(interp: Interpreter, call: Invocation) -> Value:
     exempt = _exempted_by(call)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from pytest_vmapguard.catalog import Outcome
-from pytest_vmapguard.catalog.spellings import Effect
+from pytest_vmapguard.catalog.calls import Argument, Call
+from pytest_vmapguard.catalog.outcomes import Stack
+from pytest_vmapguard.catalog.spellings import Effect, Spelling
 from vmapguard_lint.events import DynamicShape, HostRead, OpProblem, Spot
 from vmapguard_lint.flow.core.context import DIFFERENTIATING
 from vmapguard_lint.flow.core.copying import replace
@@ -19,7 +21,14 @@ from vmapguard_lint.flow.models.effects import TorchCall
 from vmapguard_lint.flow.models.managers import is_remedied
 
 _ELLIPSIS = Const(...)
-_GETITEM = "torch.Tensor.__getitem__"
+_GETITEM, _SETITEM = "torch.Tensor.__getitem__", "torch.Tensor.__setitem__"
+_NUMBER_AT_A_MASK = Call(
+    [
+        Argument(True, False, "tensor", 1),
+        Argument(True, False, "tensor", 1, boolean=True),
+        Argument.constant(0),
+    ]
+)
 
 
 def read(interp: Interpreter, owner: Tensor, key: Value, spot: Spot) -> Value:
@@ -43,11 +52,23 @@ def write(interp: Interpreter, owner: Tensor, key: Value, value: Value, spot: Sp
     if owner.maybe_tree and not isinstance(key, (Seq, Slice, Tensor)):
         return
     is_unbatched = check_write(interp, owner, [key, value], spot, "item assignment")
-    if is_unbatched or _is_refused(interp, owner, key, spot):
+    if is_unbatched:
+        return
+    if spelling := _filling(interp, key, value):
+        effects.report_forward(interp, TorchCall(spelling, Invocation(spot, (owner, *tensors(key), value))))
+    elif _is_refused(interp, owner, key, spot):
         return
     computed = derive(interp, [owner, value], replay=partial(_replay_write, interp, spot))
     if computed.sources:
         rebind(interp, owner, replace(owner, sources=computed.sources, tape=computed.tape))
+
+
+def _filling(interp: Interpreter, key: Value, value: Value) -> Spelling | None:
+    """From torch 2.15 on, a number that is written at one tensor is a fill, which takes a batched mask."""
+    spelling = interp.catalog.spelling(_SETITEM)
+    if spelling is None or isinstance(value, Tensor) or len(tensors(key)) != 1:
+        return None
+    return None if spelling.predict(Stack.VMAP, _NUMBER_AT_A_MASK) else spelling
 
 
 def _parts(key: Value) -> list[Value]:

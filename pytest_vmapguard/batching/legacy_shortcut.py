@@ -1,0 +1,65 @@
+"""Repeats a call of the legacy vmap's repair without its safeguards, which cost more than a small op does.
+
+They depend only on the kind of call: shapes, strides, dtypes and options. So once a kind has passed them
+all unchanged, later calls of it go straight to torch's rule.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytest_vmapguard.dispatch import batch_rules, legacy
+
+_MOST_KINDS = 4096
+_passed: set[Hashable] = set()
+
+
+class PlainCall(NamedTuple):
+    """One of a single level, whose tensors are all positional arguments."""
+
+    kind: Hashable
+    args: list[Any]
+    batched: list[int]
+    """The positions of the tensors that have the batch as dim 0."""
+    level: int
+
+    def has_passed(self) -> bool:
+        return self.kind in _passed
+
+    def note_passed(self) -> None:
+        if len(_passed) >= _MOST_KINDS:
+            _passed.clear()
+        _passed.add(self.kind)
+
+    def shares_memory(self, tensor: Tensor, start: int = 0) -> bool:
+        for other in self.args[start:]:
+            if isinstance(other, Tensor) and batch_rules.shares_storage(tensor, other):
+                return True
+        return False
+
+
+def plain_call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> PlainCall | None:
+    if batch_rules.is_forward_mode_on():  # No kind tells whether a tensor has a tangent.
+        return None
+    plain, batched, levels = list(args), [], set()
+    kind: list[object] = [name, torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
+    for at, value in enumerate((*args, *kwargs.values())):
+        if not isinstance(value, Tensor):
+            if isinstance(value, list) and any(isinstance(each, Tensor) for each in value):
+                return None
+            kind.append(repr(value))
+            continue
+        value, own_levels = legacy.unwrap(value)
+        if (
+            at >= len(args)
+            or type(value) not in (Tensor, torch.nn.Parameter)
+            or value.layout != torch.strided
+        ):
+            return None
+        plain[at] = value
+        batched += [at] * len(own_levels)
+        levels.update(own_levels)
+        kind += (len(own_levels), value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+    return PlainCall(tuple(kind), plain, batched, levels.pop()) if len(levels) == 1 else None
