@@ -93,7 +93,9 @@ class KnownFallbacks:
             yield from (f"  {entry}" for entry in sorted(gone))
 
     def _update(self, accepted: list[Fallback], needed: set[_Entry], extent: Extent) -> Iterator[str]:
-        entry_for = self._by_place if self._settings.baseline_by == "place" else _by_test
+        # A partial run cannot take entries out, so it does not begin to migrate a file.
+        stays = extent.is_partial and self._known and not any(entry.is_by_place for entry in self._known)
+        entry_for = _by_test if stays or self._settings.baseline_by == "test" else self._by_place
         update = self._stored.update(
             self._settings.baseline,
             self._torch,

@@ -111,6 +111,10 @@ def test_version_1_keeps_its_meaning_and_migrates_without_loss(suite):
         versions=["1.13", TORCH],
     )
     suite.run(*GUARD).assert_outcomes(passed=1, failed=2, skipped=1)
+    original = (suite.root / FILE).read_text()
+    suite.run(UPDATE, "-k", "test_c")
+    assert (suite.json(FILE)["version"], len(rows(suite))) == (1, 3)
+    suite.write(FILE, original)
     assert "Entries by place now stand for 1 entry by test" in suite.run(UPDATE).text
     assert [(row.get("test"), row["function"], row["torch"]) for row in suite.json(FILE)["entries"]] == [
         (None, "histogram", [TORCH]),
