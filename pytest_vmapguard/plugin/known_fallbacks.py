@@ -85,9 +85,11 @@ class KnownFallbacks:
             yield from self._update(accepted, needed, extent)
             if undecided := [entry for entry in unseen - gone if entry.is_by_place]:
                 yield (
-                    f"Kept {_entries(len(undecided))} that this run did not see, since a test or a "
-                    "device that did not run may need them. A run in which every test passes drops them."
+                    f"Kept {_entries(len(undecided))} that this run did not see, since a test or a device "
+                    "that did not run may need them. A run in which every test passes drops them, and you "
+                    "can delete their lines:"
                 )
+                yield from (f"  {entry}" for entry in sorted(undecided))
         elif gone and self._torch in self._stored.by_torch:
             yield f"{_entries(len(gone))} of {self._name} gone; --vmapguard-update-baseline tidies up:"
             yield from (f"  {entry}" for entry in sorted(gone))

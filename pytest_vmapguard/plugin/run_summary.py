@@ -34,6 +34,8 @@ def run_summary(results: RunResults, *, verbose: bool, measure: bool) -> Iterato
         yield from _fallbacks(results, entered, in_full=verbose or measure, measure=measure)
     else:
         yield f"{entered} {'No fallback.' if results.extent.started else 'Nothing was checked.'}"
+    if results.extent.started and not (results.in_vmap or results.fallbacks):
+        yield "So vmap was not tested. --vmapguard-coverage lists what the tests should run under it."
     if tests := sorted(results.spared_by_the_guard):
         named = printable(listed(*tests[:3])) + ", ..." * (len(tests) > 3)
         yield (

@@ -114,9 +114,9 @@ def lines(causes: Sequence[Cause], *, measure: bool = False, most: int | None = 
             yield from _heading(title, cause, first.costliest.file, first.costliest.line)
             yield from [f"{_INDENT}{_measurement(first.costliest)}"] if measure else []
         else:
-            title = f"{count(len(cause.hotspots), 'place')} under {_vmap_calls(cause)}"
+            title = _vmap_calls(cause)
             file, line, _ = cause.vmap_calls[0] if cause.vmap_calls else (None, None, None)
-            yield from _heading(title, cause, file, line)
+            yield from _heading(f"{count(len(cause.hotspots), 'place')} under {title}", cause, file, line)
             for hotspot in cause.hotspots[:most]:
                 yield f"{_INDENT}{duration(hotspot.seconds):>10}  {hotspot.costliest.op} at {hotspot.place}"
                 yield from [f"{_INDENT * 2}{_measurement(hotspot.costliest)}"] if measure else []
@@ -172,7 +172,9 @@ def _measurement(fallback: Fallback) -> str:
     if found.fallback_seconds is None or found.repaired_seconds is None:
         return f"not measured: {found.problem}"
     before, after = found.fallback_seconds, found.repaired_seconds
-    verdict = f"{before / after:.1f}x" if before >= after else f"none, it is {after / before:.1f}x slower"
+    verdict = (
+        f"{before / after:.1f}x" if after < 1.05 * before else f"none, it is {after / before:.1f}x slower"
+    )
     return (
         f"measured speed-up of its repair: {verdict} at batch size {found.batch_size} "
         f"({duration(before)} -> {duration(after)} a call)"

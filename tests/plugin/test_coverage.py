@@ -1,5 +1,7 @@
 import pytest
 
+from pytest_vmapguard.cli import main
+
 COVERAGE = "--vmapguard-coverage"
 LIBRARY = """\
 import functools, torch
@@ -144,3 +146,14 @@ def test_the_audit_names_what_it_never_saw_and_counts_no_undecided_op(suite):
         ]
     )
     assert result.text.count("no second call") == 1
+
+
+def test_a_run_that_never_enters_vmap_says_that_it_tested_nothing(suite):
+    suite.tests("def test_a(): pass\ndef test_b(): fast()")
+    assert "So vmap was not tested" in suite.run("-p", "vmapguard", "-k", "test_a").text
+    assert "So vmap was not tested" not in suite.run("-p", "vmapguard").text
+
+
+def test_the_command_lists_the_targets_in_the_order_of_the_source(half, capsys):
+    assert main(["targets"]) == 0
+    assert capsys.readouterr().out.splitlines() == [f"library.py:{line}: vmap call: vmap" for line in (2, 3)]

@@ -23,7 +23,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--output-format", choices=("text", "json"), default="text")
     options = parser.parse_args(argv)
     jobs = plan(lint_command.parse(["--", *map(str, options.paths)]), load_registry().rules)
-    found = with_room_for_trees(lambda: sorted({each for job in jobs for each in targets_of(job)}))
+    unsorted = with_room_for_trees(lambda: {each for job in jobs for each in targets_of(job)})
+    found = sorted(unsorted, key=lambda target: (target.file, target.line, target))
     if options.output_format == "json":
         print(json.dumps([asdict(each) for each in found]))
     else:
