@@ -72,7 +72,7 @@ class Probe:
 
     def _starts_loop(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         # Under nested vmaps, each turn of the inner loop falls back again: that is one event.
-        if not scopes.any_open() or running.loop == self._name:
+        if not scopes.any_wants_fallbacks() or running.loop == self._name:
             return False
         is_batched = _functorch.is_legacy_batchedtensor if self._legacy else arguments.is_batched_here
         return any(map(is_batched, arguments.tensors_in(args, kwargs)))
@@ -91,5 +91,5 @@ def record_loop(
     op: ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any], started: recording.Moment
 ) -> None:
     """Report a loop that a batching rule runs itself."""
-    if scopes.any_open():
+    if scopes.any_wants_fallbacks():
         recording.report_loop(op.name(), op._schema, args, kwargs, started, legacy=False, rule_declined=True)

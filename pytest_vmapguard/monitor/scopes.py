@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from operator import attrgetter
 
 from pytest_vmapguard.monitor.allowances import Allowance
 from pytest_vmapguard.monitor.tally import DescribeArguments, Tally
@@ -20,6 +21,7 @@ class Scope:
     """Whether the allowances of the scopes around it count inside it."""
     private = False
     """Whether the scopes around it are told nothing."""
+    wants_fallbacks = True
 
     def __init__(self, allowances: Iterable[Allowance] = (), trace: Trace | None = None) -> None:
         self.allowances = tuple(allowances)
@@ -65,6 +67,7 @@ class Capture(Recorder):
 # Replaced, never changed, so that probes on other threads read it without a lock.
 _open: tuple[Scope, ...] = ()
 _lock = threading.Lock()
+_wants_fallbacks = attrgetter("wants_fallbacks")
 
 
 def enter(scope: Scope) -> None:
@@ -98,6 +101,11 @@ def suspended() -> AbstractContextManager[None]:
 
 def any_open() -> bool:
     return bool(_open)
+
+
+def any_wants_fallbacks() -> bool:
+    """If not, a probe need not find out where a loop ran, which takes longer than many a loop."""
+    return any(map(_wants_fallbacks, _open))
 
 
 def visible() -> list[Scope]:

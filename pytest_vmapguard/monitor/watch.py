@@ -92,7 +92,7 @@ class _Watch:
         patch(self.undo, owner, name, entering)
 
     def _watch_legacy_vmap(self, undo: ExitStack) -> None:
-        if not scopes.any_open() or callsite.CallStack().is_gradchecks_vmap():
+        if not scopes.any_wants_fallbacks() or callsite.CallStack().is_gradchecks_vmap():
             return
         self.entries += 1
         if HAS_GET_KERNEL:

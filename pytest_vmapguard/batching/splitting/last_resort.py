@@ -62,7 +62,7 @@ def loop(
 
 def report(why: BaseException, batches: Sequence[Tensor], count: int, started: recording.Moment) -> None:
     """Tell the open guards of a loop over `count` samples that began at `started` and has just ended."""
-    if not scopes.any_open():
+    if not scopes.any_wants_fallbacks():
         return
     device = arguments.device_of(batches)
     seconds, caller = recording.now().since(started, device), callsite.CallStack().locate()

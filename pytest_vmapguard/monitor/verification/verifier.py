@@ -33,6 +33,8 @@ class Schedule:
 
 
 class Verifier(scopes.Scope):
+    wants_fallbacks = False
+
     def __init__(self, accepted: Iterable[Allowance] = (), shared: Schedule | None = None) -> None:
         """`shared` is the schedule for torch's rules that are not suspect. It may outlast the scope."""
         super().__init__()
