@@ -80,7 +80,9 @@ class _Probe:
     ) -> Any:
         # Under nested vmaps, each turn of one of these loops runs another: that is one event.
         turns = (
-            self._turns(args, kwargs) if scopes.any_wants_fallbacks() and probes.running.loop not in self._family else 0
+            self._turns(args, kwargs)
+            if scopes.any_wants_fallbacks() and probes.running.loop not in self._family
+            else 0
         )
         if not turns or is_replaced(self._name):
             return go_on(keyset, args, kwargs)

@@ -32,6 +32,8 @@ class Reached:
         self.lines: set[Line] = set()
         """Every line on the stack when a vmap ran, or when a transform was made that later ran."""
         self.ops: set[str] = set()
+        # One function for each place, or torch.compile would take each `vmap(f)` from there for another.
+        self._noter = functools.cache(lambda lines: _run_while_tracing(lambda: self._note(lines)))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -46,36 +48,30 @@ class Reached:
             yield
 
     def _noting(self, make: Callable[..., Any]) -> Callable[..., Any]:
-        made_at: list[tuple[Line, ...]] = []
-        numbers: dict[tuple[Line, ...], int] = {}
-
-        @_run_while_tracing
-        def number_of_this_place() -> int:
-            lines = tuple(_stack())
-            if lines not in numbers:
-                numbers[lines] = len(made_at)
-                made_at.append(lines)
-            return numbers[lines]
-
-        @_run_while_tracing
-        def note(number: int) -> bool:
-            self.lines.update(made_at[number])
-            return True
+        note_here = _run_while_tracing(lambda: self._note(_stack()))
 
         def making(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            transformed, number = make(*args, **kwargs), number_of_this_place()
+            transformed = make(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():  # What a graph makes, it also runs.
+                note_here()
+                return transformed
+            note = self._noter(tuple(_stack()))
 
             @functools.wraps(transformed)
             def running(*args: Any, **kwargs: Any) -> Any:
                 __tracebackhide__ = True
-                note(number)
+                note()
                 return transformed(*args, **kwargs)
 
             return running
 
         making.__doc__, making.__name__ = make.__doc__, make.__name__
         return making
+
+    def _note(self, lines: Iterable[Line]) -> bool:
+        self.lines.update(lines)
+        return True
 
     def _observe(self, op: op_calls.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tensors = arguments.tensors_in(args, kwargs)

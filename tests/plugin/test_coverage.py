@@ -1,7 +1,5 @@
 import pytest
 
-from pytest_vmapguard.cli import main
-
 COVERAGE = "--vmapguard-coverage"
 LIBRARY = """\
 import functools, torch
@@ -42,6 +40,8 @@ def plain(x: torch.Tensor) -> torch.Tensor:
 
 def compiled(x):
     return torch.vmap(torch.tanh)(x)
+
+compiled_later = [torch.vmap(function) for function in (torch.sin, torch.cos)]
 """
 TESTS = """
     import library
@@ -50,6 +50,10 @@ TESTS = """
     def test_ops(): vmap(library.mapped)(X), library.plain(X)
     def test_compiled():
         assert torch.equal(torch.compile(library.compiled, backend="eager", fullgraph=True)(X), X.tanh())
+    def test_compiled_later():
+        for mapped in library.compiled_later:
+            got = torch.compile(mapped, backend="eager", fullgraph=True)(X)
+            assert torch.equal(got, mapped.__wrapped__(X))
     @pytest.mark.skip
     def test_skipped(): vmap(torch.sin)(X)
 """
@@ -64,8 +68,8 @@ def test_what_never_ran_is_listed(suite, options):
         "test_it.py", "import pytest, torch\nfrom torch import vmap\nX = torch.ones(2, 3)\nif True:" + TESTS
     )
     result = suite.spawn(COVERAGE, *options)
-    result.assert_outcomes(passed=4, skipped=1)
-    start = result.outlines.index("6 of 11 ran under vmap (54%).")
+    result.assert_outcomes(passed=5, skipped=1)
+    start = result.outlines.index("7 of 12 ran under vmap (58%).")
     assert [line.partition(" For each")[0] for line in result.outlines[start + 1 : start + 9]] == [
         "2 vmap calls never ran under vmap.",
         "  library.py:6: vmap",
@@ -154,6 +158,6 @@ def test_a_run_that_never_enters_vmap_says_that_it_tested_nothing(suite):
     assert "So vmap was not tested" not in suite.run("-p", "vmapguard").text
 
 
-def test_the_command_lists_the_targets_in_the_order_of_the_source(half, capsys):
-    assert main(["targets"]) == 0
-    assert capsys.readouterr().out.splitlines() == [f"library.py:{line}: vmap call: vmap" for line in (2, 3)]
+def test_the_command_lists_the_targets_in_the_order_of_the_source(half):
+    result = half.python("-m", "pytest_vmapguard", "targets")
+    assert result.outlines == [f"library.py:{line}: vmap call: vmap" for line in (2, 3)]
