@@ -220,7 +220,10 @@ outside_transforms: Callable[[], AbstractContextManager[None]] = torch._C._Disab
 def all_true(condition: Tensor) -> bool:
     """Whether every element is true, also in every sample of the enclosing vmaps."""
     condition = innermost(condition)
-    with outside_transforms():
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):  # A graph would keep the answer.
+        return False
+    # With the transforms off, some versions fail an assertion on the way into a dispatch mode.
+    with outside_transforms(), torch._C._DisableTorchDispatch():
         # Fake tensors have no values, and asking for one would leave a symbol in the traced graph.
         return is_plain(condition) and bool(condition.all())
 

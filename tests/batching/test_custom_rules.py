@@ -1,6 +1,7 @@
 """`register_leading`, `register_folded` and `transformable`, and the audit's choice among the rules."""
 
 import itertools
+import typing
 
 import pytest
 import torch
@@ -184,7 +185,7 @@ def fused():
     """As real ones are: its backward is a custom op too, and it has a default and a keyword."""
 
     def forward(
-        x: Tensor, parts: list[Tensor], power: int = 3, *, shift: float = 0.0
+        x: Tensor, parts: typing.Sequence[Tensor], power: int = 3, *, shift: float = 0.0
     ) -> tuple[Tensor, Tensor]:
         return x**power * parts[0] + shift, parts[1].sin()
 
@@ -207,7 +208,7 @@ def fused():
 
 
 def loss_with(function):
-    return lambda x, a, b: sum(each.sum() for each in function(x, parts=[a, b], shift=1.0))
+    return lambda x, a, b: sum(each.sum() for each in function(x, parts=[a, b], power=2, shift=1.0))
 
 
 @pytest.mark.parametrize("argnums", [0, 2, (0, 1, 2)])

@@ -181,7 +181,7 @@ PROGRAMS = [
     in_inference_mode,
     lambda: vmap(hessian(lambda x: (x * X[0, 0] + 2).sin().prod()))(X[0]),
     lambda: vmap(jacfwd(lambda x: torch.view_as_real((x * 1j).conj() * x)))(X[0]),
-    lambda: vmap(lambda x: (x * 2.5, x // 3, x.int() * 2, 1 - x.half(), x[x.argmax() % 6]))(X),
+    lambda: vmap(lambda x: (x * 2.5, x // 3, x.int() * 2, 1 - x.half(), x[x.argmax()[None] % 6]))(X),
     lambda: vmap(lambda x: (*torch.linalg.svd(x), *torch.linalg.eigh(x), *x.round().topk(3)))(SYMMETRIC),
     lambda: vmap(lambda x: x.new_empty(50).fill_(1) + torch.empty_like(x, dtype=torch.bool).numel())(X),
 ]
