@@ -14,6 +14,7 @@ from pytest_vmapguard.batching.call import BatchedCall, Unsupported, map_outputs
 from pytest_vmapguard.batching.kernel import as_if_stacked
 from pytest_vmapguard.batching.legacy_shortcut import PlainCall, plain_call
 from pytest_vmapguard.batching.pieces import chunked, copies_all_but
+from pytest_vmapguard.batching.rules.linalg import matrix_exp_cost
 from pytest_vmapguard.batching.safeguards import Repair
 from pytest_vmapguard.batching.table import REPAIRS
 from pytest_vmapguard.dispatch import batch_rules, legacy, ops, unwrapping
@@ -96,6 +97,8 @@ _of_aten = cache(_prepare)
 
 def _cost(call: BatchedCall) -> int:
     """torch's rules copy what the samples share, except for a weight or a matrix that they multiply by."""
+    if call.op.name().endswith("matrix_exp"):
+        return matrix_exp_cost(call)
     is_product = ops.split_name(call.op.name())[1] in ("addmm", "linear", "matmul")
     matrices = [name for name in call.tensors() if is_product and call.rank(name) <= 2]
     # A sum of integers first copies them to int64.
