@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 ALREADY_IMPORTED = "-Wignore::pytest.PytestAssertRewriteWarning"
+# That plugin collects all garbage at the end of a run, which takes a second here. The outer run has it too.
+NO_FINAL_GC = "-pno:unraisableexception"
 PRELUDE = """\
 import pytest, torch
 from torch.func import grad, jacrev, vmap
@@ -26,6 +29,12 @@ def fast(): return vmap(torch.sin)(X)
 # `pytest -m cuda` runs from a bare checkout, where these cannot be imported. They have no GPU tests.
 NEEDS = {"lint": ("vmapguard_lint", "libcst"), "guard/test_decorators.py": ("expecttest",)}
 collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_spec, modules))]
+
+
+def pytest_collection_finish():
+    # Modules and tests live to the end, so the garbage collector need not walk them again and again.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -75,7 +84,7 @@ class Suite:
         try:
             # While a scope is open the probes stay in, which saves each run a fifth of a second.
             with scopes.suspended() if keep_probes else nullcontext():
-                status = pytest.main([*_without_slow_plugins(plugins), *args, ALREADY_IMPORTED])
+                status = pytest.main([*_without_slow_plugins(plugins), NO_FINAL_GC, *args, ALREADY_IMPORTED])
         finally:
             sys.path[:] = path
             self._forget_modules()
