@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import subprocess
@@ -29,12 +28,6 @@ def fast(): return vmap(torch.sin)(X)
 # `pytest -m cuda` runs from a bare checkout, where these cannot be imported. They have no GPU tests.
 NEEDS = {"lint": ("vmapguard_lint", "libcst"), "guard/test_decorators.py": ("expecttest",)}
 collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_spec, modules))]
-
-
-def pytest_collection_finish():
-    # Modules and tests live to the end, so the garbage collector need not walk them again and again.
-    gc.collect()
-    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
